@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+STUB_VENV := .venv-stubs
+PROTOS := $(shell cd proto && find phalanx -name '*.proto')
+
+.PHONY: install serve test lint stubs
+
+install: $(VENV)/.installed
+
+# Pass flags as `make serve ARGS="--model-id openai-community/gpt2"`.
+serve: install
+	@exec $(BIN)/phalanx serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Stubs refuse a runtime older than their generator, so this is the oldest release that pyproject.toml allows.
+stubs:
+	$(PYTHON) -m venv $(STUB_VENV)
+	$(STUB_VENV)/bin/pip install --quiet grpcio-tools==1.71.2
+	cd proto && ../$(STUB_VENV)/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. $(PROTOS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Phalanx needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@ $(VENV)/.installed

@@ -1,0 +1,173 @@
+"""Blocking and async clients for the gRPC API. Replies are the messages of generation.proto."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypedDict, Unpack, cast
+
+import grpc
+
+from phalanx.v1 import generation_pb2 as pb
+from phalanx.v1.generation_pb2_grpc import TextGenerationStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+# A long prompt's logprobs pass gRPC's default of 4 MiB.
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The fields of GenerateRequest and Sampling, which generation.proto describes, and two for the call."""
+
+    model: str
+    max_new_tokens: int | None
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    truncate: int | None
+    best_of: int
+    top_logprobs: int
+    prompt_logprobs: bool
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    typical_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int | None
+    watermark: bool
+    timeout: float | None  # seconds for the whole call
+    metadata: Mapping[str, str]  # such as a traceparent
+
+
+class PhalanxError(Exception):
+    """A call failed. generation.proto lists the codes."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+class Client:
+    """A prompt is text, token ids, or chat messages. One client may be shared between threads."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = TextGenerationStub(self._channel)
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
+        with _translated_errors():
+            return cast(pb.GenerateResponse, self._stub.Generate(**_call(prompt, options)))
+
+    def generate_stream(
+        self, prompt: Prompt, **options: Unpack[GenerateOptions]
+    ) -> Generator[pb.GenerateStreamResponse, None, None]:
+        """Closing the generator cancels the request."""
+        with _streaming(self._stub.GenerateStream(**_call(prompt, options))) as replies:
+            yield from replies
+
+    def tokenize(self, prompt: str | Sequence[Message], *, model: str = "") -> list[pb.Token]:
+        with _translated_errors():
+            return list(self._stub.Tokenize(pb.TokenizeRequest(model=model, **_input(prompt))).tokens)
+
+    def info(self, *, model: str = "") -> pb.InfoResponse:
+        with _translated_errors():
+            return cast(pb.InfoResponse, self._stub.Info(pb.InfoRequest(model=model)))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """Client, for asyncio. Create it inside the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = TextGenerationStub(self._channel)
+
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
+        with _translated_errors():
+            return cast(pb.GenerateResponse, await self._stub.Generate(**_call(prompt, options)))
+
+    async def generate_stream(
+        self, prompt: Prompt, **options: Unpack[GenerateOptions]
+    ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
+        """Closing the generator, or cancelling the task that reads it, cancels the request."""
+        with _streaming(self._stub.GenerateStream(**_call(prompt, options))) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def tokenize(self, prompt: str | Sequence[Message], *, model: str = "") -> list[pb.Token]:
+        with _translated_errors():
+            return list((await self._stub.Tokenize(pb.TokenizeRequest(model=model, **_input(prompt)))).tokens)
+
+    async def info(self, *, model: str = "") -> pb.InfoResponse:
+        with _translated_errors():
+            return cast(pb.InfoResponse, await self._stub.Info(pb.InfoRequest(model=model)))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise PhalanxError(error.code(), error.details() or "") from error
+
+
+@contextmanager
+def _streaming(call: Any) -> Iterator[Any]:
+    try:
+        with _translated_errors():
+            yield call
+    finally:
+        call.cancel()
+
+
+def _input(prompt: Sequence[Any]) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return {"chat": pb.Chat(messages=prompt)}
+    return {"token_ids": pb.TokenIds(ids=prompt)}
+
+
+def _call(prompt: Prompt, options: GenerateOptions) -> dict[str, Any]:
+    """The keyword arguments of the stub's method."""
+    if unknown := options.keys() - GenerateOptions.__optional_keys__:
+        raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
+    fields: dict[str, Any] = dict(options)
+    timeout, metadata = fields.pop("timeout", None), tuple(fields.pop("metadata", {}).items())
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    sampling = {name: fields.pop(name) for name in fields.keys() & set(pb.Sampling.DESCRIPTOR.fields_by_name)}
+    request = pb.GenerateRequest(**_input(prompt), sampling=pb.Sampling(**sampling), **fields)
+    return {"request": request, "timeout": timeout, "metadata": metadata}

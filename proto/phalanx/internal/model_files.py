@@ -1,0 +1,34 @@
+"""Reading the small files beside a checkpoint, which the launcher, the router and the shards all need."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from phalanx.internal.errors import FatalError
+
+WEIGHT_INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise FatalError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise FatalError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise FatalError(f"{path} must hold a JSON object")
+    return value
+
+
+def weight_files(directory: Path) -> list[Path]:
+    """The safetensors files that make up the model, whether or not they are there yet. Others are strays."""
+    index = directory / WEIGHT_INDEX
+    if not index.exists():
+        return [directory / "model.safetensors"]
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise FatalError(f"{index} needs a weight_map from tensor names to file names")
+    return [directory / name for name in sorted(set(weight_map.values()))]
