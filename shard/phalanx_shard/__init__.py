@@ -1,0 +1,1 @@
+"""One tensor-parallel rank: weights, KV cache and sampling. Internal; the only package that imports torch."""

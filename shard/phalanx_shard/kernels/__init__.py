@@ -1,0 +1,1 @@
+"""The few fused operations that models are made of, and their implementations."""

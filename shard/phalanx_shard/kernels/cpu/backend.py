@@ -1,0 +1,168 @@
+"""The kernel interface on a CPU: allocates each result and launches the compiled kernel that fills it."""
+
+from bisect import bisect_left
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from phalanx.internal.protocol import TOKENS_PER_BLOCK
+from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.cpu import attention, linear, rowwise, sampling
+from phalanx_shard.kernels.cpu.memory import Scratch, allocate
+from phalanx_shard.kernels.cpu.program import Workers, matrix, pointer
+from phalanx_shard.kernels.cpu.replay import Replay
+from phalanx_shard.kernels.cpu.tiles import FORMATS, PANEL
+from phalanx_shard.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    Forward,
+    Kernels,
+    KVCache,
+    Logprobs,
+    NormSpec,
+    PackedWeight,
+)
+from phalanx_shard.resources import Cores
+
+# Long enough runs of weights for the prefetchers, and short enough that the threads finish together.
+_WEIGHT_BYTES_PER_ITEM = 512 << 10
+
+
+class CpuKernels(Kernels):
+    name = "tuned"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, cores: Cores) -> None:
+        self.workers = Workers(cores)
+        self.scratch = Scratch()
+
+    def compile(self, forward: Forward) -> Forward:
+        return Replay(forward, self.workers)
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
+        padded_bias = None if bias is None else torch.cat([bias.float(), torch.zeros(-len(bias) % PANEL)])
+        return PackedWeight(linear.pack_panels(weight), padded_bias, *weight.shape)
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        rows, panels, threads = x.shape[0], weight.data, self.workers.count
+        y = self.scratch.rows(rows, weight.out_features)
+        columns = min(panels.shape[0], threads * -(-panels.nbytes // (threads * _WEIGHT_BYTES_PER_ITEM)))
+        values = linear.LinearArguments(
+            matrix(x), pointer(panels), FORMATS[panels.dtype], pointer(weight.bias), matrix(y), columns
+        )
+        self.workers.launch(linear.linear, values, rows, columns=columns, rows_per_item=linear.ROWS_PER_ITEM)
+        return y
+
+    def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
+        y = self.scratch.rows(len(ids), table.in_features)
+        values = linear.EmbedArguments(
+            pointer(ids), first_id, table.out_features, pointer(table.data), FORMATS[table.data.dtype], matrix(y)
+        )
+        self.workers.launch(linear.embed, values, len(ids))
+        return y
+
+    def add_and_norm(self, x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
+        y, total = self.scratch.rows(*x.shape), self.scratch.rows(*x.shape)
+        values = rowwise.NormArguments(
+            matrix(x),
+            matrix(residual),
+            pointer(norm.weight),
+            pointer(norm.bias),
+            float(norm.eps),
+            norm.subtract_mean,
+            matrix(y),
+            matrix(total),
+        )
+        self.workers.launch(rowwise.add_and_norm, values, len(x), rows_per_item=rowwise.ROWS_PER_ITEM)
+        return y, total
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        y = self.scratch.rows(len(x), x.shape[1] // 2 if gated else x.shape[1])
+        values = rowwise.ActivateArguments(matrix(x), activation, matrix(y))
+        self.workers.launch(rowwise.activate, values, len(x), rows_per_item=rowwise.ROWS_PER_ITEM)
+        return y
+
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
+        assert dtype in (torch.float32, torch.float16)
+        return KVCache(
+            allocate((num_blocks, spec.num_kv_heads, spec.head_size, TOKENS_PER_BLOCK), dtype),
+            allocate((num_blocks, spec.num_kv_heads, TOKENS_PER_BLOCK, _whole_panels(spec.head_size)), dtype),
+        )
+
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch
+    ) -> Tensor:
+        values = attention.RotateArguments(matrix(qkv), matrix(rotary), _paging(cache, spec, batch))
+        self.workers.launch(attention.rotate_and_cache, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
+        return qkv[:, : spec.num_query_heads * spec.head_size]
+
+    def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
+        first_query_head, largest_group = _head_groups(spec.kv_head_of_query)
+        tokens_per_pass = max(1, attention.QUERIES_PER_PASS // largest_group)
+        workspace_rows = tokens_per_pass * largest_group
+        workspace = self.scratch.rows(
+            self.workers.count * workspace_rows,
+            2 * _whole_panels(spec.head_size) + batch.block_table.shape[1] * TOKENS_PER_BLOCK,
+        )
+        y = self.scratch.rows(*queries.shape)
+        values = attention.AttendArguments(
+            matrix(queries),
+            _paging(cache, spec, batch),
+            pointer(first_query_head),
+            tokens_per_pass,
+            float(spec.scale),
+            spec.window,
+            float(spec.soft_cap),
+            pointer(spec.alibi_slopes),
+            matrix(workspace),
+            workspace_rows,
+            matrix(y),
+        )
+        self.workers.launch(attention.attend, values, len(queries), columns=spec.num_kv_heads)
+        return y
+
+    def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        rows, vocab = logits.shape
+        token_ids, scores = torch.empty(rows, dtype=torch.int32), self.scratch.rows(rows, vocab)
+        workspace = self.scratch.rows(self.workers.count * sampling.WORKSPACE_ROWS, vocab)
+        values = sampling.SampleArguments(
+            matrix(logits), matrix(settings), pointer(token_ids), matrix(scores), matrix(workspace)
+        )
+        self.workers.launch(sampling.sample, values, rows)
+        return token_ids, scores
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, top_n: int) -> Logprobs:
+        rows = logits.shape[0]
+        result = Logprobs(torch.empty(rows), torch.empty(rows, top_n, dtype=torch.int32), torch.empty(rows, top_n))
+        chosen, top_ids, top = map(pointer, result)
+        values = sampling.LogprobsArguments(matrix(logits), pointer(token_ids), chosen, top_n, top_ids, top)
+        self.workers.launch(sampling.logprobs, values, rows)
+        return result
+
+
+def _whole_panels(width: int) -> int:
+    return -(-width // PANEL) * PANEL
+
+
+def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> attention.Paging:
+    return attention.Paging(
+        pointer(cache.keys),
+        pointer(cache.values),
+        FORMATS[cache.keys.dtype],
+        spec.num_kv_heads,
+        spec.head_size,
+        pointer(batch.positions),
+        pointer(batch.sequence_of_row),
+        pointer(batch.block_table),
+        batch.block_table.stride(0),
+    )
+
+
+@cache  # which also keeps the tensor alive for recorded programs
+def _head_groups(kv_head_of_query: tuple[int, ...]) -> tuple[Tensor, int]:
+    """Where each KV head's query heads start, and the size of the largest group."""
+    starts = [bisect_left(kv_head_of_query, head) for head in range(kv_head_of_query[-1] + 2)]
+    return torch.tensor(starts, dtype=torch.int32), max(end - start for start, end in pairwise(starts))

@@ -1,0 +1,41 @@
+"""How kernel code is compiled, and kept on disk between runs."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from filelock import FileLock
+from numba import extending
+
+from phalanx.internal import protocol
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy"}  # no checks for division by zero
+
+
+def device_function(function: Function) -> Function:
+    """Compile a helper into the kernels that call it. Python itself cannot call the result."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Define a helper by a function that returns its signature and the generator of its LLVM code."""
+    return cast(Callable[..., Any], extending.intrinsic(function))
+
+
+def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile to a C function, or load it from the cache. Calling its `ctypes` releases the GIL."""
+    # numba notices only a change to a function's own file, so the directory is named after all of them.
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "interface.py"]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(protocol.__file__)]))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    directory = Path(os.environ.get("NUMBA_CACHE_DIR") or home / "phalanx") / f"kernels-{digest.hexdigest()[:16]}"
+    directory.mkdir(parents=True, exist_ok=True)
+    # Ranks start together. One compiles while the others wait, and then they load its work.
+    with FileLock(directory / "lock"):
+        numba.config.CACHE_DIR = str(directory)
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)

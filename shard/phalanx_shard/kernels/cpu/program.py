@@ -1,0 +1,183 @@
+"""Running kernels on a rank's threads, one at a time or a recorded forward pass at once.
+
+A launch is a kernel, its arguments and a grid of work items: `columns` by however many blocks of
+`rows_per_item` rows the batch has. A program is a list of launches, run in order with no Python in between.
+Threads claim items from a counter, and wait only for items that have been claimed. So a thread that wakes
+late, or has lost its core to the router between items, holds nobody up.
+"""
+
+import ctypes
+import struct
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from phalanx_shard.kernels.cpu import atomics
+from phalanx_shard.kernels.cpu.jit import compile_cached, device_function, intrinsic
+from phalanx_shard.kernels.cpu.simd import I64, Floats, Longs, address_of
+from phalanx_shard.resources import Cores
+
+# kernel(address of its arguments, column, first row, end row, rows in the batch, thread)
+Kernel = Callable[[int, int, int, int, int, int], None]
+ALL_ROWS = 1 << 30
+
+_LAUNCH_WORDS = 32  # kernel, columns, rows_per_item, then the arguments
+_COUNTER_WORDS = 2  # items claimed, items done
+
+
+class Matrix(NamedTuple):
+    """How a two-dimensional float32 tensor reaches a kernel."""
+
+    data: Floats
+    stride: int
+    width: int
+
+
+def matrix(tensor: Tensor | None) -> Matrix:
+    """An absent tensor has width 0."""
+    if tensor is None:
+        return Matrix(0, 0, 0)
+    return Matrix(tensor.data_ptr(), tensor.stride(0), tensor.shape[1])
+
+
+def pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@device_function
+def row_of(rows: Matrix, index: int) -> Floats:
+    return rows.data + index * rows.stride
+
+
+def _numba_type(hint: Any) -> Any:
+    if hint in (int, float):
+        return types.int64 if hint is int else types.float64
+    if typing.get_origin(hint) is typing.Annotated:
+        return typing.get_args(hint)[1]
+    fields = typing.get_type_hints(hint, include_extras=True).values()
+    return types.BaseTuple.from_types([_numba_type(field) for field in fields], hint)
+
+
+@intrinsic
+def arguments(typing: Any, tuple_class: Any, address: Any) -> Any:
+    """Read back the NamedTuple that a kernel was launched with. Every field is one 64-bit word."""
+    result = _numba_type(tuple_class.instance_class)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[1], context.get_value_type(result).as_pointer()))
+
+    return result(tuple_class, types.int64), generate
+
+
+def _encode(values: tuple[Any, ...]) -> list[int]:
+    words: list[int] = []
+    for value in values:
+        if isinstance(value, tuple):
+            words += _encode(value)
+        elif isinstance(value, float):
+            words += struct.unpack("q", struct.pack("d", value))
+        else:
+            words.append(value)
+    return words
+
+
+@intrinsic
+def _invoke(typing: Any, kernel: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * 6).as_pointer())
+        builder.call(function, [builder.extract_value(values[1], index) for index in range(6)])
+
+    return types.void(types.int64, types.UniTuple(types.int64, 6)), generate
+
+
+def _work(launches: Longs, num_launches: int, counters: Longs, rows: int, thread: int) -> None:
+    for index in range(num_launches):
+        launch = launches + index * _LAUNCH_WORDS
+        claimed = counters + index * _COUNTER_WORDS
+        done = claimed + 1
+        rows_per_item = launch[2]
+        row_blocks = (rows + rows_per_item - 1) // rows_per_item
+        items = launch[1] * row_blocks
+        finished = 0
+        item = atomics.fetch_add(claimed, 1)
+        while item < items:
+            first = item % row_blocks * rows_per_item
+            end = min(first + rows_per_item, rows)
+            _invoke(launch[0], (address_of(launch + 3), item // row_blocks, first, end, rows, thread))
+            finished += 1
+            item = atomics.fetch_add(claimed, 1)
+        atomics.fetch_add(done, finished)
+        attempts = 0
+        while atomics.read(done) < items:
+            atomics.back_off(attempts)
+            attempts += 1
+
+
+@cache
+def _compiled(kernel: Kernel) -> Any:
+    return compile_cached(kernel, types.void(*[types.int64] * 6))
+
+
+class Program:
+    """Recorded launches. The tensors that they point to must outlive it."""
+
+    def __init__(self, launches: list[list[int]]) -> None:
+        self.words = np.array(launches, np.int64)
+        self.address: int = self.words.ctypes.data
+
+
+class Workers:
+    """The threads that run kernels: the caller's, and helpers that sleep between programs."""
+
+    def __init__(self, cores: Cores) -> None:
+        self.count = cores.count
+        self._cores = cores
+        self._recording: list[list[int]] | None = None
+        words = types.CPointer(types.int64)
+        self._compiled = compile_cached(_work, types.void(words, types.int64, words, types.int64, types.int64))
+        self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(self._compiled.address)
+        self._inboxes: list[SimpleQueue[tuple[Program, Any, int]]] = [SimpleQueue() for _ in range(self.count - 1)]
+        for thread, inbox in enumerate(self._inboxes, start=1):
+            Thread(target=self._help, args=(inbox, thread), name=f"kernel-{thread}", daemon=True).start()
+
+    def launch(
+        self, kernel: Kernel, values: tuple[Any, ...], rows: int, *, columns: int = 1, rows_per_item: int = 1
+    ) -> None:
+        """Run a kernel now or, while recording, whenever the program is run and on however many rows then."""
+        words = [_compiled(kernel).address, columns, rows_per_item, *_encode(values)]
+        assert len(words) <= _LAUNCH_WORDS
+        words += [0] * (_LAUNCH_WORDS - len(words))
+        if self._recording is None:
+            self.run(Program([words]), rows, helpers=columns * -(-rows // rows_per_item) - 1)
+        else:
+            self._recording.append(words)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[list[int]]]:
+        self._recording = []
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
+
+    def run(self, program: Program, rows: int, helpers: int | None = None) -> None:
+        # Each run has its own counters, so a helper that wakes after the end finds nothing left to claim.
+        counters = (ctypes.c_int64 * (len(program.words) * _COUNTER_WORDS))()
+        for inbox in self._inboxes[:helpers]:
+            inbox.put((program, counters, rows))
+        self._work(program.address, len(program.words), ctypes.addressof(counters), rows, 0)
+
+    def _help(self, inbox: SimpleQueue[tuple[Program, Any, int]], thread: int) -> None:
+        self._cores.pin(thread)
+        while True:
+            program, counters, rows = inbox.get()
+            self._work(program.address, len(program.words), ctypes.addressof(counters), rows, thread)

@@ -1,0 +1,41 @@
+"""Recording a forward pass once, on fixed buffers, and replaying it for every step with a single call."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.cpu.program import Program, Workers
+from phalanx_shard.kernels.interface import Forward
+
+# Rows, sequences and blocks per sequence. Only the part of a buffer that a step uses is ever touched.
+_FIRST_CAPACITY = (512, 64, 256)
+
+
+class Replay:
+    def __init__(self, forward: Forward, workers: Workers) -> None:
+        self._forward = forward
+        self._workers = workers
+        self._record(*_FIRST_CAPACITY)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        (rows,), (sequences, blocks) = batch.token_ids.shape, batch.block_table.shape
+        needed = (rows, sequences, blocks)
+        if any(size > room for size, room in zip(needed, self._capacity, strict=True)):
+            self._record(
+                *(max(room, 1 << (n - 1).bit_length()) for n, room in zip(needed, self._capacity, strict=True))
+            )
+        for buffer, source in zip(self._rows, (batch.token_ids, batch.positions, batch.sequence_of_row), strict=True):
+            buffer[:rows] = source.numpy()
+        self._block_table[:sequences, :blocks] = batch.block_table.numpy()
+        self._workers.run(self._program, rows)
+        return self._output[:rows]
+
+    def _record(self, rows: int, sequences: int, blocks: int) -> None:
+        self._capacity = (rows, sequences, blocks)
+        self._rows = [np.zeros(rows, np.int32) for _ in range(3)]
+        self._block_table = np.zeros((sequences, blocks), np.int32)
+        token_ids, positions, sequence_of_row, table = map(torch.from_numpy, [*self._rows, self._block_table])
+        with self._workers.recording() as launches:
+            self._output = self._forward(Batch(token_ids, positions, sequence_of_row, table, chunks=()))
+        self._program = Program(launches)

@@ -1,0 +1,145 @@
+"""The operations that a model is built from.
+
+Activations are [rows, width] with unit stride along the width. A forward pass may only pass them from one
+kernel to the next, or take column slices of them: anything else would not be part of a recording.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from phalanx_shard.batch import Batch
+
+Forward = Callable[[Batch], Tensor]
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A weight matrix in whatever layout the kernels that packed it read fastest."""
+
+    data: Tensor
+    bias: Tensor | None
+    out_features: int
+    in_features: int
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    subtract_mean: bool  # LayerNorm if so, otherwise RMSNorm
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One rank's heads. The columns of `qkv` are its query heads, then its key heads, then its value heads."""
+
+    head_size: int
+    kv_head_of_query: tuple[int, ...]  # starts at 0 and never falls; the groups need not be equal
+    scale: float
+    window: int = 0  # how many keys a query sees, its own included; 0 is all
+    soft_cap: float = 0.0
+    alibi_slopes: Tensor | None = None  # [query heads], float32
+
+    @property
+    def num_query_heads(self) -> int:
+        return len(self.kv_head_of_query)
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.kv_head_of_query[-1] + 1
+
+
+class KVCache(NamedTuple):
+    """One layer's blocks, which are the first axis. The other axes are the kernels' own choice."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Draw(NamedTuple):
+    """The columns of the settings that `Kernels.sample` takes."""
+
+    temperature: float  # 0 is greedy
+    top_k: float  # 0 is off
+    top_p: float
+    min_p: float
+    typical_p: float
+    uniform: float  # in [0, 1): where to cut the cumulative distribution, in vocabulary order
+
+
+class Logprobs(NamedTuple):
+    chosen: Tensor  # [rows]; not finite if the row has a NaN
+    top_ids: Tensor  # [rows, n], likeliest first
+    top: Tensor  # [rows, n]
+
+
+class Kernels(ABC):
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+
+    def compile(self, forward: Forward) -> Forward:
+        """Return a faster equivalent of `forward`. Its result is valid until its next call."""
+        return forward
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
+        """Take over a [out_features, in_features] weight from the host."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
+        """Look up row `id - first_id` of the table. Ids outside it give zeros."""
+
+    @abstractmethod
+    def add_and_norm(self, x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
+        """Return the norm of `x + residual`, and that sum."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """If gated, multiply the activation of x's first half by its second half."""
+
+    @abstractmethod
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
+        """The contents are arbitrary, NaN included: attention reads only what has been written."""
+
+    @abstractmethod
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch
+    ) -> Tensor:
+        """Rotate queries and keys, write keys and values to the cache, and return the queries. May overwrite qkv.
+
+        `rotary` is [positions, rotated dimensions] in float32: the cosines, then the sines.
+        """
+
+    @abstractmethod
+    def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
+        """Causal attention over the cache, which already holds this batch's keys and values."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        """Draw a token per row of float32 logits, by that row of `settings` (float32; see Draw).
+
+        Also returns the scores drawn from: the logits over the temperature, up to a constant, and -inf where
+        a filter removed the token. A filter keeps all tokens that tie at its edge. The tokens are valid ids
+        even if the logits have NaNs.
+        """
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, token_ids: Tensor, top_n: int) -> Logprobs: ...

@@ -1,0 +1,147 @@
+"""The kernels in plain torch, for any device. The tuned ones are tested against these."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from phalanx.internal.protocol import TOKENS_PER_BLOCK, blocks_for
+from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    Kernels,
+    KVCache,
+    Logprobs,
+    NormSpec,
+    PackedWeight,
+)
+
+# Bounds the [heads, queries, keys] mask or scores that one attention call may build.
+_QUERIES_PER_CALL = 512
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
+        def own(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+        return PackedWeight(own(weight), None if bias is None else own(bias), *weight.shape)
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return functional.linear(x, weight.data, weight.bias)
+
+    def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
+        rows = ids - first_id
+        inside = rows.clamp(0, table.out_features - 1)
+        return table.data[inside].masked_fill((inside != rows)[:, None], 0)
+
+    def add_and_norm(self, x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        if norm.subtract_mean:
+            return functional.layer_norm(total, norm.weight.shape, norm.weight, norm.bias, norm.eps), total
+        normed = functional.rms_norm(total.float(), list(norm.weight.shape), eps=norm.eps).to(x.dtype) * norm.weight
+        return normed if norm.bias is None else normed + norm.bias, total
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if gated:
+            gate, up = x.chunk(2, dim=1)
+            return self.activate(gate, activation, gated=False) * up
+        if activation is Activation.SILU:
+            return functional.silu(x)
+        if activation is Activation.RELU:
+            return functional.relu(x)
+        return functional.gelu(x, approximate="tanh" if activation is Activation.GELU_TANH else "none")
+
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
+        shape = (num_blocks, TOKENS_PER_BLOCK, spec.num_kv_heads, spec.head_size)
+        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2)))
+
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch
+    ) -> Tensor:
+        heads = torch.unflatten(qkv, 1, (-1, spec.head_size))
+        rotated, values = heads[:, : -spec.num_kv_heads], heads[:, -spec.num_kv_heads :]
+        if rotary is not None:
+            cos, sin = rotary[batch.positions, None].chunk(2, dim=2)
+            half = cos.shape[2]
+            low, high, rest = rotated[..., :half], rotated[..., half : 2 * half], rotated[..., 2 * half :]
+            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(qkv.dtype)
+        blocks = batch.block_table[batch.sequence_of_row, batch.positions // TOKENS_PER_BLOCK]
+        offsets = batch.positions % TOKENS_PER_BLOCK
+        cache.keys[blocks, offsets] = rotated[:, spec.num_query_heads :].to(cache.keys.dtype)
+        cache.values[blocks, offsets] = values.to(cache.values.dtype)
+        return rotated[:, : spec.num_query_heads].flatten(1)
+
+    def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
+        by_head = torch.unflatten(queries, 1, (-1, spec.head_size)).transpose(0, 1)  # [heads, rows, head_size]
+        kv_heads = torch.tensor(spec.kv_head_of_query, device=self.device)
+        outputs, row = [], 0
+        for blocks, chunk in zip(batch.block_table, batch.chunks, strict=True):
+            length = chunk.first_position + len(chunk.token_ids)
+            keys, values = (
+                part[blocks[: blocks_for(length)]].flatten(0, 1)[:length, kv_heads].transpose(0, 1).to(self.dtype)
+                for part in cache
+            )
+            for first in range(chunk.first_position, length, _QUERIES_PER_CALL):
+                end = min(first + _QUERIES_PER_CALL, length)
+                outputs.append(_attend(by_head[:, row : row + end - first], keys[:, :end], values[:, :end], spec))
+                row += end - first
+        return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        temperature, top_k, top_p, min_p, typical_p, uniform = settings.T[:, :, None]
+        greedy = temperature == 0
+        best = logits.argmax(dim=1, keepdim=True)
+        if greedy.all():
+            return best[:, 0].int(), logits
+        scores = (logits - logits.gather(1, best)) / temperature.masked_fill(greedy, 1)
+        if (top_k > 0).any():
+            scores = _keep_mass(scores, scores, torch.ones_like(scores), top_k, off=top_k == 0)
+        if (top_p < 1).any():
+            scores = _keep_mass(scores, scores, scores.softmax(dim=1), top_p, off=top_p == 1)
+        scores = scores.masked_fill(scores.exp() < min_p, -math.inf)
+        if (typical_p < 1).any():
+            logprobs = scores.log_softmax(dim=1)
+            entropy = -(logprobs * logprobs.exp()).nansum(dim=1, keepdim=True)
+            scores = _keep_mass(scores, -(logprobs + entropy).abs(), logprobs.exp(), typical_p, off=typical_p == 1)
+        cumulative = scores.exp().double().cumsum(dim=1)
+        drawn = (cumulative <= uniform * cumulative[:, -1:]).sum(dim=1, keepdim=True).clamp(max=logits.shape[1] - 1)
+        return torch.where(greedy, best, drawn)[:, 0].int(), torch.where(greedy, logits, scores)
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, top_n: int) -> Logprobs:
+        logprobs = logits.log_softmax(dim=1)
+        top, top_ids = logprobs.topk(top_n, dim=1)
+        return Logprobs(logprobs.gather(1, token_ids[:, None].long())[:, 0], top_ids.int(), top)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:
+    """All are [heads, tokens, head_size], and the queries are the last tokens."""
+    positions = torch.arange(keys.shape[1], device=keys.device)
+    distance = positions[-queries.shape[1] :, None] - positions
+    visible = (distance >= 0) & (distance < (spec.window or keys.shape[1]))
+    if not spec.soft_cap and spec.alibi_slopes is None:
+        return functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=spec.scale
+        )[0]
+    scores = (queries @ keys.mT).float() * spec.scale
+    if spec.soft_cap:
+        scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
+    if spec.alibi_slopes is not None:
+        scores = scores - spec.alibi_slopes[:, None, None] * distance
+    return scores.masked_fill(~visible, -math.inf).softmax(dim=2).to(values.dtype) @ values
+
+
+def _keep_mass(scores: Tensor, keys: Tensor, masses: Tensor, target: Tensor, off: Tensor) -> Tensor:
+    """Keep the tokens with the largest keys, until their masses add up to the target."""
+    ordered, order = keys.sort(dim=1, descending=True)
+    last = (masses.gather(1, order).double().cumsum(dim=1) < target).sum(dim=1, keepdim=True)
+    edge = ordered.gather(1, last.clamp(max=keys.shape[1] - 1))
+    return scores.masked_fill((keys < edge) & ~off, -math.inf)

@@ -1,0 +1,1 @@
+"""The layers that model files put together. Each takes its own slice of the weights and runs its own collectives."""

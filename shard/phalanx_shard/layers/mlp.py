@@ -1,0 +1,34 @@
+"""The feed-forward layer, split over the ranks along its inner width."""
+
+from torch import Tensor
+
+from phalanx.internal.errors import FatalError
+from phalanx_shard.kernels.interface import Activation
+from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from phalanx_shard.layers.rank import Rank
+
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu": Activation.GELU,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_fast": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "relu": Activation.RELU,
+}
+
+
+class Mlp:
+    def __init__(
+        self, rank: Rank, activation: str, *, up: Projection, down: Projection, gate: Projection | None = None
+    ) -> None:
+        if activation not in _ACTIVATIONS:
+            raise FatalError(f"the activation {activation!r} is not supported; Phalanx has {', '.join(_ACTIVATIONS)}")
+        self._kernels = rank.kernels
+        self._activation, self._gated = _ACTIVATIONS[activation], gate is not None
+        inner = rank.group.share(down.in_features)
+        self._up = ColumnParallelLinear(rank, *(whole.part(inner) for whole in (gate, up) if whole is not None))
+        self._down = RowParallelLinear(rank, down, inner)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._kernels.activate(self._up(x), self._activation, self._gated))

@@ -1,0 +1,56 @@
+"""The table of rotary angles, with the scalings that stretch it to longer contexts."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx_shard.layers.rank import Rank
+
+
+def rotary_table(rank: Rank) -> Tensor:
+    """[positions, head_size]: the cosines, then the sines. In float32 throughout, as models were trained."""
+    rope, size = rank.config.rope, rank.config.head_size
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+    magnitude = 1.0
+    match rope["rope_type"]:  # "dynamic" changes nothing within the context that is served
+        case "linear":
+            frequencies /= rope["factor"]
+        case "llama3":
+            turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+            stretched = 1 - _ramp(turns, rope["low_freq_factor"], rope["high_freq_factor"])
+            frequencies = frequencies.lerp(frequencies / rope["factor"], stretched)
+        case "yarn":
+            frequencies = frequencies.lerp(frequencies / rope["factor"], _yarn_stretch(rope, size))
+            magnitude = _yarn_magnitude(rope)
+        case "longrope":
+            frequencies /= torch.tensor(rope["short_factor"])
+            magnitude = math.sqrt(1 + math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"]))
+    if rope["rope_type"] in ("yarn", "longrope"):
+        magnitude = rope.get("attention_factor", magnitude)
+    angles = torch.arange(rank.config.context_tokens).float().outer(frequencies)
+    return (torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude).to(rank.kernels.device)
+
+
+def _ramp(x: Tensor, low: float, high: float) -> Tensor:
+    return ((x - low) / max(high - low, 1e-3)).clamp(0, 1)
+
+
+def _yarn_stretch(rope: dict[str, Any], size: int) -> Tensor:
+    """0 for the pairs that turn often within the original context, and 1 for those that hardly do."""
+
+    def pair_with(turns: float) -> float:
+        return size / 2 * math.log(rope["original_max_position_embeddings"] / (2 * math.pi * turns), rope["rope_theta"])
+
+    low, high = pair_with(rope.get("beta_fast") or 32), pair_with(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    return _ramp(torch.arange(size // 2).float(), max(low, 0), min(high, size - 1))
+
+
+def _yarn_magnitude(rope: dict[str, Any]) -> float:
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth

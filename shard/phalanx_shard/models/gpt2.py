@@ -1,0 +1,45 @@
+"""GPT-2: learned positions, fused and transposed weights, and biases everywhere."""
+
+from functools import partial
+
+from phalanx_shard.layers.attention import Attention
+from phalanx_shard.layers.decoder import Block, Decoder
+from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.linear import Projection
+from phalanx_shard.layers.mlp import Mlp
+from phalanx_shard.layers.norm import layer_norm
+from phalanx_shard.layers.rank import Rank
+
+
+def build(rank: Rank) -> Decoder:
+    config = rank.config
+    hidden, inner = config.hidden_size, config.count("n_inner", 4 * config.hidden_size)
+    layer = partial(Projection, bias=True, transposed=True)
+    norm = partial(layer_norm, rank, eps=config.get("layer_norm_epsilon"))
+    # The original checkpoints were saved without the model's outer wrapper.
+    root = "" if "wte.weight" in rank.checkpoint else "transformer."
+
+    def block(index: int) -> Block:
+        name = f"{root}h.{index}"
+        scale = config.head_size**-0.5 if config.get("scale_attn_weights") else 1.0
+        if config.get("scale_attn_by_inverse_layer_idx"):
+            scale /= index + 1
+        query, key, value = layer(f"{name}.attn.c_attn", 3 * hidden, hidden).split(hidden, hidden, hidden)
+        output = layer(f"{name}.attn.c_proj", hidden, hidden)
+        attention = Attention(rank, query=query, key=key, value=value, output=output, scale=scale)
+        mlp = Mlp(
+            rank,
+            config.get("activation_function"),
+            up=layer(f"{name}.mlp.c_fc", inner, hidden),
+            down=layer(f"{name}.mlp.c_proj", hidden, inner),
+        )
+        return Block(norm(f"{name}.ln_1"), attention, norm(f"{name}.ln_2"), mlp)
+
+    embedding = Embedding(rank, f"{root}wte", config.vocab_size)
+    return Decoder(
+        embedding,
+        [block(index) for index in range(config.num_layers)],
+        norm(f"{root}ln_f"),
+        output_head(rank, "lm_head", embedding),
+        position_embedding=Embedding(rank, f"{root}wpe", config.max_positions),
+    )

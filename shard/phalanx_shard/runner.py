@@ -1,0 +1,112 @@
+"""Running the router's steps. Every rank does the same, except that only rank 0 has logits and samples."""
+
+import math
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.group import Group
+from phalanx_shard.kernels.interface import Kernels
+from phalanx_shard.layers.decoder import Decoder
+from phalanx_shard.sampling import sampler
+from phalanx_shard.sequence import SequenceState
+
+# Bounds the [rows, vocabulary] logits that scoring a prompt holds at once.
+_PROMPT_ROWS_PER_SLICE = 64
+
+
+class Runner:
+    def __init__(self, model: Decoder, kernels: Kernels, group: Group) -> None:
+        self.group = group
+        self._model = model
+        self._kernels = kernels
+        self._forward = kernels.compile(model)
+        self._sequences: dict[int, SequenceState] = {}
+        self._vocab_size = 0
+
+    def open(self, request: pb.Open) -> None:
+        self._sequences.clear()
+        self._vocab_size = request.vocab_size
+        self.group.reset()
+
+    @torch.inference_mode()
+    def step(self, step: pb.Step) -> pb.StepResult:
+        self._apply_changes(step)
+        sequences = [self._sequences[admission] for admission in step.admissions]
+        chunks = [sequence.advance(count) for sequence, count in zip(sequences, step.token_counts, strict=True)]
+        hidden = self._forward(Batch.of(chunks, self._kernels.device))
+
+        result = pb.StepResult(step_id=step.id, finite=math.isfinite(hidden.sum(dtype=torch.float32)))
+        caught_up, last_rows = [], []
+        for sequence, chunk, end in zip(sequences, chunks, accumulate(step.token_counts), strict=True):
+            rows = slice(end - len(chunk.token_ids), end)
+            if not result.finite and not hidden[rows].isfinite().all():
+                result.errors[sequence.admission] = sampler.NOT_FINITE
+            if sequence.wants_prompt_logprobs:
+                self._score_prompt(sequence, chunk, hidden[rows], result)
+            if sequence.is_caught_up:
+                caught_up.append(sequence)
+                last_rows.append(end - 1)
+        if caught_up:
+            self._sample(caught_up, hidden if len(last_rows) == hidden.shape[0] else hidden[last_rows], result)
+        return result
+
+    def _apply_changes(self, step: pb.Step) -> None:
+        for admission in step.released:
+            del self._sequences[admission]
+        for admitted in step.admitted:
+            self._sequences[admitted.id] = SequenceState(admitted)
+        for admission, block in zip(step.grown_admissions, step.grown_blocks, strict=True):
+            self._sequences[admission].blocks.append(block)
+
+    def _logits(self, hidden: Tensor) -> Tensor | None:
+        logits = self._model.head.logits(hidden)
+        return None if logits is None else logits[:, : self._vocab_size]
+
+    def _sample(self, sequences: list[SequenceState], hidden: Tensor, result: pb.StepResult) -> None:
+        token_ids = [0] * len(sequences)
+        if (logits := self._logits(hidden)) is not None:
+            drawn = sampler.sample(self._kernels, logits, sequences)
+            token_ids = [token.token_id for token in drawn]
+            for sequence, token in zip(sequences, drawn, strict=True):
+                _report(sequence, token, result)
+        if self.group.size > 1:
+            decided = torch.tensor(token_ids, dtype=torch.int32, device=self._kernels.device)
+            token_ids = self.group.broadcast(decided).tolist()
+        for sequence, token_id in zip(sequences, token_ids, strict=True):
+            sequence.token_ids.append(token_id)
+
+    def _score_prompt(self, sequence: SequenceState, chunk: Chunk, hidden: Tensor, result: pb.StepResult) -> None:
+        """A row's logits score the token after it."""
+        following = sequence.token_ids[chunk.first_position + 1 : sequence.prompt_tokens][: len(chunk.token_ids)]
+        for first in range(0, len(following), _PROMPT_ROWS_PER_SLICE):
+            targets = following[first : first + _PROMPT_ROWS_PER_SLICE]
+            if (logits := self._logits(hidden[first : first + len(targets)])) is None:
+                continue
+            ids = torch.tensor(targets, dtype=torch.int32, device=logits.device)
+            reported = result.prompt_logprobs[sequence.admission]
+            for token in sampler.score(self._kernels, logits, ids, [sequence.settings.top_logprobs] * len(targets)):
+                _note_error(sequence, token, result)
+                reported.logprobs.append(token.logprob)
+                if token.alternatives is not None:
+                    reported.alternatives.append(token.alternatives)
+
+
+def _note_error(sequence: SequenceState, token: sampler.Scored, result: pb.StepResult) -> None:
+    if token.error is not None:
+        result.errors[sequence.admission] = token.error
+        result.finite &= math.isfinite(token.logprob)
+
+
+def _report(sequence: SequenceState, token: sampler.Scored, result: pb.StepResult) -> None:
+    _note_error(sequence, token, result)
+    if sequence.admission in result.errors:
+        return
+    if token.alternatives is not None:
+        result.alternatives[len(result.token_ids)].CopyFrom(token.alternatives)
+    result.admissions.append(sequence.admission)
+    result.token_ids.append(token.token_id)
+    result.logprobs.append(token.logprob)
