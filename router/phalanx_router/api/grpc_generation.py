@@ -1,0 +1,150 @@
+"""The `phalanx.v1.TextGeneration` service."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from typing import Any
+
+import grpc
+
+from phalanx import __version__
+from phalanx.v1 import generation_pb2 as pb
+from phalanx.v1.generation_pb2_grpc import TextGenerationServicer
+from phalanx_router import errors
+from phalanx_router.call import Call
+from phalanx_router.choice import Choice
+from phalanx_router.registry import Registry
+from phalanx_router.requests import Chat, FinishReason, GenerateRequest, Prompt, Sampling, Token
+from phalanx_router.text.tokenizer import Tokenizer
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_STATUS_OF_ERROR = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+}
+_FINISH_REASONS = {
+    FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
+    FinishReason.EOS_TOKEN: pb.FINISH_REASON_EOS_TOKEN,
+    FinishReason.STOP_SEQUENCE: pb.FINISH_REASON_STOP_SEQUENCE,
+}
+_FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
+# A status travels in a header, and clients refuse headers over 8 KiB.
+_MAX_STATUS_CHARACTERS = 600
+
+
+class TextGenerationService(TextGenerationServicer):
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with _errors_as_statuses(context):
+            with Call("grpc", _headers(context)) as call:
+                await call.submit(self._registry.find(request.model), _request(request, stream=False))
+                best = max(await call.finish(), key=lambda choice: choice.mean_logprob)
+                tokens = _tokens(best.tokens, call.model.tokenizer)
+                return pb.GenerateResponse(text=best.text, tokens=tokens, summary=_summary(call, best))
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
+        async with _errors_as_statuses(context):
+            with Call("grpc", _headers(context)) as call:
+                await call.submit(self._registry.find(request.model), _request(request, stream=True))
+                async for deltas in call.stream():
+                    reply = pb.GenerateStreamResponse(
+                        text="".join([delta.text for delta in deltas]),
+                        tokens=_tokens([delta.token for delta in deltas if delta.token], call.model.tokenizer),
+                        summary=_summary(call, call.choices[0]) if deltas[-1].finish_reason else None,
+                    )
+                    await _write(context, reply)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with _errors_as_statuses(context):
+            model = self._registry.find(request.model)
+            ids = await model.tokenize(_prompt(request))
+            return await asyncio.to_thread(
+                lambda: pb.TokenizeResponse(tokens=_tokens(map(Token, ids), model.tokenizer))
+            )
+
+    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+        async with _errors_as_statuses(context):
+            return pb.InfoResponse(**asdict(self._registry.find(request.model).info), version=__version__)
+
+
+@asynccontextmanager
+async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except errors.RequestError as error:
+        status = _STATUS_OF_ERROR.get(type(error), grpc.StatusCode.INTERNAL)
+        await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS])
+
+
+async def _write(context: Context, reply: pb.GenerateStreamResponse) -> None:
+    try:
+        await context.write(reply)
+    except grpc.aio.InternalError as error:  # the caller left, and gRPC has yet to cancel this task
+        raise asyncio.CancelledError from error
+
+
+def _headers(context: Context) -> dict[str, str]:
+    return {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+
+
+def _prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+    if request.HasField("chat"):
+        return Chat([{"role": message.role, "content": message.content} for message in request.chat.messages])
+    if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
+        return request.token_ids.ids
+    return request.text
+
+
+def _request(request: pb.GenerateRequest, stream: bool) -> GenerateRequest:
+    given = {field.name: value for field, value in request.sampling.ListFields()}
+    return GenerateRequest(
+        prompts=[_prompt(request)],
+        sampling=Sampling(**{"temperature": 1.0 if _FILTERS & given.keys() else 0.0, **given}),
+        max_new_tokens=request.max_new_tokens if request.HasField("max_new_tokens") else None,
+        stop=list(request.stop),
+        stop_token_ids=request.stop_token_ids,
+        ignore_eos=request.ignore_eos,
+        truncate=request.truncate if request.HasField("truncate") else None,
+        best_of=request.best_of or 1,
+        top_logprobs=request.top_logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        stream=stream,
+    )
+
+
+def _tokens(tokens: Iterable[Token], tokenizer: Tokenizer) -> list[pb.Token]:
+    return [
+        pb.Token(
+            id=token.id,
+            text=tokenizer.token_text(token.id),
+            logprob=token.logprob,
+            special=token.id in tokenizer.special_ids,
+            alternatives=_tokens(token.alternatives, tokenizer) if token.alternatives else None,
+        )
+        for token in tokens
+    ]
+
+
+def _summary(call: Call, choice: Choice) -> pb.Summary:
+    assert choice.finish_reason is not None
+    timings = call.timings
+    return pb.Summary(
+        request_id=call.id,
+        finish_reason=_FINISH_REASONS[choice.finish_reason],
+        seed=choice.seed,
+        usage=pb.Usage(**call.usage._asdict()),
+        timings=pb.Timings(
+            validation_seconds=timings.validate,
+            queue_seconds=timings.queue,
+            prefill_seconds=timings.prefill,
+            decode_seconds=timings.decode,
+            total_seconds=timings.total,
+        ),
+        prompt_tokens=_tokens(choice.prompt_tokens, call.model.tokenizer),
+    )

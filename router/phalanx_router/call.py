@@ -1,0 +1,134 @@
+"""The life of one generation request, whichever API it came through.
+
+    with Call("grpc", headers) as call:
+        await call.submit(registry.find(name), request)
+        async for deltas in call.stream(): ...
+
+However the block is left, the request's choices leave the engine and exactly one outcome is recorded.
+"""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from types import TracebackType
+from typing import Self
+
+from opentelemetry.trace import Span
+
+from phalanx_router.choice import Choice
+from phalanx_router.errors import RequestError
+from phalanx_router.model import Model
+from phalanx_router.observation import CANCELLED, OK, Observation
+from phalanx_router.requests import Delta, GenerateRequest, Timings, Usage
+
+
+class Call:
+    model: Model
+
+    def __init__(self, api: str, headers: Mapping[str, str]) -> None:
+        self.id = uuid.uuid4().hex
+        self.choices: list[Choice] = []
+        self._observation = Observation(self.id, api, headers)
+        self._seats = 0
+        self._unfinished = 0
+        # A reader that stalls costs only this list, which the request's own token limit bounds.
+        self._unread: list[Delta] = []
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._leave_engine()
+        if self._seats:
+            self.model.return_seats(self._seats)
+        if isinstance(error, Exception):
+            outcome = error.outcome if isinstance(error, RequestError) else RequestError.outcome
+        else:
+            outcome = OK if self.is_finished else CANCELLED
+        self._observation.end(outcome, self.usage, self.choices)
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.choices) and not self._unfinished
+
+    @property
+    def timings(self) -> Timings:
+        return self._observation.timings
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        firsts = {choice.valid.prompt_index: choice for choice in reversed(self.choices)}.values()
+        return Usage(
+            sum(len(choice.valid.prompt_ids) for choice in firsts),
+            sum(choice.num_output_tokens for choice in self.choices),
+            sum(choice.cached_tokens for choice in firsts),
+        )
+
+    async def submit(self, model: Model, request: GenerateRequest) -> None:
+        """Validate the request and queue it, or raise a RequestError."""
+        self.model = model
+        self._take_seats(1)
+        valid_choices = await model.validate(request)
+        if len(valid_choices) > 1:
+            self._take_seats(len(valid_choices) - 1)
+        self.choices = [
+            Choice(index, valid, request, model.tokenizer, self) for index, valid in enumerate(valid_choices)
+        ]
+        self._unfinished = len(self.choices)
+        self._observation.describe(model.info.model, request, self.choices)
+        self._observation.enter("queue")
+        for choice in self.choices:
+            model.engine.add(choice)
+
+    async def stream(self) -> AsyncIterator[list[Delta]]:
+        """Yield whatever has come since the last time, until every choice has finished or one has failed."""
+        while self._unread or self._unfinished:
+            if self._unread:
+                deltas, self._unread = self._unread, []
+                yield deltas
+            elif self._error is not None:
+                raise self._error
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    async def finish(self) -> list[Choice]:
+        async for _ in self.stream():
+            pass
+        return self.choices
+
+    def on_scheduled(self) -> Span:
+        if self._observation.phase == "queue":
+            self._observation.enter("prefill")
+        return self._observation.phase_span
+
+    def on_preempted(self) -> None:
+        self._observation.note("preempted")
+
+    def on_delta(self, delta: Delta) -> None:
+        if self._observation.phase == "prefill":
+            self._observation.enter("decode")
+        if delta.finish_reason is not None:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._observation.enter(None)
+        self._unread.append(delta)
+        self._changed.set()
+
+    def on_error(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self._leave_engine()
+        self._changed.set()
+
+    def _take_seats(self, count: int) -> None:
+        self.model.take_seats(count)
+        self._seats += count
+
+    def _leave_engine(self) -> None:
+        for choice in self.choices:
+            self.model.engine.remove(choice)

@@ -1,0 +1,185 @@
+"""The loop that drives one group of shards: check liveness, plan a step, run it, hand out its tokens."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx_router import metrics
+from phalanx_router.choice import Choice, as_tokens
+from phalanx_router.errors import GenerationError, RequestError, UnavailableError
+from phalanx_router.liveness import Liveness
+from phalanx_router.requests import Token
+from phalanx_router.scheduling.scheduler import Plan, Scheduler
+from phalanx_router.scheduling.sequence import Sequence
+from phalanx_router.shards import ShardGroup
+
+tracer = trace.get_tracer("phalanx.router")
+
+# The first step may have to compile kernels and set up collectives.
+_FIRST_STEP_SECONDS = 600
+
+
+class Engine:
+    def __init__(self, shards: ShardGroup, scheduler: Scheduler, liveness: Liveness, step_timeout: float) -> None:
+        self.scheduler = scheduler
+        self._shards = shards
+        self._liveness = liveness
+        self._step_timeout = step_timeout
+        self._choices: dict[Sequence, Choice] = {}
+        self._step_ids = itertools.count(1)
+        self._wake = asyncio.Event()
+        self._is_stepping = False
+        self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
+        self._ended: UnavailableError | None = None
+        shards.lost.add_done_callback(lambda _: self._wake.set())
+
+    async def start(self, vocab_size: int) -> None:
+        """Clear whatever an earlier router left in the shards, and take the first probe."""
+        await self._shards.run(pb.Command(open=pb.Open(vocab_size=vocab_size)), _FIRST_STEP_SECONDS)
+        await self._liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
+
+    async def run(self) -> None:
+        """Runs until it is cancelled or the shards fail. Either way, every request that it holds gets an error."""
+        cause = "the server is shutting down"
+        try:
+            while not self._shards.lost.done():
+                if not self.scheduler.has_work and self._verdict is None:
+                    self._wake.clear()
+                    await self._wake.wait()
+                    continue
+                if self._liveness.is_probe_due:
+                    await self._liveness.probe(next(self._step_ids), self._step_timeout)
+                self._give_verdict(True)
+                if self.scheduler.has_work:
+                    await self._step()
+            raise self._shards.lost.result()
+        except Exception as error:
+            cause = str(error)
+            raise
+        finally:
+            self._ended = UnavailableError(cause)
+            self._give_verdict(False)
+            for choice in list(self._choices.values()):
+                self._fail(choice, UnavailableError(cause))
+
+    def add(self, choice: Choice) -> None:
+        if self._ended is not None:
+            raise UnavailableError(*self._ended.args)
+        self._choices[choice.sequence] = choice
+        self.scheduler.add(choice.sequence)
+        self._wake.set()
+
+    def remove(self, choice: Choice) -> None:
+        if self._choices.pop(choice.sequence, None) is not None:
+            self.scheduler.remove(choice.sequence)
+
+    async def is_alive(self) -> bool:
+        """A running step passed the check before it was sent, and ends the engine if it takes too long."""
+        if self._ended is not None:
+            return False
+        if self._is_stepping or not self._liveness.is_probe_due:
+            return True
+        self._verdict = self._verdict or asyncio.get_running_loop().create_future()
+        self._wake.set()
+        return await asyncio.shield(self._verdict)
+
+    def _give_verdict(self, alive: bool) -> None:
+        if self._verdict is not None:
+            self._verdict.set_result(alive)
+            self._verdict = None
+
+    async def _step(self) -> None:
+        plan = self.scheduler.plan()
+        for sequence in plan.preempted:
+            self._choices[sequence].listener.on_preempted()
+            metrics.PREEMPTIONS.inc()
+        command = self._encode(plan)
+        started, self._is_stepping = time.perf_counter(), True
+        with self._batch_span(plan, command.step):
+            result = await self._shards.run(command, self._step_timeout)
+        self._is_stepping = False
+        metrics.STEP_SECONDS.labels("prefill" if plan.prefill_tokens else "decode").observe(
+            time.perf_counter() - started
+        )
+        metrics.BATCH_SEQUENCES.observe(len(plan.work))
+        metrics.BATCH_TOKENS.observe(sum(command.step.token_counts))
+        self._liveness.observe(result)
+        self._deliver(plan, result)
+
+    def _encode(self, plan: Plan) -> pb.Command:
+        step = pb.Step(
+            id=next(self._step_ids),
+            released=plan.released,
+            admitted=[self._choices[sequence].admit() for sequence in plan.admitted],
+            admissions=[work.admission for work in plan.work],
+            token_counts=[work.num_tokens for work in plan.work],
+            grown_admissions=[admission for admission, _ in plan.grown],
+            grown_blocks=[block for _, block in plan.grown],
+        )
+        return pb.Command(step=step)
+
+    @contextmanager
+    def _batch_span(self, plan: Plan, step: pb.Step) -> Iterator[None]:
+        """Trace a request's prefill steps and its first decode step; a span per token would flood the viewer.
+
+        A span has one parent, so the batch is a child of its first request and is linked to and from the others.
+        """
+        choices = (self._choices[work.sequence] for work in plan.work)
+        spans = [choice.listener.on_scheduled() for choice in choices if len(choice.deltas) <= 1]
+        parents = [span for span in dict.fromkeys(spans) if span.is_recording()]
+        if not parents:
+            yield
+            return
+        attributes = {
+            "phalanx.batch.step": step.id,
+            "phalanx.batch.sequences": len(plan.work),
+            "phalanx.batch.tokens": sum(step.token_counts),
+            "phalanx.batch.prefill_tokens": plan.prefill_tokens,
+        }
+        links = [trace.Link(parent.get_span_context()) for parent in parents]
+        context = trace.set_span_in_context(parents[0])
+        with tracer.start_as_current_span("batch", context, attributes=attributes, links=links) as span:
+            for parent in parents[1:]:
+                parent.add_link(span.get_span_context())
+            carrier: dict[str, str] = {}
+            TraceContextTextMapPropagator().inject(carrier)
+            step.traceparent = carrier.get("traceparent", "")
+            yield
+
+    def _deliver(self, plan: Plan, result: pb.StepResult) -> None:
+        """Whatever has left the batch since the step was sent has another admission or none, and gets nothing."""
+        sequences = {work.admission: work.sequence for work in plan.work}
+
+        def recipient(admission: int) -> Choice | None:
+            sequence = sequences[admission]
+            return self._choices[sequence] if sequence.admission == admission else None
+
+        for admission, message in result.errors.items():
+            if choice := recipient(admission):
+                self._fail(choice, GenerationError(message))
+        if result.finite:
+            self.scheduler.commit(plan)
+        for admission, scored in result.prompt_logprobs.items():
+            if choice := recipient(admission):
+                choice.add_prompt_logprobs(scored)
+        alternatives, emitted = dict(result.alternatives), 0
+        tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
+        for index, (admission, token_id, logprob) in enumerate(tokens):
+            if choice := recipient(admission):
+                choice.add_token(
+                    Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ())
+                )
+                emitted += choice.deltas[-1].token is not None
+                if choice.finish_reason is not None:
+                    self.remove(choice)
+        metrics.OUTPUT_TOKENS.inc(emitted)
+
+    def _fail(self, choice: Choice, error: RequestError) -> None:
+        self.remove(choice)
+        choice.listener.on_error(error)

@@ -1,0 +1,38 @@
+"""The ways a request can end without an answer. Each API maps these to its own statuses."""
+
+from collections.abc import Mapping
+
+
+class RequestError(Exception):
+    outcome = "failed"  # its label in metrics, logs and spans
+
+
+class InvalidRequestError(RequestError):
+    outcome = "invalid"
+
+    def __init__(self, field: str, problem: str) -> None:
+        # The problem may quote the request, and the message must survive being encoded.
+        problem = problem.encode(errors="backslashreplace").decode()
+        super().__init__(f"`{field}` {problem}")
+        self.field = field
+        self.problem = problem
+
+    def spelled(self, names: Mapping[str, str]) -> "InvalidRequestError":
+        """The same error, with the field called what the caller's protocol calls it."""
+        return InvalidRequestError(names.get(self.field, self.field), self.problem)
+
+
+class UnknownModelError(RequestError):
+    outcome = "unknown_model"
+
+
+class OverloadedError(RequestError):
+    outcome = "overloaded"
+
+
+class UnavailableError(RequestError):
+    outcome = "unavailable"
+
+
+class GenerationError(RequestError):
+    """This request failed while it ran, and the others go on."""

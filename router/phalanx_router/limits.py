@@ -1,0 +1,30 @@
+"""The length limits that follow from the settings, the model and the cache."""
+
+from dataclasses import dataclass
+
+from phalanx.internal.errors import FatalError
+from phalanx_router.options import RouterOptions
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_input_tokens: int
+    max_total_tokens: int
+
+
+def resolve_limits(options: RouterOptions, context_tokens: int, cache_tokens: int | None) -> Limits:
+    """The launcher also calls this before anything is loaded, when the cache's size may be unknown."""
+    ceilings = {"the model's context": context_tokens}
+    if cache_tokens is not None:
+        ceilings["the KV cache (--max-batch-total-tokens)"] = cache_tokens
+    for name, ceiling in ceilings.items():
+        if (options.max_total_tokens or 0) > ceiling:
+            raise FatalError(f"--max-total-tokens {options.max_total_tokens} is more than {name} holds: {ceiling}")
+    if options.max_total_tokens is not None:
+        ceilings = {"--max-total-tokens": options.max_total_tokens}
+    name, max_total = min(ceilings.items(), key=lambda item: item[1])
+    if (options.max_input_length or 0) >= max_total:
+        raise FatalError(
+            f"--max-input-length {options.max_input_length} leaves no room for an answer within {name}: {max_total}"
+        )
+    return Limits(options.max_input_length or max_total - 1, max_total)

@@ -1,0 +1,43 @@
+"""Prometheus metrics. Label values come from fixed sets, never from a request."""
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+_COUNTS = tuple(2**power for power in range(18))
+
+
+def _seconds(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(f"phalanx_{name}_seconds", meaning, labels, buckets=_SECONDS)
+
+
+def _counts(name: str, meaning: str) -> Histogram:
+    return Histogram(f"phalanx_{name}", meaning, buckets=_COUNTS)
+
+
+REQUESTS_RECEIVED = Counter("phalanx_requests_received", "Generation requests, counted on arrival.", ["api"])
+REQUESTS_ENDED = Counter("phalanx_requests_ended", "Generation requests, by how they ended.", ["api", "outcome"])
+REQUESTS_IN_FLIGHT = Gauge("phalanx_requests_in_flight", "Requests that have arrived and not ended.")
+REQUEST_SECONDS = _seconds("request", "From a successful request's arrival to its end.")
+PHASE_SECONDS = _seconds("request_phase", "Time that successful requests spent in each phase.", "phase")
+FIRST_TOKEN_SECONDS = _seconds("time_to_first_token", "From a request's arrival to its first token.")
+TOKEN_SECONDS = _seconds("time_per_output_token", "A successful request's mean time between tokens.")
+REQUEST_INPUT_TOKENS = _counts("request_input_tokens", "Input length of successful requests.")
+REQUEST_OUTPUT_TOKENS = _counts("request_output_tokens", "Output length of successful requests.")
+
+INPUT_TOKENS = Counter("phalanx_input_tokens", "Input tokens of queued requests, counted when they end.")
+CACHED_INPUT_TOKENS = Counter("phalanx_cached_input_tokens", "Those that came from the prefix cache.")
+OUTPUT_TOKENS = Counter("phalanx_output_tokens", "Generated tokens, counted as they come.")
+
+QUEUED_SEQUENCES = Gauge("phalanx_queued_sequences", "Sequences waiting for a place in the batch.")
+RUNNING_SEQUENCES = Gauge("phalanx_running_sequences", "Sequences that have a place in the batch.")
+BATCH_SEQUENCES = _counts("batch_sequences", "Sequences per step.")
+BATCH_TOKENS = _counts("batch_tokens", "Tokens computed per step.")
+STEP_SECONDS = _seconds("step", "From sending a step to its last result. Steps with prompt tokens are prefill.", "kind")
+PREEMPTIONS = Counter("phalanx_preemptions", "Sequences sent back to the queue because the cache was full.")
+CACHE_BLOCKS = Gauge("phalanx_cache_blocks", "KV blocks: held by sequences, idle in the prefix cache, free.", ["state"])
+
+PROBES = Counter("phalanx_liveness_probes", "Liveness prefills, by result.", ["result"])
+PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
+PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "Time since a liveness prefill last passed.")

@@ -1,0 +1,153 @@
+"""A served model: its tokenizer, its limits and its engine, put together from what the shards report."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
+from phalanx_router import metrics
+from phalanx_router.engine import Engine
+from phalanx_router.errors import OverloadedError, UnavailableError
+from phalanx_router.limits import resolve_limits
+from phalanx_router.liveness import Liveness
+from phalanx_router.options import RouterOptions
+from phalanx_router.requests import GenerateRequest, Prompt
+from phalanx_router.scheduling.blocks import BlockPool
+from phalanx_router.scheduling.scheduler import Policy, Scheduler
+from phalanx_router.shards import ShardGroup
+from phalanx_router.text.tokenizer import Tokenizer
+from phalanx_router.text.validation import Validator, ValidChoice
+
+Result = TypeVar("Result")
+
+# On a CPU a step's length is felt by every running stream; a GPU needs many tokens to be busy.
+_DEFAULT_PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """generation.proto's InfoResponse describes these."""
+
+    model: str
+    model_id: str
+    revision: str
+    architecture: str
+    device: str
+    dtype: str
+    kv_cache_dtype: str
+    kernels: str
+    num_shards: int
+    vocab_size: int
+    has_chat_template: bool
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_total_tokens: int
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_logprobs: int
+
+
+class Model:
+    def __init__(self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions) -> None:
+        shard = shards.info
+        scheduler = _new_scheduler(shards, options)
+        cache_tokens = scheduler.pool.capacity * shard.tokens_per_block
+        cache_tokens = min(cache_tokens, options.max_batch_total_tokens or cache_tokens)
+        limits = resolve_limits(options, shard.context_tokens, cache_tokens)
+        self.tokenizer = tokenizer
+        self.options = options
+        self.info = ModelInfo(
+            model=shard.model_id,
+            model_id=shard.model_id,
+            revision=shard.revision,
+            architecture=shard.architecture,
+            device=shard.device,
+            dtype=shard.dtype,
+            kv_cache_dtype=shard.kv_cache_dtype,
+            kernels=shard.kernels,
+            num_shards=shards.size,
+            vocab_size=min(shard.vocab_size, tokenizer.vocab_size),
+            has_chat_template=tokenizer.template is not None,
+            max_input_tokens=limits.max_input_tokens,
+            max_total_tokens=limits.max_total_tokens,
+            max_batch_total_tokens=cache_tokens,
+            max_concurrent_requests=options.max_concurrent_requests,
+            max_best_of=options.max_best_of,
+            max_stop_sequences=options.max_stop_sequences,
+            max_top_logprobs=options.max_top_n_tokens,
+        )
+        liveness = Liveness(shards, self.info.vocab_size, options.liveness_interval)
+        self.engine = Engine(shards, scheduler, liveness, options.step_timeout)
+        self._validator = Validator(tokenizer, self.info.vocab_size, limits, options)
+        self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
+        self._seats_taken = 0
+        self._drained: asyncio.Event | None = None
+
+    @staticmethod
+    async def load(shards: ShardGroup, options: RouterOptions) -> "Model":
+        directory = Path(shards.info.model_path)
+        tokenizer = await asyncio.to_thread(Tokenizer, options.tokenizer_path or directory, directory)
+        model = Model(shards, tokenizer, options)
+        await model.engine.start(model.info.vocab_size)
+        return model
+
+    async def is_ready(self) -> bool:
+        return self._drained is None and await self.engine.is_alive()
+
+    def take_seats(self, count: int) -> None:
+        """A request holds a seat for each of its choices, from before validation until it ends."""
+        if self._drained is not None:
+            raise UnavailableError("the server is shutting down")
+        if self._seats_taken + count > self.info.max_concurrent_requests:
+            raise OverloadedError(f"the server is at its limit of {self.info.max_concurrent_requests} requests")
+        self._seats_taken += count
+
+    def return_seats(self, count: int) -> None:
+        self._seats_taken -= count
+        if self._drained is not None and not self._seats_taken:
+            self._drained.set()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others to end."""
+        self._drained = asyncio.Event()
+        if self._seats_taken:
+            await self._drained.wait()
+
+    async def validate(self, request: GenerateRequest) -> list[ValidChoice]:
+        return await self._in_worker(lambda: self._validator.validate(request))
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        self.take_seats(1)
+        try:
+            return await self._in_worker(lambda: self._validator.encode(prompt))
+        finally:
+            self.return_seats(1)
+
+    async def _in_worker(self, job: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, job)
+
+
+def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
+    blocks = range(RESERVED_BLOCKS, shards.num_blocks)
+    if options.max_batch_total_tokens is not None:
+        blocks = blocks[: blocks_for(options.max_batch_total_tokens)]
+    idle_blocks = len(blocks) if options.prefix_cache_tokens is None else blocks_for(options.prefix_cache_tokens)
+    pool = BlockPool(blocks, idle_blocks)
+    policy = Policy(
+        tokens_per_block=shards.info.tokens_per_block,
+        max_batch_size=options.max_batch_size,
+        max_prefill_tokens=options.max_batch_prefill_tokens or _DEFAULT_PREFILL_TOKENS[shards.info.device],
+        max_waiting_steps=options.max_waiting_tokens,
+        prefix_cache=idle_blocks > 0,
+    )
+    scheduler = Scheduler(pool, policy)
+    metrics.QUEUED_SEQUENCES.set_function(lambda: len(scheduler.waiting))
+    metrics.RUNNING_SEQUENCES.set_function(lambda: len(scheduler.running))
+    metrics.CACHE_BLOCKS.labels("held").set_function(lambda: pool.num_held)
+    metrics.CACHE_BLOCKS.labels("idle").set_function(lambda: pool.num_idle)
+    metrics.CACHE_BLOCKS.labels("free").set_function(lambda: pool.num_available - pool.num_idle)
+    return scheduler

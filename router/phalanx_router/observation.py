@@ -1,0 +1,112 @@
+"""What a request leaves behind: spans, metrics and one log line. None of them holds any of its text."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from opentelemetry import context, propagate, trace
+
+from phalanx_router import metrics
+from phalanx_router.choice import Choice
+from phalanx_router.requests import Chat, GenerateRequest, Timings, Usage
+
+logger = logging.getLogger("phalanx_router.request")
+tracer = trace.get_tracer("phalanx.router")
+
+OK, CANCELLED = "ok", "cancelled"
+
+
+class Observation:
+    """Begins when the request arrives, in the phase "validate"."""
+
+    def __init__(self, request_id: str, api: str, headers: Mapping[str, str]) -> None:
+        self.timings = Timings()
+        self._request_id, self._api = request_id, api
+        attributes = {"gen_ai.provider.name": "phalanx", "gen_ai.response.id": request_id, "phalanx.api": api}
+        caller = propagate.extract(headers, context.Context())
+        self._span = tracer.start_span("request", caller, trace.SpanKind.SERVER, attributes)
+        self.phase: str | None = None
+        self.phase_span: trace.Span = trace.INVALID_SPAN
+        self._phase_started = 0.0
+        self.enter("validate")
+        metrics.REQUESTS_RECEIVED.labels(api).inc()
+        metrics.REQUESTS_IN_FLIGHT.inc()
+
+    def enter(self, phase: str | None) -> None:
+        """End the current phase and start the next, if there is one."""
+        now = time.perf_counter()
+        if self.phase is not None:
+            setattr(self.timings, self.phase, now - self._phase_started)
+            self.phase_span.end()
+        if phase is not None:
+            self.phase_span = tracer.start_span(phase, trace.set_span_in_context(self._span))
+        if phase == "decode":
+            metrics.FIRST_TOKEN_SECONDS.observe(self.timings.total)
+            self._span.set_attribute("gen_ai.response.time_to_first_chunk", self.timings.total)
+        self.phase, self._phase_started = phase, now
+
+    def note(self, event: str) -> None:
+        self._span.add_event(event)
+
+    def describe(self, model: str, request: GenerateRequest, choices: Sequence[Choice]) -> None:
+        if not self._span.is_recording():
+            return
+        sampling = choices[0].valid.sampling
+        attributes: dict[str, Any] = {
+            "operation.name": "chat" if isinstance(request.prompts[0], Chat) else "text_completion",
+            "request.model": model,
+            "response.model": model,
+            "request.max_tokens": choices[0].valid.max_new_tokens,
+            "request.temperature": request.sampling.temperature,
+            "request.top_p": request.sampling.top_p,
+            "request.top_k": sampling.top_k,
+            "request.frequency_penalty": request.sampling.frequency_penalty,
+            "request.presence_penalty": request.sampling.presence_penalty,
+            "request.choice.count": len(choices),
+            "request.stream": request.stream,
+        }
+        if sampling.temperature:  # OTLP's integers are signed
+            attributes["request.seed"] = sampling.seed if sampling.seed < 2**63 else sampling.seed - 2**64
+        self._span.set_attributes({f"gen_ai.{name}": value for name, value in attributes.items()})
+
+    def end(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> None:
+        self.enter(None)
+        self._count(outcome, usage, choices)
+        reasons = [choice.finish_reason.value for choice in choices if choice.finish_reason]
+        self._span.set_attributes(
+            {
+                "phalanx.outcome": outcome,
+                "gen_ai.response.finish_reasons": reasons,
+                "gen_ai.usage.input_tokens": usage.input_tokens,
+                "gen_ai.usage.output_tokens": usage.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
+            }
+        )
+        if outcome not in (OK, CANCELLED):
+            self._span.set_attribute("error.type", outcome)
+        self._span.set_status(
+            {OK: trace.StatusCode.OK, CANCELLED: trace.StatusCode.UNSET}.get(outcome, trace.StatusCode.ERROR)
+        )
+        self._span.end()
+
+        fields = {"request_id": self._request_id, "api": self._api, "outcome": outcome, **usage._asdict()}
+        if trace_id := self._span.get_span_context().trace_id:
+            fields["trace_id"] = trace.format_trace_id(trace_id)
+        logger.info("request ended", extra={**fields, "seconds": round(self.timings.total, 4)})
+
+    def _count(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> None:
+        metrics.REQUESTS_ENDED.labels(self._api, outcome).inc()
+        metrics.REQUESTS_IN_FLIGHT.dec()
+        metrics.INPUT_TOKENS.inc(usage.input_tokens)
+        metrics.CACHED_INPUT_TOKENS.inc(usage.cached_input_tokens)
+        if outcome != OK:
+            return
+        metrics.REQUEST_SECONDS.observe(self.timings.total)
+        for phase, seconds in asdict(self.timings).items():
+            metrics.PHASE_SECONDS.labels(phase).observe(seconds)
+        metrics.REQUEST_INPUT_TOKENS.observe(usage.input_tokens)
+        metrics.REQUEST_OUTPUT_TOKENS.observe(usage.output_tokens)
+        if (longest := max(choice.num_output_tokens for choice in choices)) > 1:
+            metrics.TOKEN_SECONDS.observe(self.timings.decode / (longest - 1))

@@ -1,0 +1,33 @@
+"""What the router is told to be."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    """See the launcher's settings of the same names."""
+
+    master_shard_uds_path: Path
+    tokenizer_path: Path | None
+    hostname: str
+    grpc_port: int
+    prometheus_port: int | None
+    payload_limit: int
+    validation_workers: int
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    max_input_length: int | None
+    max_total_tokens: int | None
+    max_batch_size: int
+    max_batch_prefill_tokens: int | None
+    max_batch_total_tokens: int | None
+    max_waiting_tokens: int
+    prefix_cache_tokens: int | None
+    watermark_gamma: float
+    watermark_delta: float
+    liveness_interval: float
+    step_timeout: float
+    graceful_termination_timeout: float

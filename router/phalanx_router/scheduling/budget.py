@@ -1,0 +1,37 @@
+"""Sharing one step's prefill tokens among the prompts that want them."""
+
+from typing import NamedTuple
+
+
+class Claim(NamedTuple):
+    tokens: int
+    overdue: bool
+
+
+def share_budget(budget: int, claims: list[Claim]) -> list[int]:
+    """How many tokens each claim gets. The claims are oldest first, and there are no more of them than tokens.
+
+    The oldest gets half, so no stream of short prompts can starve it. Overdue ones start, whatever else waits.
+    Then come the prompts that can finish in this step, so that a short one is not stuck behind a long one.
+    """
+    grants = [0] * len(claims)
+
+    def grant(index: int, most: int) -> None:
+        nonlocal budget
+        tokens = min(most, budget, claims[index].tokens - grants[index])
+        grants[index] += tokens
+        budget -= tokens
+
+    half = (budget + 1) // 2
+    overdue = [index for index, claim in enumerate(claims) if claim.overdue and index > 0]
+    if claims:
+        grant(0, min(half, budget - len(overdue)))
+    share = budget // max(1, len(overdue))
+    for index in overdue:
+        grant(index, share)
+    for index in sorted(range(len(claims)), key=lambda index: claims[index].tokens - grants[index]):
+        if claims[index].tokens - grants[index] <= budget:
+            grant(index, budget)
+    for index in range(len(claims)):
+        grant(index, budget)
+    return grants

@@ -1,0 +1,196 @@
+"""Planning steps. Each step closes the gap between what sequences know and what the shards have computed.
+
+Decoding sequences always take part. Prompts share a budget of tokens. A preempted sequence goes back to the queue
+with its emitted tokens as part of its prompt, and nothing else tells it from a new one.
+"""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from itertools import count, islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from phalanx_router.scheduling.blocks import BlockPool
+from phalanx_router.scheduling.budget import Claim, share_budget
+from phalanx_router.scheduling.sequence import Sequence
+
+_ARRIVAL = attrgetter("arrival")
+
+
+@dataclass(frozen=True)
+class Policy:
+    tokens_per_block: int
+    max_batch_size: int
+    max_prefill_tokens: int
+    max_waiting_steps: int
+    prefix_cache: bool
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    admission: int
+    first_token: int
+    num_tokens: int
+
+
+@dataclass
+class Plan:
+    work: list[Work] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    grown: list[tuple[int, int]] = field(default_factory=list)  # (admission, block)
+    released: list[int] = field(default_factory=list)  # admissions
+    preempted: list[Sequence] = field(default_factory=list)
+    prefill_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, policy: Policy) -> None:
+        self.pool = pool
+        self.waiting: list[Sequence] = []  # both oldest first
+        self.running: list[Sequence] = []
+        self._policy = policy
+        self._arrivals = count()
+        self._admissions = count(1)
+        self._released: list[int] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, sequence: Sequence) -> None:
+        """The sequence, at the longest that it will get, must fit in the pool by itself."""
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """The one way out, for finishing, failing, cancelling and preempting alike.
+
+        Safe while a step is running: the blocks can only be reused by later steps, and shards run steps in order.
+        """
+        queue = self.waiting if sequence.admission is None else self.running
+        del queue[bisect_left(queue, sequence.arrival, key=_ARRIVAL)]
+        if sequence.admission is not None:
+            self._released.append(sequence.admission)
+            self.pool.release(sequence.blocks)
+            sequence.admission, sequence.blocks, sequence.is_prefilling = None, [], True
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        self._plan_decodes(plan)
+        self._plan_prefills(plan)
+        plan.released, self._released = self._released, []
+        return plan
+
+    def commit(self, plan: Plan) -> None:
+        """Offer a finished step's full blocks to the prefix cache. Failed sequences must be removed first."""
+        if not self._policy.prefix_cache:
+            return
+        size = self._policy.tokens_per_block
+        for sequence, admission, first_token, num_tokens in plan.work:
+            while sequence.admission == admission and sequence.published_blocks < (first_token + num_tokens) // size:
+                index = sequence.published_blocks
+                self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
+                sequence.published_blocks += 1
+
+    def _plan_decodes(self, plan: Plan) -> None:
+        # Preemption shortens the list from its end, so it never takes a sequence that is already in the plan.
+        for sequence in self.running:
+            if sequence.is_prefilling:
+                continue
+            if sequence.computed_tokens == len(sequence.blocks) * self._policy.tokens_per_block:
+                self._grow(sequence, plan)
+            if sequence.admission is not None:
+                self._schedule(sequence, 1, plan)
+
+    def _grow(self, sequence: Sequence, plan: Plan) -> None:
+        """Add a block, preempting the youngest sequences for it, which may end with this one."""
+        while sequence.admission is not None:
+            if self.pool.num_available:
+                sequence.blocks.append(self.pool.allocate())
+                plan.grown.append((sequence.admission, sequence.blocks[-1]))
+                return
+            youngest = self.running[-1]
+            self.remove(youngest)
+            insort(self.waiting, youngest, key=_ARRIVAL)
+            plan.preempted.append(youngest)
+
+    def _plan_prefills(self, plan: Plan) -> None:
+        policy = self._policy
+        started = [sequence for sequence in self.running if sequence.is_prefilling]
+        cached_blocks = {} if plan.preempted else self._find_admissible(started)
+        sequences = sorted([*started, *cached_blocks], key=_ARRIVAL)
+        claims = []
+        for sequence in sequences:
+            if sequence in cached_blocks:
+                sequence.computed_tokens = len(cached_blocks[sequence]) * policy.tokens_per_block
+            overdue = sequence in cached_blocks and sequence.passed_over_steps >= policy.max_waiting_steps
+            claims.append(Claim(len(sequence.token_ids) - sequence.computed_tokens, overdue))
+
+        grants = share_budget(policy.max_prefill_tokens, claims)
+        for sequence, num_tokens in zip(sequences, grants, strict=True):
+            if sequence in cached_blocks and num_tokens:
+                self._admit(sequence, cached_blocks[sequence], plan)
+            elif sequence in cached_blocks:
+                sequence.passed_over_steps += 1
+            if num_tokens:
+                self._schedule(sequence, num_tokens, plan)
+                sequence.is_prefilling = sequence.computed_tokens < len(sequence.token_ids)
+        # Only now that every admitted sequence holds its cached blocks can allocating not evict one of them.
+        for sequence in plan.admitted:
+            sequence.blocks += [self.pool.allocate() for _ in range(self._blocks_for(sequence) - len(sequence.blocks))]
+        plan.prefill_tokens = sum(grants)
+
+    def _find_admissible(self, started: list[Sequence]) -> dict[Sequence, list[int]]:
+        """The head of the queue, as far as it fits, with each sequence's blocks in the prefix cache.
+
+        Stopping at the first that does not fit keeps small requests from starving a large one. A sequence is left
+        waiting while another is computing the block that it needs next.
+        """
+        policy, available = self._policy, self.pool.num_available
+        coming = {self._reusable_hash(sequence, sequence.published_blocks) for sequence in started}
+        seats = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
+        admissible = {}
+        for sequence in islice(self.waiting, seats):
+            cached = self._find_cached(sequence)
+            wanted = self._reusable_hash(sequence, len(cached))
+            if wanted is not None and wanted in coming and sequence.reads_cache:
+                continue
+            available -= self._blocks_for(sequence) - sum(map(self.pool.is_held, cached))
+            if available < 0:
+                break
+            admissible[sequence] = cached
+            coming.add(wanted)
+        return admissible
+
+    def _find_cached(self, sequence: Sequence) -> list[int]:
+        blocks: list[int] = []
+        while sequence.reads_cache and (wanted := self._reusable_hash(sequence, len(blocks))):
+            if (block := self.pool.find(wanted)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _reusable_hash(self, sequence: Sequence, index: int) -> bytes | None:
+        """The block with the last token is never reused: that token has to be computed to get its logits."""
+        size = self._policy.tokens_per_block
+        if self._policy.prefix_cache and (index + 1) * size < len(sequence.token_ids):
+            return sequence.block_hash(index, size)
+        return None
+
+    def _admit(self, sequence: Sequence, cached: list[int], plan: Plan) -> None:
+        self.remove(sequence)
+        insort(self.running, sequence, key=_ARRIVAL)
+        for block in cached:
+            self.pool.share(block)
+        sequence.admission, sequence.passed_over_steps = next(self._admissions), 0
+        sequence.blocks, sequence.published_blocks = cached, len(cached)
+        sequence.cached_tokens = sequence.computed_tokens
+        plan.admitted.append(sequence)
+
+    def _schedule(self, sequence: Sequence, num_tokens: int, plan: Plan) -> None:
+        assert sequence.admission is not None
+        plan.work.append(Work(sequence, sequence.admission, sequence.computed_tokens, num_tokens))
+        sequence.computed_tokens += num_tokens
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return -(-len(sequence.token_ids) // self._policy.tokens_per_block)

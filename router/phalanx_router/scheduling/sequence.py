@@ -1,0 +1,32 @@
+"""The scheduler's view of one stream of tokens."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    token_ids: list[int]  # the prompt, then every token emitted so far
+    reads_cache: bool = True
+    arrival: int = 0
+    passed_over_steps: int = 0
+
+    # The rest describes the current admission, and is lost on preemption.
+    admission: int | None = None
+    computed_tokens: int = 0  # those of steps that are still running included
+    cached_tokens: int = 0  # how many of them were found in the prefix cache
+    is_prefilling: bool = True
+    blocks: list[int] = field(default_factory=list)
+    published_blocks: int = 0
+
+    _block_hashes: list[bytes] = field(default_factory=list)
+
+    def block_hash(self, index: int, tokens_per_block: int) -> bytes:
+        """Names a full block by its own tokens and all those before them."""
+        hashes = self._block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * tokens_per_block
+            tokens = array("i", self.token_ids[start : start + tokens_per_block]).tobytes()
+            hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens).digest())
+        return hashes[index]

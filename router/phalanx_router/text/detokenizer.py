@@ -1,0 +1,43 @@
+"""From a stream of token ids to a stream of final text, with stop strings."""
+
+import codecs
+from collections.abc import Sequence
+
+from phalanx_router.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Holds text back only while a character is incomplete or a stop string may be starting."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._stops = stops
+        self._held = ""
+
+    def push(self, token_id: int | None, *, last: bool = False) -> str:
+        """Return the text that has become final. Nothing may be pushed once `stopped` is set."""
+        silent = token_id is None or token_id in self._tokenizer.special_ids
+        text = self._decoder.decode(b"" if silent else self._tokenizer.token_bytes(token_id), last)
+        if not self._stops:
+            return text
+        text = self._held + text
+        # The match that ends first wins, as it would have if the text had come a character at a time.
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return text[: min(matches)[1]]
+        safe = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """Where the longest end of the text that could grow into the stop string begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop)))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,0 +1,112 @@
+"""A model's tokenizer: from text and chats to ids, and from each id to its bytes."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from phalanx.internal.errors import FatalError
+from phalanx.internal.model_files import read_json
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.requests import Chat
+from phalanx_router.text.chat import ChatTemplate
+from phalanx_router.text.control_tokens import ControlTokenGuard
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, directory: Path, model_directory: Path) -> None:
+        path = directory / "tokenizer.json"
+        if not path.exists():
+            raise FatalError(f"{directory} has no tokenizer.json; name a model that has one with --tokenizer-name")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing more specific
+            raise FatalError(f"{path} is not a valid tokenizer: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        config = read_json(directory / "tokenizer_config.json", optional=True)
+        named = _named_tokens(read_json(directory / "special_tokens_map.json", optional=True) | config)
+        self.template = ChatTemplate.find(directory, config, named)
+        self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._bos_id = self._tokenizer.token_to_id(named.get("bos_token", ""))
+        self.eos_ids = _end_tokens(model_directory, self._tokenizer.token_to_id(named.get("eos_token", "")))
+        self._guard = ControlTokenGuard(self._tokenizer)
+        self.token_bytes = cache(self._find_token_bytes)
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch methods release the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast([text])
+        ids: list[int] = encoding.ids
+        return ids[self._has_second_bos(encoding) :]
+
+    def encode_chat(self, chat: Chat) -> list[int]:
+        """The template decides about start tokens, as in transformers."""
+        if self.template is None:
+            raise InvalidRequestError("messages", "cannot be used: this model has no chat template; send plain text")
+        variables = self._guard.disguise({"messages": chat.messages})
+        try:
+            rendered = self.template.render(variables)
+        except Exception as error:  # a template is a program, and odd messages can make it fail in any way
+            problem = f"was refused by the model's chat template: {self._guard.reveal(str(error))}"
+            raise InvalidRequestError("messages", problem) from error
+        return self._guard.encode(rendered)
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _has_second_bos(self, encoding: tokenizers.Encoding) -> bool:
+        """Whether the tokenizer put a start token before one that the text already had."""
+        return bool(encoding.ids[:2] == [self._bos_id] * 2 and encoding.special_tokens_mask[0])
+
+    def _find_token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text that has already begun, so a leading space is never dropped."""
+        if token_id in self._added:
+            return str(self._added[token_id]).encode()
+        piece = self._tokenizer.id_to_token(token_id) or ""
+        if "ByteLevel" in self._decoders:
+            return b"".join(_BYTE_OF_CHARACTER.get(character) or character.encode() for character in piece)
+        if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        decoder = self._tokenizer.decoder
+        text: str = " " + piece if decoder is None else decoder.decode(["a", piece]).removeprefix("a")
+        return text.encode()
+
+    @cached_property
+    def _decoders(self) -> set[str]:
+        decoder = self._tokenizer.decoder
+        description = {} if decoder is None else json.loads(decoder.__getstate__())
+        return {step.get("type") for step in description.get("decoders", [description])}
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Printable Latin-1 bytes stand for themselves, and the others for the code points from 256 on, in order."""
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(range(256, 512))
+    return {chr(byte if chr(byte) in alphabet else next(stand_ins)): bytes([byte]) for byte in range(256)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)}
+
+
+def _end_tokens(model_directory: Path, tokenizer_eos_id: int | None) -> frozenset[int]:
+    """The three places that name end tokens often disagree, and any of them ends an answer."""
+    found = [tokenizer_eos_id]
+    for name in ("config.json", "generation_config.json"):
+        ids = read_json(model_directory / name, optional=True).get("eos_token_id")
+        found += ids if isinstance(ids, Sequence) else [ids]
+    return frozenset(token_id for token_id in found if token_id is not None)

@@ -1,0 +1,175 @@
+"""Checking and tokenizing a request. This runs in a worker thread, and nothing that it lets through can fail later."""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.limits import Limits
+from phalanx_router.options import RouterOptions
+from phalanx_router.requests import Chat, GenerateRequest, Prompt, Sampling
+from phalanx_router.text.tokenizer import Tokenizer
+
+MAX_STOP_CHARACTERS = 1024
+MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids
+MAX_MESSAGES = 10_000
+_GREEDY_BELOW = 1e-5
+_MAX_TEMPERATURE = 1e6
+
+
+@dataclass(frozen=True)
+class ValidChoice:
+    """Everything that decides one answer."""
+
+    prompt_index: int
+    prompt_ids: list[int]
+    sampling: pb.Sampling
+    max_new_tokens: int
+    end_ids: frozenset[int]
+
+
+class Validator:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, limits: Limits, options: RouterOptions) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._limits = limits
+        self._options = options
+
+    def validate(self, request: GenerateRequest) -> list[ValidChoice]:
+        """Returns each prompt's choices in turn. The cheap checks come first."""
+        sampling = self._check_sampling(request.sampling, request.top_logprobs)
+        self._check_counts(request, greedy=sampling.temperature == 0)
+        self._check_stops(request)
+        end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)
+        choices = []
+        for prompt_index, prompt in enumerate(request.prompts):
+            prompt_ids = self._fit(self.encode(prompt), request.truncate, _field_of(prompt))
+            max_new_tokens = self._check_room(len(prompt_ids), request.max_new_tokens)
+            # 53 bits survive a JSON parser that knows only doubles.
+            seed = secrets.randbits(53) if request.sampling.seed is None else request.sampling.seed
+            for index in range(request.best_of):
+                seeded = pb.Sampling(seed=_seed_of_choice(seed, index))
+                seeded.MergeFrom(sampling)
+                choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids))
+        return choices
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        field = _field_of(prompt)
+        if isinstance(prompt, Chat):
+            _check_range(f"{field} length", len(prompt.messages), 1, MAX_MESSAGES)
+            _check_unicode(field, prompt.messages)
+            if not all(message.get("role") for message in prompt.messages):
+                raise InvalidRequestError(field, "must each have a role")
+            return self._tokenizer.encode_chat(prompt)
+        if not prompt:
+            raise InvalidRequestError(field, "must not be empty")
+        if isinstance(prompt, str):
+            _check_unicode(field, prompt)
+            return self._tokenizer.encode(prompt)
+        return list(prompt)
+
+    def _fit(self, ids: list[int], truncate: int | None, field: str) -> list[int]:
+        ids = ids if truncate is None else ids[-truncate:]
+        if not 0 < len(ids) <= self._limits.max_input_tokens:
+            raise InvalidRequestError(field, f"must have 1 to {self._limits.max_input_tokens} tokens, not {len(ids)}")
+        self._check_ids(field, ids)
+        return ids
+
+    def _check_room(self, input_tokens: int, max_new_tokens: int | None) -> int:
+        room = self._limits.max_total_tokens - input_tokens
+        if max_new_tokens is not None and max_new_tokens > room:
+            raise InvalidRequestError(
+                "max_new_tokens",
+                f"must be at most {room}, not {max_new_tokens}: the input has {input_tokens} tokens, "
+                f"and input and answer may have {self._limits.max_total_tokens} together",
+            )
+        return room if max_new_tokens is None else max_new_tokens
+
+    def _check_counts(self, request: GenerateRequest, greedy: bool) -> None:
+        _check_range("max_new_tokens", request.max_new_tokens, 0, math.inf)
+        _check_range("truncate", request.truncate, 1, self._limits.max_input_tokens)
+        _check_range(
+            "best_of", request.best_of, 1, min(self._options.max_best_of, self._options.max_concurrent_requests)
+        )
+        if request.best_of > 1 and greedy:
+            raise InvalidRequestError("best_of", "above 1 needs sampling, since greedy answers are all the same")
+        if request.best_of > 1 and request.stream:
+            raise InvalidRequestError("best_of", "above 1 cannot be streamed, since the best is known only at the end")
+
+    def _check_stops(self, request: GenerateRequest) -> None:
+        _check_range("stop length", len(request.stop), 0, self._options.max_stop_sequences)
+        if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop):
+            raise InvalidRequestError("stop", f"strings must have 1 to {MAX_STOP_CHARACTERS} characters")
+        _check_unicode("stop", request.stop)
+        _check_range("stop_token_ids length", len(request.stop_token_ids), 0, MAX_LISTED_TOKENS)
+        self._check_ids("stop_token_ids", request.stop_token_ids)
+
+    def _check_sampling(self, sampling: Sampling, top_logprobs: int) -> pb.Sampling:
+        _check_range("temperature", sampling.temperature, 0, _MAX_TEMPERATURE)
+        _check_range("top_k", sampling.top_k, 0, math.inf)
+        for name, value in (("top_p", sampling.top_p), ("typical_p", sampling.typical_p)):
+            if not 0 < value <= 1:
+                raise InvalidRequestError(name, f"must be above 0 and at most 1, not {value}")
+        _check_range("min_p", sampling.min_p, 0, 1)
+        _check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
+        _check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
+        _check_range("presence_penalty", sampling.presence_penalty, -2, 2)
+        _check_range("seed", sampling.seed, 0, 2**64 - 1)
+        _check_range("top_logprobs", top_logprobs, 0, min(self._options.max_top_n_tokens, self._vocab_size))
+        _check_range("logit_bias length", len(sampling.logit_bias), 0, MAX_LISTED_TOKENS)
+        self._check_ids("logit_bias", sampling.logit_bias)
+        for bias in sampling.logit_bias.values():
+            _check_range("logit_bias values", bias, -100, 100)
+        watermark = pb.Watermark(gamma=self._options.watermark_gamma, delta=self._options.watermark_delta)
+        return pb.Sampling(
+            temperature=0 if sampling.temperature < _GREEDY_BELOW else sampling.temperature,
+            top_k=sampling.top_k if sampling.top_k < self._vocab_size else 0,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            typical_p=sampling.typical_p,
+            repetition_penalty=sampling.repetition_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            presence_penalty=sampling.presence_penalty,
+            logit_bias=sampling.logit_bias,
+            watermark=watermark if sampling.watermark else None,
+            top_logprobs=top_logprobs,
+        )
+
+    def _check_ids(self, field: str, ids: Collection[int]) -> None:
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < self._vocab_size:
+                raise InvalidRequestError(field, f"has token id {extreme}; ids are 0 to {self._vocab_size - 1}")
+
+
+def _field_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "text" if isinstance(prompt, str) else "token_ids"
+
+
+def _seed_of_choice(seed: int, index: int) -> int:
+    """Each choice has a seed of its own, which gives that answer again when it is sent alone."""
+    if index == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=6).digest())
+
+
+def _check_range(subject: str, value: float | None, low: float, high: float) -> None:
+    """The subject is a field's name, perhaps followed by what is measured of it. NaN is in no range."""
+    if value is not None and not low <= value <= high:
+        field, _, measure = subject.partition(" ")
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InvalidRequestError(field, f"{measure} must be {bounds}, not {value}".lstrip())
+
+
+def _check_unicode(field: str, value: Any) -> None:
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(field, f"has half of a surrogate pair at character {error.start}") from error
+    elif isinstance(value, Mapping | Sequence):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            _check_unicode(field, item)
