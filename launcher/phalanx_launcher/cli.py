@@ -1,0 +1,58 @@
+"""The `phalanx` command."""
+
+import logging
+import signal
+import sys
+from typing import Any
+
+import click
+
+from phalanx import __version__
+from phalanx.internal.errors import FatalError
+from phalanx_launcher import logs
+from phalanx_launcher.flags import SettingsCommand
+from phalanx_launcher.settings import Values
+from phalanx_launcher.terminal import generate
+
+logger = logging.getLogger(__name__)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, prog_name="phalanx")
+def main() -> None:
+    """Serve language models from tensor-parallel shards."""
+
+
+@main.command(cls=SettingsCommand)
+def serve(**settings: Any) -> None:
+    """Download a model, and serve it with a router and its shards."""
+    _launch("serve", settings)
+
+
+@main.command(cls=SettingsCommand)
+def router(**settings: Any) -> None:
+    """Run only the router, in front of shards that were started separately."""
+    _launch("router", settings)
+
+
+@main.command(cls=SettingsCommand)
+def shard(**settings: Any) -> None:
+    """Run only one shard."""
+    _launch("shard", settings)
+
+
+main.add_command(generate)
+
+
+def _launch(command: str, settings: Values) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logs.configure("launcher" if command == "serve" else command, settings["log_level"], settings["json_output"])
+    try:
+        from phalanx_launcher import launch  # its imports would slow down the client commands
+
+        getattr(launch, command)(settings)
+    except FatalError as error:
+        logger.error(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        logger.info("stopped before it was ready")

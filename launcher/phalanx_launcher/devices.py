@@ -1,0 +1,27 @@
+"""Choosing the device and the number of shards, without importing torch."""
+
+import ctypes
+
+from phalanx.internal.errors import FatalError
+
+
+def count_gpus() -> int:
+    """Asks the driver, which applies CUDA_VISIBLE_DEVICES exactly as it will for the shards. Rank r takes GPU r."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def place_shards(device: str, num_shards: int | None) -> tuple[str, int]:
+    gpus = 0 if device == "cpu" else count_gpus()
+    if not gpus:
+        if device == "cuda":
+            raise FatalError("--device cuda, but no GPU is visible; check the driver and CUDA_VISIBLE_DEVICES")
+        return "cpu", num_shards or 1
+    if num_shards is not None and num_shards > gpus:
+        raise FatalError(f"--num-shard {num_shards} needs as many GPUs, and {gpus} are visible")
+    return "cuda", num_shards or gpus

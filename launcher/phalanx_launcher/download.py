@@ -1,0 +1,65 @@
+"""Finding a model's files: in a directory, in the Hugging Face cache, or on the Hub."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from phalanx.internal.errors import FatalError
+from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    WEIGHT_INDEX,
+]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    model_id: str
+    directory: Path
+    commit: str  # empty for a local directory
+
+    def fetch_weights(self) -> None:
+        names = [str(path.relative_to(self.directory)) for path in weight_files(self.directory)]
+        if self.commit and not all((self.directory / name).exists() for name in names):
+            _snapshot(self.model_id, self.commit, names)
+        for name in names:
+            if not (self.directory / name).exists():
+                raise FatalError(f"{self.model_id} has no {name}; Phalanx reads weights only from safetensors files")
+
+
+def locate(model_id: str, revision: str | None = None) -> ModelSource:
+    """Fetch all but the weights, so that a model can be refused before its gigabytes are downloaded."""
+    directory = Path(model_id).expanduser()
+    if directory.is_dir():
+        if revision is not None:
+            raise FatalError(f"--revision is for models on the Hub, and {model_id} is a directory")
+        return ModelSource(model_id, directory.absolute(), "")
+    with disable_progress_bars():
+        directory = _snapshot(model_id, revision, _SMALL_FILES)
+    return ModelSource(model_id, directory, commit=directory.name)
+
+
+def _snapshot(model_id: str, revision: str | None, names: Sequence[str]) -> Path:
+    access = "If it is private or gated, ask for access and set HF_TOKEN"
+    try:
+        return Path(snapshot_download(model_id, revision=revision, allow_patterns=list(names)))
+    except errors.HFValidationError as error:
+        raise FatalError(f"{model_id} is neither a directory nor a Hub id of the form owner/name") from error
+    except errors.GatedRepoError as error:
+        raise FatalError(f"{model_id} is gated: ask for access on its Hub page, and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise FatalError(f"{model_id} has no revision {revision}") from error
+    except errors.RepositoryNotFoundError as error:
+        raise FatalError(f"{model_id} is neither a directory nor a model on the Hub. {access}") from error
+    except Exception as error:  # the library lets its HTTP client's errors through
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise FatalError(f"{model_id} is not a directory or in the cache, and downloading failed: {reason}") from error

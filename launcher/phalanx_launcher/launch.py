@@ -1,0 +1,70 @@
+"""The three ways to run a server: all of it, or a router or one shard on its own.
+
+Whatever can be refused is refused before the weights are downloaded or loaded.
+"""
+
+import asyncio
+import logging
+import tempfile
+from typing import Any, NoReturn
+
+from phalanx.internal.errors import FatalError
+from phalanx_launcher import processes, traces
+from phalanx_launcher.devices import place_shards
+from phalanx_launcher.download import ModelSource, locate
+from phalanx_launcher.settings import Values, options_from
+from phalanx_launcher.supervisor import supervise
+from phalanx_router.limits import resolve_limits
+from phalanx_router.options import RouterOptions
+from phalanx_router.ports import check_ports
+from phalanx_shard.config import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+
+def serve(settings: Values) -> None:
+    with tempfile.TemporaryDirectory(prefix="phalanx-", ignore_cleanup_errors=True) as directory:
+        socket_path = settings["shard_uds_path"] or f"{directory}/shard"
+        values = {**settings, "private_directory": directory, "shard_uds_path": socket_path}
+        values = _prepare_router({**values, "master_shard_uds_path": f"{socket_path}-0"})
+        values, source, config = _prepare_shards(values)
+        resolve_limits(options_from(RouterOptions, values), config.context_tokens, values["max_batch_total_tokens"])
+        if values["tokenizer_path"] is None and not (source.directory / "tokenizer.json").exists():
+            raise FatalError(f"{source.model_id} has no tokenizer.json; name a model that has with --tokenizer-name")
+        source.fetch_weights()
+        asyncio.run(supervise(values, [{**values, "rank": rank} for rank in range(values["num_shard"])]))
+
+
+def router(settings: Values) -> NoReturn:
+    if settings["master_shard_uds_path"] is None:
+        raise FatalError("a router on its own needs --master-shard-uds-path")
+    processes.run("router", _prepare_router(settings))
+
+
+def shard(settings: Values) -> NoReturn:
+    if settings["shard_uds_path"] is None:
+        raise FatalError("a shard on its own needs --shard-uds-path")
+    values, source, _ = _prepare_shards(settings)
+    if values["rank"] >= values["num_shard"]:
+        raise FatalError(f"--rank {values['rank']} must be below --num-shard {values['num_shard']}")
+    source.fetch_weights()
+    processes.run("shard", values)
+
+
+def _prepare_router(settings: Values) -> dict[str, Any]:
+    check_ports(options_from(RouterOptions, {**settings, "tokenizer_path": None}))
+    traces.find_destination(settings["otlp_endpoint"])
+    name = settings["tokenizer_name"]
+    return {**settings, "tokenizer_path": str(locate(name).directory) if name else None}
+
+
+def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, ModelConfig]:
+    device, num_shards = place_shards(settings["device"], settings["num_shard"])
+    if device != "cpu" and settings["kernels"] == "tuned":
+        raise FatalError("there are no tuned kernels for GPUs; use --kernels reference")
+    source = locate(settings["model_id"], settings["revision"])
+    config = ModelConfig(source.directory)
+    config.check_num_shards(num_shards)
+    found = {"device": device, "num_shard": num_shards, "model_path": str(source.directory), "revision": source.commit}
+    logger.info(f"found {source.model_id}", extra=found)
+    return {**settings, **found}, source, config

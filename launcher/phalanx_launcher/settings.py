@@ -1,0 +1,150 @@
+"""Every setting, declared once. Its flag, its environment name and its line in the docs follow from here."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+import click
+
+from phalanx_router.options import RouterOptions
+from phalanx_shard.options import ShardOptions
+
+Values = Mapping[str, Any]  # by setting name; all of them can be written as JSON
+Options = TypeVar("Options", RouterOptions, ShardOptions)
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    type: "click.ParamType[Any, Any]"
+    default: Any
+    commands: str
+    help: str
+    unset: str = ""  # what a default of None means
+    aliases: tuple[str, ...] = ()
+    environment: str = ""  # if the name in capitals is taken
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{name.replace('_', '-')}" for name in (self.name, *self.aliases)]
+
+    @property
+    def environment_names(self) -> list[str]:
+        return [self.environment or self.name.upper(), *(alias.upper() for alias in self.aliases)]
+
+
+class _Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+def _one_of(*choices: str) -> "click.ParamType[Any, Any]":
+    return click.Choice(choices, case_sensitive=False)
+
+
+_TEXT, _SWITCH, _PORT = click.STRING, click.BOOL, click.IntRange(0, 65535)
+_POSITIVE, _NATURAL = click.IntRange(min=1), click.IntRange(min=0)
+_SHARD, _ROUTER, _ALL = "serve shard", "serve router", "serve router shard"
+
+# fmt: off
+SETTINGS: dict[str, list[Setting]] = {
+    "Model": [
+        Setting("model_id", _TEXT, "HuggingFaceTB/SmolLM2-135M-Instruct", _SHARD,
+                "A model on the Hugging Face Hub, or a directory with config.json and safetensors weights."),
+        Setting("revision", _TEXT, None, _SHARD, "The model's branch, tag or commit on the Hub.", unset="main"),
+        Setting("tokenizer_name", _TEXT, None, _ROUTER,
+                "A Hub model or directory to take the tokenizer and chat template from.", unset="the model's own"),
+        Setting("dtype", _one_of("auto", "float32", "float16", "bfloat16"), "auto", _SHARD,
+                "The type that weights are held in; auto is the checkpoint's. A CPU always computes in float32."),
+    ],
+    "Shards": [
+        Setting("num_shard", _POSITIVE, None, _SHARD,
+                "How many tensor-parallel shards hold the model, up to its number of attention heads.",
+                unset="one per visible GPU, or 1"),
+        Setting("rank", _NATURAL, 0, "shard", "Which of the shards this one is."),
+        Setting("device", _one_of("auto", "cpu", "cuda"), "auto", _SHARD,
+                "Where shards run; auto is cuda if a GPU is visible."),
+        Setting("kernels", _one_of("auto", "tuned", "reference"), "auto", _SHARD,
+                "The reference kernels are plain torch. auto is tuned on a CPU and reference on a GPU."),
+        Setting("kv_cache_dtype", _one_of("auto", "float32", "float16"), "auto", _SHARD,
+                "The type of cached keys and values; auto is the type that the device computes in."),
+        Setting("shard_threads", _POSITIVE, None, _SHARD, "Compute threads per shard.",
+                unset="the usable cores, shared evenly"),
+        Setting("shard_uds_path", _TEXT, None, _SHARD, "Shard RANK listens on the Unix socket at this path plus -RANK.",
+                unset="in a new private directory; `shard` requires it"),
+        Setting("master_shard_uds_path", _TEXT, None, "router", "The socket of shard 0, with its -0.",
+                unset="required"),
+    ],
+    "Listening": [
+        Setting("hostname", _TEXT, "127.0.0.1", _ROUTER, "The address to listen on; 0.0.0.0 is all of them.",
+                environment="PHALANX_HOSTNAME"),
+        Setting("grpc_port", _PORT, 50051, _ROUTER, "The gRPC port; 0 picks a free one."),
+        Setting("prometheus_port", _PORT, None, _ROUTER, "A port that serves only metrics; 0 picks a free one.",
+                unset="none"),
+    ],
+    "Limits on requests": [
+        Setting("max_concurrent_requests", _POSITIVE, 128, _ROUTER,
+                "Requests queued or running, counting each answer of one. More are refused at once."),
+        Setting("max_input_length", _POSITIVE, None, _ROUTER, "The most tokens in a prompt.",
+                unset="--max-total-tokens less 1", aliases=("max_input_tokens",)),
+        Setting("max_total_tokens", click.IntRange(min=2), None, _ROUTER, "The most tokens in a prompt and its answer.",
+                unset="what the model and the cache allow"),
+        Setting("max_best_of", _POSITIVE, 2, _ROUTER, "The largest best_of."),
+        Setting("max_stop_sequences", _NATURAL, 32, _ROUTER, "The most stop strings in a request."),
+        Setting("max_top_n_tokens", _NATURAL, 20, _ROUTER, "The most alternatives that can be asked for per token."),
+        Setting("payload_limit", click.IntRange(1, 2**31 - 1), 4 << 20, _ROUTER, "The most bytes in a request."),
+        Setting("validation_workers", _POSITIVE, 2, _ROUTER, "Threads that check and tokenize requests."),
+    ],
+    "Batching": [
+        Setting("max_batch_size", _POSITIVE, 256, _ROUTER, "The most sequences that run at once."),
+        Setting("max_batch_prefill_tokens", _POSITIVE, None, _ROUTER,
+                "The most prompt tokens in a step. Longer prompts are computed in chunks.",
+                unset="256 on a CPU, 8192 on a GPU"),
+        Setting("max_batch_total_tokens", click.IntRange(min=2), None, _ALL, "How many tokens the KV cache holds.",
+                unset="half of free memory, or 80% of a GPU's"),
+        Setting("max_waiting_tokens", _NATURAL, 20, _ROUTER,
+                "The most steps for which a waiting request that fits may be passed over."),
+        Setting("prefix_cache_tokens", _NATURAL, None, _ROUTER,
+                "How many tokens of finished requests are kept for later ones to reuse; 0 turns the prefix cache off.",
+                unset="all that fit"),
+    ],
+    "Sampling": [
+        Setting("watermark_gamma", _Number(0, 1, min_open=True, max_open=True), 0.5, _ROUTER,
+                "The share of the vocabulary that a watermark favours."),
+        Setting("watermark_delta", _Number(0, 100), 2.0, _ROUTER, "What a watermark adds to the favoured logits."),
+    ],
+    "Health": [
+        Setting("liveness_interval", _Number(min=0), 30.0, _ROUTER,
+                "Seconds after which the next batch or health check first runs a real prefill; 0 is every time."),
+        Setting("step_timeout", _Number(min=0, min_open=True), 120.0, _ROUTER,
+                "Seconds that one step may take before the shards count as dead."),
+        Setting("graceful_termination_timeout", _Number(min=0), 90.0, _ROUTER,
+                "Seconds that running requests get to finish after SIGTERM."),
+    ],
+    "Logs and traces": [
+        Setting("log_level", _one_of("debug", "info", "warning", "warn", "error"), "info", _ALL,
+                "The least severe messages that are logged."),
+        Setting("json_output", _SWITCH, False, _ALL, "Log one JSON object per line."),
+        Setting("otlp_endpoint", _TEXT, None, _ALL,
+                "Export traces here: by HTTP if it ends in /v1/traces or its port is 4318, otherwise by gRPC.",
+                unset="OTEL_EXPORTER_OTLP_ENDPOINT, or no export"),
+    ],
+}
+# fmt: on
+
+
+def options_from(kind: type[Options], values: Values) -> Options:
+    """Pick out the values that the router or a shard takes."""
+    hints: dict[str, Any] = get_type_hints(kind)
+    chosen: dict[str, Any] = {name: values[name] for name in hints}
+    for name in hints:
+        if values[name] is not None and hints[name] in (Path, Path | None):
+            chosen[name] = Path(values[name])
+    return kind(**chosen)

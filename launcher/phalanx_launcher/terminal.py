@@ -1,0 +1,66 @@
+"""Talking to a running server from the terminal."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+import grpc
+
+from phalanx import Client, Message, PhalanxError
+from phalanx._client import DEFAULT_ADDRESS
+from phalanx.v1 import generation_pb2 as pb
+
+_DEFAULT_NEW_TOKENS = 512
+# A model's output must not be able to drive the terminal.
+_CONTROL_CHARACTERS = {code: "\ufffd" for code in [*range(32), *range(127, 160)] if chr(code) not in "\n\t"}
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The gRPC address.")
+@click.option("--raw", is_flag=True, help="Continue the text as it is, even if the model has a chat template.")
+@click.option("--max-new-tokens", type=click.IntRange(1, 2**31), help=f"[default: {_DEFAULT_NEW_TOKENS}, if they fit]")
+@click.option("--temperature", type=float, help="[default: greedy]")
+@click.option("--top-p", type=float)
+@click.option("--seed", type=click.IntRange(0, 2**64 - 1))
+@click.option("--stop", multiple=True, help="End the answer at this text. May be repeated.")
+def generate(prompt: str, address: str, raw: bool, **options: Any) -> None:
+    """Stream a running server's answer to PROMPT, or to standard input if that is -."""
+    with _connected(address) as client:
+        text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
+        as_chat = client.info().has_chat_template and not raw
+        _answer(client, [Message(role="user", content=text)] if as_chat else text, options)
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Client]:
+    try:
+        with Client(address) as client:
+            yield client
+    except PhalanxError as error:
+        where = f"the server at {address} is unavailable: " if error.code == grpc.StatusCode.UNAVAILABLE else ""
+        raise click.ClickException(where + error.message) from error
+    except UnicodeError as error:
+        raise click.ClickException(f"the text is not UTF-8: {error}") from error
+
+
+def _answer(client: Client, prompt: str | list[Message], options: dict[str, Any]) -> str:
+    if options["max_new_tokens"] is None:
+        room = client.info().max_total_tokens - len(client.tokenize(prompt))
+        options = {**options, "max_new_tokens": max(1, min(room, _DEFAULT_NEW_TOKENS))}
+    return _show(client.generate_stream(prompt, **options))
+
+
+def _show(replies: Iterable[pb.GenerateStreamResponse]) -> str:
+    pieces = []
+    for reply in replies:
+        pieces.append(reply.text)
+        print(reply.text.translate(_CONTROL_CHARACTERS) if sys.stdout.isatty() else reply.text, end="", flush=True)
+    print(flush=True)
+    if sys.stderr.isatty():
+        tokens, timings = reply.summary.usage.output_tokens, reply.summary.timings
+        reason = pb.FinishReason.Name(reply.summary.finish_reason).removeprefix("FINISH_REASON_").lower()
+        click.secho(f"{tokens} tokens, {tokens / timings.total_seconds:.0f} per second ({reason})", dim=True, err=True)
+    return "".join(pieces)
