@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 STUB_VENV := .venv-stubs
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test lint stubs
+.PHONY: install serve test lint docs stubs
 
 install: $(VENV)/.installed
 
@@ -20,6 +20,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m phalanx_launcher.flags > docs/settings.md
 
 # Stubs refuse a runtime older than their generator, so this is the oldest release that pyproject.toml allows.
 stubs:

@@ -7,6 +7,13 @@ import click
 
 from phalanx_launcher.settings import SETTINGS, Setting
 
+_PREAMBLE = """# Settings
+
+`phalanx serve` takes all of these; `phalanx router` and `phalanx shard` take those that concern them. A flag beats
+its environment variable. Values that Kubernetes injects for services (`tcp://...`) are not taken for settings.
+`make docs` writes this page from `launcher/phalanx_launcher/settings.py`.
+"""
+
 
 class _SettingOption(click.Option):
     def __init__(self, setting: Setting, section: str) -> None:
@@ -52,8 +59,8 @@ class SettingsCommand(click.Command):
 
 
 def settings_as_markdown() -> str:
-    """The tables of docs/settings.md, which `make docs` rewrites."""
-    lines = []
+    """docs/settings.md, which `make docs` rewrites."""
+    lines = [_PREAMBLE]
     for section, settings in SETTINGS.items():
         lines += [f"## {section}", "", "| Flag | Environment | Default | Meaning |", "|---|---|---|---|"]
         for setting in settings:
@@ -77,3 +84,7 @@ def _default_of(setting: Setting) -> str:
 
 def _environment_of(setting: Setting) -> str:
     return ", ".join(setting.environment_names)
+
+
+if __name__ == "__main__":
+    print(settings_as_markdown(), end="")

@@ -1,0 +1,36 @@
+import os
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+
+from phalanx_launcher.download import locate
+from tests.support import checkpoints
+from tests.support.servers import Server
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return checkpoints.write_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_llama):
+    with Server("--model-id", tiny_llama, "--num-shard", 2) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return downloaded(checkpoints.SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return downloaded(checkpoints.GPT2)
+
+
+def downloaded(model_id):
+    source = locate(model_id)
+    source.fetch_weights()
+    return source.directory

@@ -1,0 +1,61 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.checkpoints import TOKENIZER_SIZE
+from tests.support.servers import Server, answer_of
+
+SAMPLED = {
+    "max_new_tokens": 48,
+    "ignore_eos": True,
+    "temperature": 0.9,
+    "top_p": 0.95,
+    "repetition_penalty": 1.1,
+    "frequency_penalty": 0.2,
+    "watermark": True,
+}
+
+
+def together(server, requests):
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(lambda request: server.client.generate(request[0], seed=request[1], **SAMPLED), requests))
+
+
+@pytest.mark.parametrize(("model", "num_shards"), [("smollm2", 1), ("tiny_llama", 3)])
+def test_alone_in_a_crowd_rechunked_cached_and_preempted(request, model, num_shards):
+    rng = random.Random(0)
+    requests = [(rng.choices(range(3, TOKENIZER_SIZE), k=rng.randint(40, 90)), seed) for seed in range(17)]
+    arguments = ["--model-id", request.getfixturevalue(model), "--num-shard", num_shards]
+    with Server(*arguments) as server:
+        [alone] = together(server, requests[-1:])
+        crowd = together(server, requests)
+        assert answer_of(crowd[-1]) == answer_of(alone)
+        assert (alone.summary.usage.cached_input_tokens, crowd[-1].summary.usage.cached_input_tokens > 0) == (0, True)
+    cramped = ["--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 512, "--shard-threads", 3]
+    with Server(*arguments, *cramped) as server:
+        assert list(map(answer_of, together(server, requests))) == list(map(answer_of, crowd))
+        assert server.metric("phalanx_preemptions_total") > 0
+
+
+def test_the_reported_seed_gives_the_answer_again(tiny_server):
+    first, second = (tiny_server.client.generate("hi", **SAMPLED) for _ in range(2))
+    assert answer_of(first) != answer_of(second)
+    assert answer_of(tiny_server.client.generate("hi", seed=first.summary.seed, **SAMPLED)) == answer_of(first)
+    assert not tiny_server.client.generate("hi", max_new_tokens=1).summary.HasField("seed")
+
+
+def test_best_of_returns_the_likeliest_answer_with_its_own_seed(tiny_server):
+    gains = []
+    for seed in range(8):
+        plain, best = (tiny_server.client.generate("hi", seed=seed, best_of=count, **SAMPLED) for count in (1, 2))
+        gains.append(sum(token.logprob for token in best.tokens) - sum(token.logprob for token in plain.tokens))
+        assert answer_of(tiny_server.client.generate("hi", seed=best.summary.seed, **SAMPLED)) == answer_of(best)
+    assert min(gains) == 0 < max(gains)
+
+
+def test_padding_ids_are_never_sampled_and_bias_takes_effect(tiny_server):
+    reply = tiny_server.client.generate("hi", temperature=100, max_new_tokens=500, ignore_eos=True, seed=0)
+    assert TOKENIZER_SIZE - 10 < max(token.id for token in reply.tokens) < TOKENIZER_SIZE
+    biased = tiny_server.client.generate("hi", logit_bias={77: 100}, max_new_tokens=3)
+    assert [token.id for token in biased.tokens] == [77] * 3

@@ -1,0 +1,143 @@
+import os
+import signal
+import socket
+import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from phalanx import PhalanxError
+from tests.support import checkpoints
+from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
+
+CHILDREN = ["router", "shard 0", "shard 1"]
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """Arguments for a server whose answers outlast any test."""
+    directory = checkpoints.write_llama(tmp_path_factory.mktemp("endless"), max_position_embeddings=100_000)
+    return ["--model-id", directory, "--num-shard", 2]
+
+
+def started_stream(server, **options):
+    stream = server.client.generate_stream("hi", ignore_eos=True, **options)
+    return next(stream), stream
+
+
+def test_sigterm_drains_and_exits_zero(endless):
+    with Server(*endless) as server:
+        shard = server.pid_of("shard 1")
+        _, stream = started_stream(server, max_new_tokens=3000)
+        os.kill(shard, signal.SIGSTOP)
+        os.kill(shard, signal.SIGTERM)  # as a service manager sends it to everyone
+        server.popen.terminate()
+        server.wait_for("draining$")
+        wait_until(lambda: not server.is_healthy())
+        with pytest.raises(PhalanxError, match="UNAVAILABLE: the server is shutting down"):
+            server.client.generate("hi")
+        os.kill(shard, signal.SIGCONT)
+        assert list(stream)[-1].summary.usage.output_tokens == 3000
+        assert server.wait() == 0
+        assert not server.errors
+        assert all(is_gone(server.pid_of(name)) for name in CHILDREN)
+
+
+def test_draining_has_a_deadline(endless):
+    with Server(*endless, "--graceful-termination-timeout", 0.2) as server:
+        _, stream = started_stream(server)
+        server.popen.terminate()
+        with pytest.raises(PhalanxError, match="shutting down"):
+            list(stream)
+        assert server.wait() == 0
+
+
+@pytest.mark.parametrize("moment", ["^started router", "^listening", "^ready"])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_nothing_outlives_the_launcher(endless, tmp_path, moment, number):
+    with Process("serve", *FREE_PORTS, *endless, environment={"TMPDIR": str(tmp_path)}) as launcher:
+        launcher.wait_for(moment)
+        [directory] = tmp_path.glob("phalanx-*")
+        assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+        launcher.popen.send_signal(number)
+        wait_until(lambda: all(is_gone(launcher.pid_of(name)) for name in CHILDREN), seconds=20)
+        assert launcher.wait() == (0 if number == signal.SIGTERM else -signal.SIGKILL)
+        assert not directory.exists()
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"), [(signal.SIGKILL, "shard 1 was killed by SIGKILL"), (signal.SIGSTOP, "no answer from shard")]
+)
+def test_a_dead_or_hung_shard_ends_requests_and_the_server(endless, number, cause):
+    with Server(*endless, "--step-timeout", 3) as server:
+        _, stream = started_stream(server)
+        os.kill(server.pid_of("shard 1"), number)
+        with pytest.raises(PhalanxError, match=r"UNAVAILABLE.*shard"):
+            list(stream)
+        assert server.wait() == 1
+        assert cause in server.errors[-1]
+        assert all(is_gone(server.pid_of(name)) for name in CHILDREN)
+
+
+def test_nothing_internal_listens_beyond_loopback(tiny_llama):
+    with Server("--model-id", tiny_llama, "--num-shard", 2, "--kernels", "reference") as server:
+        processes = [psutil.Process(server.pid_of(name)) for name in CHILDREN]
+        hosts = {each.laddr.ip for process in processes for each in process.net_connections("inet")}
+        assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+@contextmanager
+def separate_shards(model, directory):
+    faulty = (sys.executable, Path(__file__).parents[1] / "support/faulty_shard.py")
+    common = ["shard", "--model-id", model, "--num-shard", 2, "--shard-uds-path", directory / "s"]
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(Process(*common, "--rank", 0)),
+            stack.enter_context(
+                Process(*common, "--rank", 1, program=faulty, environment={"FAULT_FILE": str(directory / "fault")})
+            ),
+        ]
+
+
+def separate_router(directory, *arguments):
+    return Server("--master-shard-uds-path", directory / "s-0", *arguments, command="router")
+
+
+@pytest.fixture
+def sockets(tmp_path_factory):
+    return tmp_path_factory.mktemp("s")
+
+
+def test_a_new_router_takes_over_running_shards(endless, sockets):
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(sockets / "s-0"))
+    with separate_shards(endless[1], sockets) as shards:
+        with separate_router(sockets) as first, ThreadPoolExecutor() as pool:
+            expected = answer_of(first.client.generate("hi", max_new_tokens=50))
+            pool.submit(list, started_stream(first)[1])
+            shards[1].popen.send_signal(signal.SIGSTOP)  # leaves rank 0 in a collective
+            first.popen.kill()
+        shards[1].popen.send_signal(signal.SIGCONT)
+        with separate_router(sockets) as second:
+            assert answer_of(second.client.generate("hi", max_new_tokens=50)) == expected
+        with Process("shard", "--model-id", endless[1], "--shard-uds-path", sockets / "s") as intruder:
+            assert intruder.wait() == 1
+            assert "another shard is listening" in intruder.log
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("attention", "away from those at start"), ("nan", "not finite"), ("raise", "shard 1: a step failed with Runt")],
+)
+def test_the_liveness_check_catches_a_shard_that_goes_wrong(tiny_llama, sockets, fault, cause):
+    with separate_shards(tiny_llama, sockets), separate_router(sockets, "--liveness-interval", 0) as router:
+        assert router.is_healthy()
+        (sockets / "fault").write_text(fault)
+        with pytest.raises(PhalanxError, match=f"the liveness check failed: .*{cause}"):
+            router.client.generate("hi")
+        assert not router.is_healthy()
+        assert router.wait() == 1

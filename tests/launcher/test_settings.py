@@ -1,0 +1,90 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from phalanx.internal.errors import FatalError
+from phalanx_launcher import cli, devices, traces
+from phalanx_launcher.flags import settings_as_markdown
+from phalanx_launcher.settings import SETTINGS
+from phalanx_router.options import RouterOptions
+from phalanx_shard.options import ShardOptions
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(*arguments, command="serve", **environment):
+        seen = {}
+        monkeypatch.setattr(cli, "_launch", lambda command, settings: seen.update(settings))
+        result = CliRunner().invoke(cli.main, [command, *arguments], env=environment)
+        return seen or result.output
+
+    return parse
+
+
+def test_flags_beat_the_environment_which_beats_defaults(parse):
+    values = parse("--num-shard", "3", NUM_SHARD="2", MAX_INPUT_TOKENS="9", JSON_OUTPUT="true", LOG_LEVEL="DEBUG")
+    assert (values["num_shard"], values["max_input_length"], values["max_best_of"]) == (3, 9, 2)
+    assert (values["json_output"], values["log_level"]) == (True, "debug")
+    assert parse("--max-input-tokens", "7")["max_input_length"] == 7
+
+
+def test_what_containers_preset_is_not_taken_for_a_setting(parse):
+    values = parse(HOSTNAME="pod-7", GRPC_PORT="tcp://10.0.0.1:80", PROMETHEUS_PORT="tcp://10.0.0.1:9090")
+    assert (values["hostname"], values["grpc_port"], values["prometheus_port"]) == ("127.0.0.1", 50051, None)
+    assert parse(PHALANX_HOSTNAME="0.0.0.0")["hostname"] == "0.0.0.0"
+
+
+@pytest.mark.parametrize("arguments", [("--num-shard", "0"), ("--liveness-interval", "nan"), ("--dtype", "int4")])
+def test_bad_values_name_their_flag(parse, arguments):
+    assert f"Invalid value for '{arguments[0]}'" in parse(*arguments)
+
+
+def test_every_setting_is_used():
+    used = {field.name for kind in (RouterOptions, ShardOptions) for field in fields(kind)}
+    used_by_the_launcher = {"tokenizer_name", "log_level", "json_output", "otlp_endpoint"}
+    assert {setting.name for settings in SETTINGS.values() for setting in settings} - used == used_by_the_launcher
+
+
+def test_the_manual_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == settings_as_markdown()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "device", "asked", "expected"),
+    [
+        (0, "auto", None, ("cpu", 1)),
+        (0, "auto", 3, ("cpu", 3)),
+        (8, "auto", None, ("cuda", 8)),
+        (8, "auto", 2, ("cuda", 2)),
+        (8, "cpu", None, ("cpu", 1)),
+        (1, "auto", 2, "1 are visible"),
+        (0, "cuda", None, "no GPU is visible"),
+    ],
+)
+def test_placing_shards(monkeypatch, gpus, device, asked, expected):
+    monkeypatch.setattr(devices, "count_gpus", lambda: gpus)
+    if isinstance(expected, str):
+        with pytest.raises(FatalError, match=expected):
+            devices.place_shards(device, asked)
+    else:
+        assert devices.place_shards(device, asked) == expected
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "environment", "expected"),
+    [
+        (None, {}, None),
+        ("localhost:4317", {}, ("grpc", "http://localhost:4317")),
+        ("localhost:4318", {}, ("http/protobuf", "http://localhost:4318/v1/traces")),
+        ("https://localhost/a/v1/traces", {}, ("http/protobuf", "https://localhost/a/v1/traces")),
+        ("localhost:9", {"EXPORTER_OTLP_PROTOCOL": "http/protobuf"}, ("http/protobuf", "http://localhost:9/v1/traces")),
+        (None, {"EXPORTER_OTLP_ENDPOINT": "http://localhost:4318"}, ("http/protobuf", None)),
+        ("localhost:4317", {"TRACES_EXPORTER": "none"}, None),
+    ],
+)
+def test_where_traces_go(monkeypatch, endpoint, environment, expected):
+    for name, value in environment.items():
+        monkeypatch.setenv(f"OTEL_{name}", value)
+    assert traces.find_destination(endpoint) == expected

@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import pytest
+
+from phalanx import Client, GenerateOptions
+from phalanx.v1 import generation_pb2 as pb
+from tests.support.servers import PHALANX, wait_until
+
+
+def test_the_client_and_the_router_import_no_torch():
+    code = "import sys, phalanx, phalanx_launcher.launch, phalanx_router.server; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_options_are_the_protos_fields():
+    fields = {*pb.GenerateRequest.DESCRIPTOR.fields_by_name, *pb.Sampling.DESCRIPTOR.fields_by_name}
+    assert GenerateOptions.__optional_keys__ ^ fields == {
+        "text",
+        "token_ids",
+        "chat",
+        "sampling",
+        "timeout",
+        "metadata",
+    }
+    with Client() as client, pytest.raises(TypeError, match="max_tokens"):
+        client.generate("hi", max_tokens=1)
+
+
+def test_closing_a_stream_cancels_it(tiny_server):
+    before = tiny_server.metric("phalanx_requests_ended_total", outcome="cancelled")
+    stream = tiny_server.client.generate_stream("hi", ignore_eos=True)
+    next(stream)
+    stream.close()
+    assert wait_until(lambda: tiny_server.metric("phalanx_requests_ended_total", outcome="cancelled") == before + 1)
+
+
+def test_the_generate_command(tiny_server):
+    def generate(*arguments, stdin=b""):
+        command = [PHALANX, "generate", *arguments, "--address", tiny_server.address, "--max-new-tokens", "9"]
+        return subprocess.run(command, input=stdin, capture_output=True)
+
+    chat = tiny_server.client.generate([{"role": "user", "content": "é"}], max_new_tokens=9)
+    assert generate("é").stdout.decode() == chat.text + "\n"
+    raw = tiny_server.client.generate("é", max_new_tokens=9)
+    assert generate("-", "--raw", stdin="é".encode("utf-8-sig")).stdout.decode() == raw.text + "\n"
+    refused = generate("é", "--top-p", "7")
+    assert (refused.returncode, refused.stderr) == (1, b"Error: `top_p` must be above 0 and at most 1, not 7.0\n")

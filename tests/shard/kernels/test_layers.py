@@ -1,0 +1,105 @@
+"""The tuned kernels against the reference ones, and against themselves in other batches."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 1, 1), (5, 33, 7), (13, 95, 64), (131, 2100, 77)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_linear(tuned, tuned_alone, reference, dtype, rows, outputs, depth, has_bias):
+    x, weight = torch.randn(rows, depth), torch.randn(outputs, depth).to(dtype)
+    bias = torch.randn(outputs) if has_bias else None
+    packed = tuned.pack(weight, bias)
+    together = tuned.linear(x, packed)
+    assert_close(together, reference.linear(x, reference.pack(weight, bias)), atol=1e-4, rtol=1e-4)
+    assert torch.equal(together, torch.cat([tuned_alone.linear(row[None], packed) for row in x]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed(tuned, reference, dtype):
+    table, ids = torch.randn(45, 19).to(dtype), torch.arange(70, dtype=torch.int32)
+    expected = torch.cat([torch.zeros(10, 19), table.float(), torch.zeros(15, 19)])
+    for kernels in (tuned, reference):
+        assert torch.equal(kernels.embed(ids, kernels.pack(table, None), 10), expected)
+
+
+@pytest.mark.parametrize("width", [3, 16, 77])
+@pytest.mark.parametrize("subtract_mean", [False, True])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_add_and_norm(tuned, reference, width, subtract_mean, has_residual):
+    x, residual = torch.randn(19, width) + 2, torch.randn(19, width) if has_residual else None
+    norm = NormSpec(torch.randn(width), torch.randn(width) if subtract_mean else None, 1e-5, subtract_mean)
+    assert_close(tuned.add_and_norm(x, residual, norm), reference.add_and_norm(x, residual, norm), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("gated", [False, True])
+def test_activate(tuned, reference, activation, gated):
+    x = torch.randn(4, 74) * torch.tensor([[0.01], [1], [5], [300]])
+    assert_close(tuned.activate(x, activation, gated), reference.activate(x, activation, gated))
+
+
+SPECS = {
+    "grouped": AttentionSpec(64, (0, 0, 0, 1, 1, 1), 0.125),
+    "uneven": AttentionSpec(10, (0, 1, 1, 1, 2), 0.3),
+    "one large group": AttentionSpec(40, (0,) * 29, 0.2),
+    "window": AttentionSpec(16, (0, 1), 0.25, window=37),
+    "soft cap": AttentionSpec(16, (0, 0), 1.0, soft_cap=3.0),
+    "alibi": AttentionSpec(16, (0, 1), 0.25, alibi_slopes=torch.tensor([0.5, 0.01])),
+}
+BLOCKS = [[7, 2, 9, 4], [1], [8, 3, 5]]
+LENGTHS = [117, 1, 65]
+
+
+def run_attention(kernels, spec, inputs, rotary, chunk_size, dtype):
+    """Feed all the sequences in chunks, and return each one's outputs."""
+    cache = kernels.new_cache(spec, 10, dtype)
+    for part in cache:
+        part.fill_(torch.nan)
+    outputs = [[] for _ in inputs]
+    for first in range(0, max(LENGTHS), chunk_size):
+        parts = {index: qkv[first : first + chunk_size] for index, qkv in enumerate(inputs) if len(qkv) > first}
+        chunks = [Chunk([0] * len(part), first, BLOCKS[index]) for index, part in parts.items()]
+        batch = Batch.of(chunks, kernels.device)
+        queries = kernels.rotate_and_cache(torch.cat(list(parts.values())), rotary, cache, spec, batch)
+        attended = kernels.attend(queries, cache, spec, batch).split([len(part) for part in parts.values()])
+        for index, rows in zip(parts, attended, strict=True):
+            outputs[index].append(rows)
+    return torch.cat([rows for output in outputs for rows in output])
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+@pytest.mark.parametrize(("dtype", "rotated"), [(torch.float32, 0), (torch.float32, 6), (torch.float16, None)])
+def test_attention(tuned, tuned_alone, reference, spec, dtype, rotated):
+    angles = torch.randn(128, (spec.head_size if rotated is None else rotated) // 2)
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if angles.numel() else None
+    inputs = [
+        torch.randn(length, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size) for length in LENGTHS
+    ]
+    whole = run_attention(tuned, spec, inputs, rotary, 128, dtype)
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-3
+    assert_close(whole, run_attention(reference, spec, inputs, rotary, 50, dtype), atol=tolerance, rtol=1e-4)
+    for kernels, chunk_size in ((tuned, 1), (tuned_alone, 13), (tuned, 32)):
+        assert torch.equal(whole, run_attention(kernels, spec, inputs, rotary, chunk_size, dtype))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+def test_narrower_vectors():
+    """The rest of this directory again, compiled as for a processor without AVX-512."""
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent, "-k", "not narrower"]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout

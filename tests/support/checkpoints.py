@@ -1,0 +1,91 @@
+"""Tiny random checkpoints, written by transformers, and tokenizers to go with them."""
+
+import json
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+CORPUS = ["the capital of France is Paris, and the sky is blue", "def main():\n    return the answer"] * 20
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+SPECIALS = ["<s>", "</s>", "<|start|>"]
+BOS, EOS, START = range(3)
+TOKENIZER_SIZE = 290
+
+
+def write_tokenizer(directory, style="byte-level", template=TEMPLATE):
+    if style == "byte-level":
+        tokenizer = tokenizers.Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(vocab_size=TOKENIZER_SIZE, special_tokens=SPECIALS, initial_alphabet=alphabet)
+        tokenizer.train_from_iterator(CORPUS, trainer)
+    else:
+        merges = [("▁", "▁"), ("▁▁", "▁▁"), ("t", "h"), ("th", "e"), ("▁", "the"), ("▁", "a")]
+        pieces = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz"]
+        vocab = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
+        tokenizer = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+        tokenizer.add_special_tokens(SPECIALS)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        tokenizer.decoder = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+        )
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(directory / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": template}
+    (directory / "tokenizer_config.json").write_text(json.dumps(config))
+    return directory
+
+
+def write_llama(directory, **overrides):
+    """Nothing divides by 2 or 4, and the vocabulary is padded beyond the tokenizer's."""
+    shape = {
+        "vocab_size": TOKENIZER_SIZE + 11,
+        "hidden_size": 54,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "head_dim": 10,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+    }
+    return _write(directory, transformers.LlamaConfig(**shape | overrides, bos_token_id=BOS, eos_token_id=EOS))
+
+
+def write_gpt2(directory, **overrides):
+    shape = {"vocab_size": TOKENIZER_SIZE + 1, "n_embd": 50, "n_layer": 2, "n_head": 5, "n_positions": 256}
+    return _write(directory, transformers.GPT2Config(**shape | overrides, bos_token_id=BOS, eos_token_id=EOS))
+
+
+def _write(directory, config):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # large enough that a wrong position, mask or bias shows
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if parameter.dim() == 1 and name.endswith("weight") else 0.0, 0.2)
+    model.save_pretrained(directory)
+    return write_tokenizer(directory)
+
+
+def edit_config(directory, **changes):
+    path = directory / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def load_reference(directory):
+    return transformers.AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def reference_logprobs(model, token_ids, vocab_size=None):
+    """[tokens, vocabulary]: row i is for the token after token i."""
+    return model(torch.tensor([token_ids])).logits[0, :, :vocab_size].log_softmax(dim=1)

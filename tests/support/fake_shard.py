@@ -1,0 +1,160 @@
+"""A router in the test's own event loop, in front of shards that do arithmetic instead of running a model."""
+
+import asyncio
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from phalanx import AsyncClient
+from phalanx.internal import shard_pb2 as pb
+from phalanx.internal import shard_pb2_grpc
+from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import PROBE_ADMISSION, PROTOCOL_VERSION, TOKENS_PER_BLOCK
+from phalanx_router.listeners import listening
+from phalanx_router.model import Model
+from phalanx_router.options import RouterOptions
+from phalanx_router.registry import Registry
+from phalanx_router.shards import ShardGroup
+from tests.support.checkpoints import SPECIALS, TOKENIZER_SIZE
+from tests.support.options import options
+
+
+def next_token(token_ids):
+    return len(SPECIALS) + sum(token_ids) % (TOKENIZER_SIZE - len(SPECIALS))
+
+
+def continuation(prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(next_token(ids))
+    return ids[len(prompt) :]
+
+
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+class FakeShard(shard_pb2_grpc.ShardServicer):
+    """Its cache holds token ids, and it reads them back through the block table, so a wrong table shows."""
+
+    def __init__(self, info):
+        self.info = info
+        self.steps = []
+        self.sequences = {}
+        self.gate = asyncio.Event()  # clear it to hold the next step that is not a probe
+        self.gate.set()
+        self.script = None  # tokens to answer with, in place of the sum
+        self.poison = None  # a sequence that starts with this token gives NaN
+        self.logprob = -1.0
+        self._cache = {}
+
+    @property
+    def probes(self):
+        return sum(step.admissions == [PROBE_ADMISSION] for step in self.steps)
+
+    async def Describe(self, request, context):
+        return self.info
+
+    async def Run(self, commands, context):
+        async for command in commands:
+            if command.HasField("step"):
+                self.steps.append(command.step)
+                if command.step.admissions != [PROBE_ADMISSION]:
+                    await self.gate.wait()
+            yield self._run(command.step)
+
+    def _run(self, step):
+        for admission in step.released:
+            del self.sequences[admission]
+        self.sequences |= {admitted.id: admitted for admitted in step.admitted}
+        for admission, block in zip(step.grown_admissions, step.grown_blocks, strict=True):
+            self.sequences[admission].blocks.append(block)
+        result = pb.StepResult(step_id=step.id, finite=True)
+        for admission, count in zip(step.admissions, step.token_counts, strict=True):
+            self._advance(self.sequences[admission], count, result)
+        return result
+
+    def _advance(self, sequence, count, result):
+        def slot(position):
+            return sequence.blocks[position // TOKENS_PER_BLOCK], position % TOKENS_PER_BLOCK
+
+        for position in range(sequence.computed_tokens, sequence.computed_tokens + count):
+            self._cache[slot(position)] = sequence.token_ids[position]
+            if sequence.prompt_logprobs and position + 1 < sequence.prompt_tokens:
+                result.prompt_logprobs[sequence.id].logprobs.append(self.logprob * (position + 1))
+        sequence.computed_tokens += count
+        if sequence.token_ids[0] == self.poison:
+            result.errors[sequence.id], result.finite = "the model's output was not finite", False
+        elif sequence.computed_tokens == len(sequence.token_ids):
+            if self.script:
+                token = self.script[(len(sequence.token_ids) - sequence.prompt_tokens) % len(self.script)]
+            else:
+                token = next_token([self._cache[slot(position)] for position in range(sequence.computed_tokens)])
+            sequence.token_ids.append(token)
+            result.admissions.append(sequence.id)
+            result.token_ids.append(token)
+            result.logprobs.append(self.logprob)
+
+
+@asynccontextmanager
+async def fake_router(directory, num_blocks=200, **settings):
+    async with AsyncExitStack() as stack:
+        sockets = stack.enter_context(TemporaryDirectory())
+        addresses = [f"unix://{sockets}/{rank}" for rank in range(2)]
+        shards, servers = [], []
+        for rank, address in enumerate(addresses):
+            info = pb.ShardInfo(
+                protocol_version=PROTOCOL_VERSION,
+                rank=rank,
+                peer_addresses=addresses,
+                num_blocks=num_blocks + 5 * (rank == 0),
+                tokens_per_block=TOKENS_PER_BLOCK,
+                context_tokens=1024,
+                vocab_size=1 << 20,
+                model_path=str(directory),
+                model_id="fake",
+                device="cpu",
+            )
+            shards.append(FakeShard(info))
+            servers.append(grpc.aio.server())
+            shard_pb2_grpc.add_ShardServicer_to_server(shards[-1], servers[-1])
+            servers[-1].add_insecure_port(address)
+            await servers[-1].start()
+            stack.push_async_callback(servers[-1].stop, 0)
+
+        chosen = options(RouterOptions, master_shard_uds_path=f"{sockets}/0", grpc_port=0, **settings)
+        registry = Registry()
+        ports = await stack.enter_async_context(listening(registry, chosen))
+        group = await stack.enter_async_context(aclosing(await ShardGroup.connect(chosen.master_shard_uds_path)))
+        model = await Model.load(group, chosen)
+        registry.add(model)
+        running = asyncio.create_task(model.engine.run())
+        address = f"127.0.0.1:{ports['grpc_port']}"
+        channel = await stack.enter_async_context(grpc.aio.insecure_channel(address))
+
+        async def is_healthy():
+            reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            return reply.status == reply.SERVING
+
+        try:
+            yield SimpleNamespace(
+                client=await stack.enter_async_context(AsyncClient(address)),
+                channel=channel,
+                ports=ports,
+                is_healthy=is_healthy,
+                model=model,
+                scheduler=model.engine.scheduler,
+                running=running,
+                shard=shards[0],
+                shards=shards,
+                shard_servers=servers,
+            )
+        finally:
+            running.cancel()
+            with suppress(asyncio.CancelledError, FatalError):
+                await running

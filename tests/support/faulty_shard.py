@@ -1,0 +1,28 @@
+"""`phalanx shard`, except that the file named by FAULT_FILE makes it go wrong from the next step on."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from phalanx_launcher.cli import main
+from phalanx_shard.runner import Runner
+
+healthy_step = Runner.step
+
+
+def faulty_step(runner, step):
+    path = Path(os.environ["FAULT_FILE"])
+    fault = path.read_text() if path.exists() else ""
+    attention = runner._model.blocks[0].attention
+    if fault == "attention":  # still finite, and right for a prompt of one token
+        attention._rotary[1:] = attention._rotary[0]
+    elif fault == "nan":
+        attention._output._weight.data.fill_(torch.nan)
+    elif fault == "raise":
+        raise RuntimeError("injected fault")
+    return healthy_step(runner, step)
+
+
+Runner.step = faulty_step
+main()

@@ -1,0 +1,7 @@
+from phalanx_launcher.settings import SETTINGS, options_from
+
+DEFAULTS = {setting.name: setting.default for settings in SETTINGS.values() for setting in settings}
+
+
+def options(kind, **values):
+    return options_from(kind, DEFAULTS | {"tokenizer_path": None} | values)

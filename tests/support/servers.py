@@ -1,0 +1,123 @@
+"""Running the installed command as its users do."""
+
+import json
+import os
+import re
+import subprocess
+import sysconfig
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import grpc
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from phalanx import Client
+
+PHALANX = str(Path(sysconfig.get_path("scripts")) / "phalanx")
+FREE_PORTS = ("--grpc-port", 0, "--prometheus-port", 0)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    """A `phalanx` process whose JSON log can be waited on."""
+
+    def __init__(self, *arguments, environment=None, program=(PHALANX,), cwd=None):
+        self.popen = subprocess.Popen(
+            [*program, *map(str, arguments), "--json-output"],
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | (environment or {}),
+            cwd=cwd,
+        )
+        self.lines = []
+        self._reader = threading.Thread(target=lambda: [self.lines.append(line) for line in self.popen.stderr])
+        self._reader.start()
+
+    @property
+    def log(self):
+        return "".join(self.lines)
+
+    def records(self, pattern=""):
+        records = [json.loads(line) for line in list(self.lines) if line.startswith("{")]
+        return [record for record in records if re.search(pattern, record["message"])]
+
+    def wait_for(self, pattern):
+        wait_until(lambda: self.records(pattern) or not self._reader.is_alive(), seconds=200)
+        assert self.records(pattern), self.log
+        return self.records(pattern)[0]
+
+    def pid_of(self, name):
+        return self.wait_for(f"^started {name}$")["pid"]
+
+    def wait(self, seconds=60):
+        status = self.popen.wait(seconds)
+        self._reader.join()
+        return status
+
+    @property
+    def errors(self):
+        return [record["message"] for record in self.records() if record["level"] == "ERROR"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.popen.kill()
+        self.wait()
+        self.popen.stderr.close()
+
+
+class Server(Process):
+    def __init__(self, *arguments, command="serve", **options):
+        super().__init__(command, *FREE_PORTS, *arguments, **options)
+
+    def __enter__(self):
+        try:
+            self.ports = self.wait_for("^ready$")
+        except BaseException:
+            super().__exit__()
+            raise
+        self.address = f"127.0.0.1:{self.ports['grpc_port']}"
+        self.client = Client(self.address)
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        super().__exit__()
+
+    def is_healthy(self):
+        with grpc.insecure_channel(self.address) as channel:
+            try:
+                reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=60)
+            except grpc.RpcError:
+                return False
+        return reply.status == reply.SERVING
+
+    def metric(self, name, **labels):
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['prometheus_port']}/metrics") as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def answer_of(reply):
+    """Tokens and logprobs, to be compared bit for bit."""
+    return [(token.id, token.logprob) for token in reply.tokens]
