@@ -9,15 +9,23 @@ import click
 
 from phalanx import __version__
 from phalanx.internal.errors import FatalError
-from phalanx_launcher import logs
+from phalanx_launcher import logs, tgi_flags
 from phalanx_launcher.flags import SettingsCommand
 from phalanx_launcher.settings import Values
-from phalanx_launcher.terminal import generate
+from phalanx_launcher.terminal import chat, generate
 
 logger = logging.getLogger(__name__)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Flags with no command mean `serve`, so that a TGI command line needs only the program's name changed."""
+        if args and args[0].startswith("-") and args[0] not in ("--version", *ctx.help_option_names):
+            args = ["serve", *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="phalanx")
 def main() -> None:
     """Serve language models from tensor-parallel shards."""
@@ -42,12 +50,14 @@ def shard(**settings: Any) -> None:
 
 
 main.add_command(generate)
+main.add_command(chat)
 
 
 def _launch(command: str, settings: Values) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logs.configure("launcher" if command == "serve" else command, settings["log_level"], settings["json_output"])
     try:
+        tgi_flags.report(settings)
         from phalanx_launcher import launch  # its imports would slow down the client commands
 
         getattr(launch, command)(settings)

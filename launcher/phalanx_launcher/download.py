@@ -1,6 +1,5 @@
 """Finding a model's files: in a directory, in the Hugging Face cache, or on the Hub."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +16,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "README.md",
     WEIGHT_INDEX,
 ]
 
@@ -25,33 +25,34 @@ _SMALL_FILES = [
 class ModelSource:
     model_id: str
     directory: Path
-    commit: str  # empty for a local directory
+    commit: str = ""  # empty for a local directory
+    cache: str | None = None
 
     def fetch_weights(self) -> None:
         names = [str(path.relative_to(self.directory)) for path in weight_files(self.directory)]
         if self.commit and not all((self.directory / name).exists() for name in names):
-            _snapshot(self.model_id, self.commit, names)
+            _snapshot(self.model_id, self.commit, names, self.cache)
         for name in names:
             if not (self.directory / name).exists():
                 raise FatalError(f"{self.model_id} has no {name}; Phalanx reads weights only from safetensors files")
 
 
-def locate(model_id: str, revision: str | None = None) -> ModelSource:
+def locate(model_id: str, revision: str | None = None, cache: str | None = None) -> ModelSource:
     """Fetch all but the weights, so that a model can be refused before its gigabytes are downloaded."""
     directory = Path(model_id).expanduser()
     if directory.is_dir():
         if revision is not None:
             raise FatalError(f"--revision is for models on the Hub, and {model_id} is a directory")
-        return ModelSource(model_id, directory.absolute(), "")
+        return ModelSource(model_id, directory.absolute())
     with disable_progress_bars():
-        directory = _snapshot(model_id, revision, _SMALL_FILES)
-    return ModelSource(model_id, directory, commit=directory.name)
+        directory = _snapshot(model_id, revision, _SMALL_FILES, cache)
+    return ModelSource(model_id, directory, directory.name, cache)
 
 
-def _snapshot(model_id: str, revision: str | None, names: Sequence[str]) -> Path:
+def _snapshot(model_id: str, revision: str | None, names: list[str], cache: str | None) -> Path:
     access = "If it is private or gated, ask for access and set HF_TOKEN"
     try:
-        return Path(snapshot_download(model_id, revision=revision, allow_patterns=list(names)))
+        return Path(snapshot_download(model_id, revision=revision, allow_patterns=names, cache_dir=cache))
     except errors.HFValidationError as error:
         raise FatalError(f"{model_id} is neither a directory nor a Hub id of the form owner/name") from error
     except errors.GatedRepoError as error:

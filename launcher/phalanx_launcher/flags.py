@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from phalanx_launcher import tgi_flags
 from phalanx_launcher.settings import SETTINGS, Setting
 
 _PREAMBLE = """# Settings
@@ -22,6 +23,7 @@ class _SettingOption(click.Option):
             type=setting.type,
             default=setting.default,
             is_flag=setting.type is click.BOOL,
+            multiple=isinstance(setting.default, tuple),
             envvar=setting.environment_names,
         )
         self.setting = setting
@@ -49,6 +51,8 @@ class SettingsCommand(click.Command):
             for setting in settings
             if name in setting.commands.split()
         ]
+        if name == "serve":
+            self.params += tgi_flags.options()
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [param for param in self.params if isinstance(param, _SettingOption)]

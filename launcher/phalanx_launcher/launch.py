@@ -6,9 +6,11 @@ Whatever can be refused is refused before the weights are downloaded or loaded.
 import asyncio
 import logging
 import tempfile
+from pathlib import Path
 from typing import Any, NoReturn
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.model_files import read_json
 from phalanx_launcher import processes, traces
 from phalanx_launcher.devices import place_shards
 from phalanx_launcher.download import ModelSource, locate
@@ -54,15 +56,28 @@ def shard(settings: Values) -> NoReturn:
 def _prepare_router(settings: Values) -> dict[str, Any]:
     check_ports(options_from(RouterOptions, {**settings, "tokenizer_path": None}))
     traces.find_destination(settings["otlp_endpoint"])
+    if settings["tokenizer_config_path"] is not None:
+        read_json(Path(settings["tokenizer_config_path"]))
     name = settings["tokenizer_name"]
-    return {**settings, "tokenizer_path": str(locate(name).directory) if name else None}
+    return {
+        **settings,
+        "tokenizer_path": str(locate(name, cache=settings["huggingface_hub_cache"]).directory) if name else None,
+    }
 
 
 def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, ModelConfig]:
-    device, num_shards = place_shards(settings["device"], settings["num_shard"])
+    device, num_shards = place_shards(
+        settings["device"], settings["num_shard"] or (1 if settings["sharded"] == "false" else None)
+    )
+    if settings["sharded"] not in (None, "true" if num_shards > 1 else "false"):
+        raise FatalError(f"--sharded {settings['sharded']} does not go with --num-shard {num_shards}")
+    if settings["disable_custom_kernels"]:
+        if settings["kernels"] == "tuned":
+            raise FatalError("--disable-custom-kernels does not go with --kernels tuned")
+        settings = {**settings, "kernels": "reference"}
     if device != "cpu" and settings["kernels"] == "tuned":
         raise FatalError("there are no tuned kernels for GPUs; use --kernels reference")
-    source = locate(settings["model_id"], settings["revision"])
+    source = locate(settings["model_id"], settings["revision"], settings["huggingface_hub_cache"])
     config = ModelConfig(source.directory)
     config.check_num_shards(num_shards)
     found = {"device": device, "num_shard": num_shards, "model_path": str(source.directory), "revision": source.commit}

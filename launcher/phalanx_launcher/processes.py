@@ -29,7 +29,7 @@ logger = logging.getLogger("phalanx_launcher")
 def run(role: str, values: Values, launcher: socket.socket | None = None) -> NoReturn:
     name = role if role == "router" else f"shard {values['rank']}"
     logs.configure(name, values["log_level"], values["json_output"])
-    flush = traces.configure(role, values["otlp_endpoint"])
+    flush = traces.configure(role, values["otlp_endpoint"], values["otlp_service_name"])
     if launcher is not None:
         threading.Thread(target=_leave_with, args=(launcher, values["private_directory"], flush), daemon=True).start()
     try:

@@ -1,6 +1,7 @@
 """Every setting, declared once. Its flag, its environment name and its line in the docs follow from here."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,10 +26,11 @@ class Setting:
     unset: str = ""  # what a default of None means
     aliases: tuple[str, ...] = ()
     environment: str = ""  # if the name in capitals is taken
+    short: str = ""
 
     @property
     def flags(self) -> list[str]:
-        return [f"--{name.replace('_', '-')}" for name in (self.name, *self.aliases)]
+        return [f"--{name.replace('_', '-')}" for name in (self.name, *self.aliases)] + self.short.split()
 
     @property
     def environment_names(self) -> list[str]:
@@ -43,6 +45,24 @@ class _Number(click.FloatRange):
         if not math.isfinite(number):
             self.fail(f"{value} is not a finite number.", param, ctx)
         return number
+
+
+class _LogLevel(click.Choice[str]):
+    """Also reads TGI's filters, such as "warn,text_generation_router=debug", for their overall level."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        level = next((part.strip() for part in value.lower().split(",") if "=" not in part), "info")
+        return super().convert({"warn": "warning", "trace": "debug"}.get(level, level), param, ctx)
+
+
+class _Origin(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(",", " ").split()
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not re.fullmatch(r"\*|[\w+-]+://[^/,\s]+/?", value):
+            self.fail(f"{value} is neither * nor an origin such as https://example.com.", param, ctx)
+        return value.removesuffix("/")
 
 
 def _one_of(*choices: str) -> "click.ParamType[Any, Any]":
@@ -61,6 +81,14 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("revision", _TEXT, None, _SHARD, "The model's branch, tag or commit on the Hub.", unset="main"),
         Setting("tokenizer_name", _TEXT, None, _ROUTER,
                 "A Hub model or directory to take the tokenizer and chat template from.", unset="the model's own"),
+        Setting("tokenizer_config_path", _TEXT, None, _ROUTER,
+                "A tokenizer_config.json, with its chat template, to use in place of the model's.",
+                unset="the model's own"),
+        Setting("served_model_name", _TEXT, None, _ROUTER,
+                "Names for the model besides its id, with commas between. Replies use the first.",
+                unset="the model's id"),
+        Setting("huggingface_hub_cache", _TEXT, None, _ALL, "The directory that downloads are kept in.",
+                unset="the Hugging Face cache"),
         Setting("dtype", _one_of("auto", "float32", "float16", "bfloat16"), "auto", _SHARD,
                 "The type that weights are held in; auto is the checkpoint's. A CPU always computes in float32."),
     ],
@@ -68,11 +96,16 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("num_shard", _POSITIVE, None, _SHARD,
                 "How many tensor-parallel shards hold the model, up to its number of attention heads.",
                 unset="one per visible GPU, or 1"),
+        Setting("sharded", _one_of("true", "false"), None, _SHARD, "Insist on several shards, or on one.",
+                unset="either"),
         Setting("rank", _NATURAL, 0, "shard", "Which of the shards this one is."),
         Setting("device", _one_of("auto", "cpu", "cuda"), "auto", _SHARD,
                 "Where shards run; auto is cuda if a GPU is visible."),
         Setting("kernels", _one_of("auto", "tuned", "reference"), "auto", _SHARD,
                 "The reference kernels are plain torch. auto is tuned on a CPU and reference on a GPU."),
+        Setting("disable_custom_kernels", _SWITCH, False, _SHARD, "The same as --kernels reference."),
+        Setting("cuda_memory_fraction", _Number(0, 1, min_open=True), 1.0, _SHARD,
+                "The share of each GPU's memory that the cache is sized within."),
         Setting("kv_cache_dtype", _one_of("auto", "float32", "float16"), "auto", _SHARD,
                 "The type of cached keys and values; auto is the type that the device computes in."),
         Setting("shard_threads", _POSITIVE, None, _SHARD, "Compute threads per shard.",
@@ -85,9 +118,12 @@ SETTINGS: dict[str, list[Setting]] = {
     "Listening": [
         Setting("hostname", _TEXT, "127.0.0.1", _ROUTER, "The address to listen on; 0.0.0.0 is all of them.",
                 environment="PHALANX_HOSTNAME"),
+        Setting("port", _PORT, 3000, _ROUTER, "The HTTP port; 0 picks a free one.", short="-p"),
         Setting("grpc_port", _PORT, 50051, _ROUTER, "The gRPC port; 0 picks a free one."),
         Setting("prometheus_port", _PORT, None, _ROUTER, "A port that serves only metrics; 0 picks a free one.",
                 unset="none"),
+        Setting("cors_allow_origin", _Origin(), (), _ROUTER,
+                "An origin whose pages may call the HTTP API, or * for all. May be repeated.", unset="none"),
     ],
     "Limits on requests": [
         Setting("max_concurrent_requests", _POSITIVE, 128, _ROUTER,
@@ -97,10 +133,14 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("max_total_tokens", click.IntRange(min=2), None, _ROUTER, "The most tokens in a prompt and its answer.",
                 unset="what the model and the cache allow"),
         Setting("max_best_of", _POSITIVE, 2, _ROUTER, "The largest best_of."),
+        Setting("max_client_batch_size", _POSITIVE, 128, _ROUTER,
+                "The most answers in a request: its prompts times n."),
         Setting("max_stop_sequences", _NATURAL, 32, _ROUTER, "The most stop strings in a request."),
         Setting("max_top_n_tokens", _NATURAL, 20, _ROUTER, "The most alternatives that can be asked for per token."),
         Setting("payload_limit", click.IntRange(1, 2**31 - 1), 4 << 20, _ROUTER, "The most bytes in a request."),
-        Setting("validation_workers", _POSITIVE, 2, _ROUTER, "Threads that check and tokenize requests."),
+        Setting("disable_grammar_support", _SWITCH, False, _ROUTER, "Refuse structured output and forced tool calls."),
+        Setting("validation_workers", _POSITIVE, 2, _ROUTER,
+                "Threads that check and tokenize requests, and processes that try out grammars."),
     ],
     "Batching": [
         Setting("max_batch_size", _POSITIVE, 256, _ROUTER, "The most sequences that run at once."),
@@ -129,12 +169,14 @@ SETTINGS: dict[str, list[Setting]] = {
                 "Seconds that running requests get to finish after SIGTERM."),
     ],
     "Logs and traces": [
-        Setting("log_level", _one_of("debug", "info", "warning", "warn", "error"), "info", _ALL,
+        Setting("log_level", _LogLevel(["debug", "info", "warning", "error"]), "info", _ALL,
                 "The least severe messages that are logged."),
         Setting("json_output", _SWITCH, False, _ALL, "Log one JSON object per line."),
         Setting("otlp_endpoint", _TEXT, None, _ALL,
                 "Export traces here: by HTTP if it ends in /v1/traces or its port is 4318, otherwise by gRPC.",
                 unset="OTEL_EXPORTER_OTLP_ENDPOINT, or no export"),
+        Setting("otlp_service_name", _TEXT, None, _ALL, "The service that spans are from.",
+                unset="OTEL_SERVICE_NAME, or phalanx.router and phalanx.shard"),
     ],
 }
 # fmt: on

@@ -1,8 +1,8 @@
 """Talking to a running server from the terminal."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import click
@@ -17,21 +17,71 @@ _DEFAULT_NEW_TOKENS = 512
 _CONTROL_CHARACTERS = {code: "\ufffd" for code in [*range(32), *range(127, 160)] if chr(code) not in "\n\t"}
 
 
+_SHARED_OPTIONS = [
+    click.option(
+        "--address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The gRPC address."
+    ),
+    click.option(
+        "--max-new-tokens", type=click.IntRange(1, 2**31), help=f"[default: {_DEFAULT_NEW_TOKENS}, if they fit]"
+    ),
+    click.option("--temperature", type=float, help="[default: greedy]"),
+    click.option("--top-p", type=float, help="Sample from the likeliest tokens that reach this probability."),
+    click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Sample the same answer again."),
+    click.option("--stop", multiple=True, help="End the answer at this text. May be repeated."),
+]
+
+
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SHARED_OPTIONS):
+        command = option(command)
+    return command
+
+
 @click.command()
 @click.argument("prompt")
-@click.option("--address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The gRPC address.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, even if the model has a chat template.")
-@click.option("--max-new-tokens", type=click.IntRange(1, 2**31), help=f"[default: {_DEFAULT_NEW_TOKENS}, if they fit]")
-@click.option("--temperature", type=float, help="[default: greedy]")
-@click.option("--top-p", type=float)
-@click.option("--seed", type=click.IntRange(0, 2**64 - 1))
-@click.option("--stop", multiple=True, help="End the answer at this text. May be repeated.")
+@_with_shared_options
 def generate(prompt: str, address: str, raw: bool, **options: Any) -> None:
     """Stream a running server's answer to PROMPT, or to standard input if that is -."""
     with _connected(address) as client:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
         as_chat = client.info().has_chat_template and not raw
         _answer(client, [Message(role="user", content=text)] if as_chat else text, options)
+
+
+@click.command()
+@click.option("--system", help="The system message.")
+@_with_shared_options
+def chat(address: str, system: str | None, **options: Any) -> None:
+    """Hold a conversation with a running server. Ctrl-C drops an answer, /clear starts again, and Ctrl-D leaves."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    opening = [] if system is None else [Message(role="system", content=system)]
+    history: list[Message] = []
+    with _connected(address) as client:
+        if not (info := client.info()).has_chat_template:
+            raise click.ClickException(f"{info.model} has no chat template; use `phalanx generate`")
+        click.secho(f"Chatting with {info.model}. /clear starts again, and Ctrl-D leaves.", dim=True, err=True)
+        for line in _typed_lines():
+            if line.strip() == "/clear":
+                history = []
+                continue
+            asked = [*history, Message(role="user", content=line)]
+            try:
+                history = [*asked, Message(role="assistant", content=_answer(client, [*opening, *asked], options))]
+            except KeyboardInterrupt:
+                click.secho("\nThat turn was dropped.", dim=True, err=True)
+            except PhalanxError as error:
+                if error.code == grpc.StatusCode.UNAVAILABLE:
+                    raise
+                click.echo(f"Error: {error.message}", err=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if (line := input("> " if sys.stdin.isatty() else "")).strip():
+                yield line
 
 
 @contextmanager
@@ -50,7 +100,8 @@ def _answer(client: Client, prompt: str | list[Message], options: dict[str, Any]
     if options["max_new_tokens"] is None:
         room = client.info().max_total_tokens - len(client.tokenize(prompt))
         options = {**options, "max_new_tokens": max(1, min(room, _DEFAULT_NEW_TOKENS))}
-    return _show(client.generate_stream(prompt, **options))
+    with closing(client.generate_stream(prompt, **options)) as replies:
+        return _show(replies)
 
 
 def _show(replies: Iterable[pb.GenerateStreamResponse]) -> str:

@@ -43,7 +43,7 @@ def find_destination(endpoint: str | None) -> tuple[str, str | None] | None:
     return protocol, url.geturl() if endpoint else None
 
 
-def configure(role: str, endpoint: str | None) -> Callable[[], None]:
+def configure(role: str, endpoint: str | None, service_name: str | None) -> Callable[[], None]:
     """Returns a function that sends the remaining spans."""
     if (destination := find_destination(endpoint)) is None:
         return lambda: None
@@ -54,7 +54,10 @@ def configure(role: str, endpoint: str | None) -> Callable[[], None]:
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     ours = Resource.create({"service.name": f"phalanx.{role}", "service.version": __version__})
-    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+    chosen = Resource({"service.name": service_name} if service_name else {})
+    provider = TracerProvider(
+        resource=ours.merge(OTELResourceDetector().detect()).merge(chosen), shutdown_on_exit=False
+    )
     provider.add_span_processor(BatchSpanProcessor(_exporter(*destination)))
     trace.set_tracer_provider(provider)
 

@@ -1,5 +1,6 @@
 """Blocking and async clients for the gRPC API. Replies are the messages of generation.proto."""
 
+import json
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack, cast
@@ -24,7 +25,7 @@ Prompt = str | Sequence[int] | Sequence[Message]
 
 
 class GenerateOptions(TypedDict, total=False):
-    """The fields of GenerateRequest and Sampling, which generation.proto describes, and two for the call."""
+    """The fields of GenerateRequest, Sampling and Grammar, which generation.proto describes, and two for the call."""
 
     model: str
     max_new_tokens: int | None
@@ -35,6 +36,10 @@ class GenerateOptions(TypedDict, total=False):
     best_of: int
     top_logprobs: int
     prompt_logprobs: bool
+    json_schema: Mapping[str, Any] | str  # these four are the kinds of grammar
+    json_object: bool
+    regex: str
+    choices: Sequence[str]
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -169,5 +174,17 @@ def _call(prompt: Prompt, options: GenerateOptions) -> dict[str, Any]:
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     sampling = {name: fields.pop(name) for name in fields.keys() & set(pb.Sampling.DESCRIPTOR.fields_by_name)}
-    request = pb.GenerateRequest(**_input(prompt), sampling=pb.Sampling(**sampling), **fields)
+    grammar = _grammar({name: fields.pop(name, None) for name in pb.Grammar.DESCRIPTOR.fields_by_name})
+    request = pb.GenerateRequest(**_input(prompt), sampling=pb.Sampling(**sampling), grammar=grammar, **fields)
     return {"request": request, "timeout": timeout, "metadata": metadata}
+
+
+def _grammar(kinds: dict[str, Any]) -> pb.Grammar | None:
+    given = {name: value for name, value in kinds.items() if value is not None and value is not False}
+    if len(given) > 1:
+        raise TypeError(f"only one of {', '.join(given)} may be given")
+    if isinstance(given.get("json_schema"), Mapping):
+        given["json_schema"] = json.dumps(given["json_schema"])
+    if "choices" in given:
+        given["choices"] = pb.Choices(values=given["choices"])
+    return pb.Grammar(**given) if given else None

@@ -74,6 +74,8 @@ class Call:
         self.model = model
         self._take_seats(1)
         valid_choices = await model.validate(request)
+        if self._error is not None:
+            raise self._error
         if len(valid_choices) > 1:
             self._take_seats(len(valid_choices) - 1)
         self.choices = [
@@ -97,10 +99,14 @@ class Call:
                 self._changed.clear()
                 await self._changed.wait()
 
-    async def finish(self) -> list[Choice]:
+    async def finish(self) -> None:
         async for _ in self.stream():
             pass
-        return self.choices
+
+    def ranked(self, prompt_index: int = 0) -> list[Choice]:
+        """A prompt's finished choices, likeliest first."""
+        choices = (choice for choice in self.choices if choice.valid.prompt_index == prompt_index)
+        return sorted(choices, key=lambda choice: -choice.mean_logprob)
 
     def on_scheduled(self) -> Span:
         if self._observation.phase == "queue":

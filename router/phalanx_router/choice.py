@@ -40,7 +40,7 @@ class Choice:
         self.cached_tokens = 0
         self.deltas: list[Delta] = []
         self.finish_reason: FinishReason | None = None
-        self._detokenizer = Detokenizer(tokenizer, request.stop)
+        self._detokenizer = Detokenizer(tokenizer, request.stop, request.keep_stop_text, request.shown_special_tokens)
 
     @property
     def text(self) -> str:

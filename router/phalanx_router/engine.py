@@ -37,11 +37,12 @@ class Engine:
         self._is_stepping = False
         self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
         self._ended: UnavailableError | None = None
+        metrics.RUNNING_TOKEN_LIMIT.set_function(lambda: self.running_token_limit)
         shards.lost.add_done_callback(lambda _: self._wake.set())
 
-    async def start(self, vocab_size: int) -> None:
+    async def start(self, opening: pb.Open) -> None:
         """Clear whatever an earlier router left in the shards, and take the first probe."""
-        await self._shards.run(pb.Command(open=pb.Open(vocab_size=vocab_size)), _FIRST_STEP_SECONDS)
+        await self._shards.run(pb.Command(open=opening), _FIRST_STEP_SECONDS)
         await self._liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
 
     async def run(self) -> None:
@@ -79,6 +80,13 @@ class Engine:
         if self._choices.pop(choice.sequence, None) is not None:
             self.scheduler.remove(choice.sequence)
 
+    @property
+    def running_token_limit(self) -> int:
+        """What the running sequences could grow to."""
+        choices = list(self._choices.values())  # a copy, since metrics are also read from another thread
+        running = (choice.valid for choice in choices if choice.sequence.admission is not None)
+        return sum(len(valid.prompt_ids) + valid.max_new_tokens for valid in running)
+
     async def is_alive(self) -> bool:
         """A running step passed the check before it was sent, and ends the engine if it takes too long."""
         if self._ended is not None:
@@ -95,22 +103,23 @@ class Engine:
             self._verdict = None
 
     async def _step(self) -> None:
+        clock = [time.perf_counter()]
         plan = self.scheduler.plan()
         for sequence in plan.preempted:
             self._choices[sequence].listener.on_preempted()
-            metrics.PREEMPTIONS.inc()
         command = self._encode(plan)
-        started, self._is_stepping = time.perf_counter(), True
+        clock.append(time.perf_counter())
+        self._is_stepping = True
         with self._batch_span(plan, command.step):
             result = await self._shards.run(command, self._step_timeout)
         self._is_stepping = False
-        metrics.STEP_SECONDS.labels("prefill" if plan.prefill_tokens else "decode").observe(
-            time.perf_counter() - started
-        )
-        metrics.BATCH_SEQUENCES.observe(len(plan.work))
-        metrics.BATCH_TOKENS.observe(sum(command.step.token_counts))
+        clock.append(time.perf_counter())
         self._liveness.observe(result)
-        self._deliver(plan, result)
+        finished = self._deliver(plan, result)
+        clock.append(time.perf_counter())
+        for choice in finished:
+            self.remove(choice)
+        metrics.observe_step(plan, bool(result.errors), [*clock, time.perf_counter()])
 
     def _encode(self, plan: Plan) -> pb.Command:
         step = pb.Step(
@@ -152,8 +161,8 @@ class Engine:
             step.traceparent = carrier.get("traceparent", "")
             yield
 
-    def _deliver(self, plan: Plan, result: pb.StepResult) -> None:
-        """Whatever has left the batch since the step was sent has another admission or none, and gets nothing."""
+    def _deliver(self, plan: Plan, result: pb.StepResult) -> list[Choice]:
+        """Returns the choices that finished. What has left the batch since the step was sent gets nothing."""
         sequences = {work.admission: work.sequence for work in plan.work}
 
         def recipient(admission: int) -> Choice | None:
@@ -169,16 +178,18 @@ class Engine:
             if choice := recipient(admission):
                 choice.add_prompt_logprobs(scored)
         alternatives, emitted = dict(result.alternatives), 0
+        finished: list[Choice] = []
         tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
         for index, (admission, token_id, logprob) in enumerate(tokens):
-            if choice := recipient(admission):
+            if (choice := recipient(admission)) and choice.finish_reason is None:
                 choice.add_token(
                     Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ())
                 )
                 emitted += choice.deltas[-1].token is not None
                 if choice.finish_reason is not None:
-                    self.remove(choice)
+                    finished.append(choice)
         metrics.OUTPUT_TOKENS.inc(emitted)
+        return finished
 
     def _fail(self, choice: Choice, error: RequestError) -> None:
         self.remove(choice)

@@ -22,6 +22,14 @@ class InvalidRequestError(RequestError):
         return InvalidRequestError(names.get(self.field, self.field), self.problem)
 
 
+class TooLargeError(RequestError):
+    outcome = "invalid"
+
+
+class CallerLeftError(RequestError):
+    outcome = "cancelled"
+
+
 class UnknownModelError(RequestError):
     outcome = "unknown_model"
 

@@ -1,6 +1,11 @@
 """Prometheus metrics. Label values come from fixed sets, never from a request."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+from phalanx_router.scheduling.scheduler import Plan
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -21,10 +26,12 @@ REQUESTS_ENDED = Counter("phalanx_requests_ended", "Generation requests, by how 
 REQUESTS_IN_FLIGHT = Gauge("phalanx_requests_in_flight", "Requests that have arrived and not ended.")
 REQUEST_SECONDS = _seconds("request", "From a successful request's arrival to its end.")
 PHASE_SECONDS = _seconds("request_phase", "Time that successful requests spent in each phase.", "phase")
+INFERENCE_SECONDS = _seconds("request_inference", "A successful request's prefill and decode together.")
 FIRST_TOKEN_SECONDS = _seconds("time_to_first_token", "From a request's arrival to its first token.")
 TOKEN_SECONDS = _seconds("time_per_output_token", "A successful request's mean time between tokens.")
 REQUEST_INPUT_TOKENS = _counts("request_input_tokens", "Input length of successful requests.")
 REQUEST_OUTPUT_TOKENS = _counts("request_output_tokens", "Output length of successful requests.")
+REQUEST_MAX_NEW_TOKENS = _counts("request_max_new_tokens", "The output limit of successful requests.")
 
 INPUT_TOKENS = Counter("phalanx_input_tokens", "Input tokens of queued requests, counted when they end.")
 CACHED_INPUT_TOKENS = Counter("phalanx_cached_input_tokens", "Those that came from the prefix cache.")
@@ -34,10 +41,30 @@ QUEUED_SEQUENCES = Gauge("phalanx_queued_sequences", "Sequences waiting for a pl
 RUNNING_SEQUENCES = Gauge("phalanx_running_sequences", "Sequences that have a place in the batch.")
 BATCH_SEQUENCES = _counts("batch_sequences", "Sequences per step.")
 BATCH_TOKENS = _counts("batch_tokens", "Tokens computed per step.")
-STEP_SECONDS = _seconds("step", "From sending a step to its last result. Steps with prompt tokens are prefill.", "kind")
+BATCH_ADMISSIONS = _counts("batch_admissions", "Sequences that joined the batch, per step in which any did.")
+RUNNING_TOKEN_LIMIT = Gauge("phalanx_running_token_limit", "The lengths that running sequences may reach, summed.")
+STEP_SECONDS = _seconds("step", "Duration of steps. Those with prompt tokens are of the kind prefill.", "kind")
+STEP_PHASE_SECONDS = _seconds("step_phase", "The parts of a step: plan, run, deliver and release.", "kind", "phase")
+STEPS_ENDED = Counter("phalanx_steps_ended", "Steps, by whether any of their sequences failed.", ["kind", "outcome"])
 PREEMPTIONS = Counter("phalanx_preemptions", "Sequences sent back to the queue because the cache was full.")
 CACHE_BLOCKS = Gauge("phalanx_cache_blocks", "KV blocks: held by sequences, idle in the prefix cache, free.", ["state"])
 
+SHARD_UP = Gauge("phalanx_shard_up", "Whether the stream to a shard is open.", ["rank"])
 PROBES = Counter("phalanx_liveness_probes", "Liveness prefills, by result.", ["result"])
 PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
 PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "Time since a liveness prefill last passed.")
+
+
+def observe_step(plan: Plan, failed: bool, clock: Sequence[float]) -> None:
+    """`clock` has the time at which each phase began, and the time at the end."""
+    kind = "prefill" if plan.prefill_tokens else "decode"
+    STEPS_ENDED.labels(kind, "failed" if failed else "ok").inc()
+    STEP_SECONDS.labels(kind).observe(clock[-1] - clock[0])
+    for phase, (start, end) in zip(("plan", "run", "deliver", "release"), pairwise(clock), strict=True):
+        STEP_PHASE_SECONDS.labels(kind, phase).observe(end - start)
+    BATCH_SEQUENCES.observe(len(plan.work))
+    BATCH_TOKENS.observe(sum([work.num_tokens for work in plan.work]))
+    if plan.admitted:
+        BATCH_ADMISSIONS.observe(len(plan.admitted))
+    if plan.preempted:
+        PREEMPTIONS.inc(len(plan.preempted))

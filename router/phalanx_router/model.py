@@ -3,16 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
 from phalanx_router import metrics
 from phalanx_router.engine import Engine
 from phalanx_router.errors import OverloadedError, UnavailableError
+from phalanx_router.grammar_checker import GrammarChecker
 from phalanx_router.limits import resolve_limits
 from phalanx_router.liveness import Liveness
+from phalanx_router.model_card import pipeline_tag
 from phalanx_router.options import RouterOptions
 from phalanx_router.requests import GenerateRequest, Prompt
 from phalanx_router.scheduling.blocks import BlockPool
@@ -60,8 +64,11 @@ class Model:
         limits = resolve_limits(options, shard.context_tokens, cache_tokens)
         self.tokenizer = tokenizer
         self.options = options
+        served_names = [name.strip() for name in (options.served_model_name or "").split(",") if name.strip()]
+        self.names = [*served_names, shard.model_id]
+        self.pipeline_tag = pipeline_tag(Path(shard.model_path))
         self.info = ModelInfo(
-            model=shard.model_id,
+            model=self.names[0],
             model_id=shard.model_id,
             revision=shard.revision,
             architecture=shard.architecture,
@@ -84,16 +91,27 @@ class Model:
         self.engine = Engine(shards, scheduler, liveness, options.step_timeout)
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
+        self._grammars = GrammarChecker(tokenizer, shards, options.validation_workers)
         self._seats_taken = 0
         self._drained: asyncio.Event | None = None
 
     @staticmethod
     async def load(shards: ShardGroup, options: RouterOptions) -> "Model":
         directory = Path(shards.info.model_path)
-        tokenizer = await asyncio.to_thread(Tokenizer, options.tokenizer_path or directory, directory)
+        tokenizer = await asyncio.to_thread(
+            Tokenizer, options.tokenizer_path or directory, directory, options.tokenizer_config_path
+        )
         model = Model(shards, tokenizer, options)
-        await model.engine.start(model.info.vocab_size)
+        tokenizer_path = None if options.disable_grammar_support else str(tokenizer.path.absolute())
+        eos_ids = sorted(tokenizer.eos_ids)
+        await model.engine.start(
+            pb.Open(vocab_size=model.info.vocab_size, tokenizer_path=tokenizer_path, eos_ids=eos_ids)
+        )
         return model
+
+    async def run(self) -> None:
+        async with aclosing(self._grammars):
+            await self.engine.run()
 
     async def is_ready(self) -> bool:
         return self._drained is None and await self.engine.is_alive()
@@ -118,12 +136,21 @@ class Model:
             await self._drained.wait()
 
     async def validate(self, request: GenerateRequest) -> list[ValidChoice]:
-        return await self._in_worker(lambda: self._validator.validate(request))
+        choices = await self._in_worker(lambda: self._validator.validate(request))
+        if request.grammar is not None:
+            await self._grammars.prepare(choices[0].sampling.grammar)
+        return choices
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
+        return await self._in_seat(lambda: self._validator.encode(prompt))
+
+    async def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        return await self._in_seat(lambda: self.tokenizer.encode_with_offsets(text))
+
+    async def _in_seat(self, job: Callable[[], Result]) -> Result:
         self.take_seats(1)
         try:
-            return await self._in_worker(lambda: self._validator.encode(prompt))
+            return await self._in_worker(job)
         finally:
             self.return_seats(1)
 

@@ -10,12 +10,13 @@ from opentelemetry import context, propagate, trace
 
 from phalanx_router import metrics
 from phalanx_router.choice import Choice
+from phalanx_router.errors import CallerLeftError
 from phalanx_router.requests import Chat, GenerateRequest, Timings, Usage
 
 logger = logging.getLogger("phalanx_router.request")
 tracer = trace.get_tracer("phalanx.router")
 
-OK, CANCELLED = "ok", "cancelled"
+OK, CANCELLED = "ok", CallerLeftError.outcome
 
 
 class Observation:
@@ -106,6 +107,8 @@ class Observation:
         metrics.REQUEST_SECONDS.observe(self.timings.total)
         for phase, seconds in asdict(self.timings).items():
             metrics.PHASE_SECONDS.labels(phase).observe(seconds)
+        metrics.INFERENCE_SECONDS.observe(self.timings.prefill + self.timings.decode)
+        metrics.REQUEST_MAX_NEW_TOKENS.observe(choices[0].valid.max_new_tokens)
         metrics.REQUEST_INPUT_TOKENS.observe(usage.input_tokens)
         metrics.REQUEST_OUTPUT_TOKENS.observe(usage.output_tokens)
         if (longest := max(choice.num_output_tokens for choice in choices)) > 1:

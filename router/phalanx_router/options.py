@@ -10,13 +10,19 @@ class RouterOptions:
 
     master_shard_uds_path: Path
     tokenizer_path: Path | None
+    tokenizer_config_path: Path | None
+    served_model_name: str | None
     hostname: str
+    port: int
+    cors_allow_origin: list[str]
     grpc_port: int
     prometheus_port: int | None
     payload_limit: int
     validation_workers: int
     max_concurrent_requests: int
     max_best_of: int
+    max_client_batch_size: int
+    disable_grammar_support: bool
     max_stop_sequences: int
     max_top_n_tokens: int
     max_input_length: int | None

@@ -17,8 +17,9 @@ def bind(hostname: str, port: int, flag: str) -> socket.socket:
 
 def check_ports(options: RouterOptions) -> None:
     """Holds them all at once, so that two flags with one port are caught too."""
+    ports = {"--port": options.port, "--grpc-port": options.grpc_port, "--prometheus-port": options.prometheus_port}
     with ExitStack() as stack:
-        for flag, port in {"--grpc-port": options.grpc_port, "--prometheus-port": options.prometheus_port}.items():
+        for flag, port in ports.items():
             if port is not None:
                 stack.enter_context(bind(options.hostname, port, flag))
 

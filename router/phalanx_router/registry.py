@@ -12,20 +12,21 @@ class Registry:
     """Empty while the server loads. The first model is the default."""
 
     def __init__(self) -> None:
-        self._models: dict[str, Model] = {}
+        self._models: list[Model] = []
 
     def __iter__(self) -> Iterator[Model]:
-        return iter(self._models.values())
+        return iter(self._models)
 
     def add(self, model: Model) -> None:
-        self._models[model.info.model] = model
+        self._models.append(model)
 
     def find(self, name: str | None = None, version: str | None = None) -> Model:
         if not self._models:
             raise UnavailableError("the model is still loading")
-        model = self._models.get(name or next(iter(self._models)))
+        model = next((model for model in self if not name or name in model.names), None)
         if model is None:
-            raise UnknownModelError(f"no such model; this server has {', '.join(self._models)}")
+            served = ", ".join(model.info.model for model in self)
+            raise UnknownModelError(f"no such model; this server has {served} (see --served-model-name)")
         if version and version != _ONLY_VERSION:
             raise UnknownModelError(f"{model.info.model} has only version {_ONLY_VERSION}")
         return model

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Mapping[str, Any]]  # as chat templates expect them
+    tools: Sequence[Mapping[str, Any]] = ()
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
 Prompt = str | Sequence[int] | Chat
@@ -29,6 +31,35 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     watermark: bool = False
+    relative_frequency: bool = False  # these two are as shard.proto describes them
+    processed_logprobs: bool = False
+
+
+@dataclass(frozen=True)
+class JsonSchema:
+    schema: Mapping[str, Any] | bool | str  # a string is JSON text
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: str
+
+
+@dataclass(frozen=True)
+class OneOf:
+    texts: Sequence[str]
+
+
+@dataclass(frozen=True)
+class FunctionCalls:
+    """A JSON list of calls, each written exactly as {"name": NAME, "arguments": ARGUMENTS}."""
+
+    schemas: Mapping[str, Mapping[str, Any]]  # of each function's arguments
+    several: bool
+
+
+Grammar = JsonSchema | Regex | OneOf | FunctionCalls
+ANY_OBJECT = JsonSchema({"type": "object"})
 
 
 @dataclass(frozen=True)
@@ -37,10 +68,14 @@ class GenerateRequest:
     sampling: Sampling = Sampling()
     max_new_tokens: int | None = None
     stop: Sequence[str] = ()
+    keep_stop_text: bool = False
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     truncate: int | None = None
-    best_of: int = 1
+    n: int = 1  # answers per prompt
+    best_of: int | None = None  # how many to generate for each prompt, if more than n
+    grammar: Grammar | None = None
+    shown_special_tokens: Sequence[str] = ()  # those that stay in the text
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     stream: bool = False

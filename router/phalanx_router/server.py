@@ -45,7 +45,7 @@ async def _serve_model(registry: Registry, options: RouterOptions, on_ready: Cal
         model = await Model.load(shards, options)
         registry.add(model)
         on_ready(model.info)
-        await model.engine.run()
+        await model.run()
 
 
 async def _drain_when_told(stop: asyncio.Event, registry: Registry, timeout_seconds: float) -> None:

@@ -10,6 +10,8 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import CHANNEL_OPTIONS, PROTOCOL_VERSION, socket_address
 from phalanx.internal.shard_pb2_grpc import ShardStub
+from phalanx_router import metrics
+from phalanx_router.errors import UnavailableError
 
 
 class ShardGroup:
@@ -58,6 +60,14 @@ class ShardGroup:
         results[0].finite = all(result.finite for result in results)
         return results[0]
 
+    async def prepare_grammar(self, grammar: str) -> str:
+        """Returns what is wrong with it, if anything."""
+        try:
+            reply = await ShardStub(self._channels[0]).PrepareGrammar(pb.PrepareGrammarRequest(grammar=grammar))
+        except grpc.aio.AioRpcError as error:
+            raise UnavailableError(f"lost shard 0: {error.details()}") from error
+        return str(reply.error)
+
     async def aclose(self) -> None:
         for reader in self._readers:
             reader.cancel()
@@ -70,6 +80,7 @@ class ShardGroup:
 
     async def _read(self, rank: int) -> None:
         cause = "it closed its stream"
+        metrics.SHARD_UP.labels(rank).set(1)
         try:
             async for result in ShardStub(self._channels[rank]).Run(self._write(rank)):
                 self._results[rank].put_nowait(result)
@@ -77,6 +88,7 @@ class ShardGroup:
             cause = error.details() or error.code().name
         except asyncio.CancelledError:  # also how gRPC reports that the shard has taken another router
             cause = "its stream was cancelled"
+        metrics.SHARD_UP.labels(rank).set(0)
         if not self.lost.done():
             self.lost.set_result(FatalError(f"lost shard {rank}: {cause}"))
         for answers in self._results:

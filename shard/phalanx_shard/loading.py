@@ -67,7 +67,7 @@ def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
         protocol_version=PROTOCOL_VERSION,
         rank=options.rank,
         peer_addresses=[socket_address(options.socket_path(rank)) for rank in range(options.num_shard)],
-        capabilities=["prompt_logprobs"],
+        capabilities=["prompt_logprobs", "grammars"],
         num_blocks=num_blocks,
         tokens_per_block=TOKENS_PER_BLOCK,
         context_tokens=config.context_tokens,
@@ -121,7 +121,8 @@ def _reference_backend(
 def _count_blocks(options: ShardOptions, device: torch.device, block_bytes: int) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        free_bytes = torch.cuda.mem_get_info(device)[0]
+        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+        free_bytes -= int((1 - options.cuda_memory_fraction) * total_bytes)
     else:
         free_bytes = Resources().free_bytes() // options.num_shard
     if options.max_batch_total_tokens is None:

@@ -19,6 +19,7 @@ class ShardOptions:
     dtype: str
     kv_cache_dtype: str
     shard_threads: int | None
+    cuda_memory_fraction: float
     max_batch_total_tokens: int | None
 
     def socket_path(self, rank: int) -> Path:

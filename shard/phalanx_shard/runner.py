@@ -12,6 +12,7 @@ from phalanx_shard.group import Group
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.sampling import sampler
+from phalanx_shard.sampling.grammar import Grammars
 from phalanx_shard.sequence import SequenceState
 
 # Bounds the [rows, vocabulary] logits that scoring a prompt holds at once.
@@ -26,10 +27,13 @@ class Runner:
         self._forward = kernels.compile(model)
         self._sequences: dict[int, SequenceState] = {}
         self._vocab_size = 0
+        self.grammars = Grammars(pb.Open())
 
     def open(self, request: pb.Open) -> None:
         self._sequences.clear()
         self._vocab_size = request.vocab_size
+        if self.group.rank == 0:
+            self.grammars = Grammars(request)
         self.group.reset()
 
     @torch.inference_mode()
@@ -58,7 +62,7 @@ class Runner:
         for admission in step.released:
             del self._sequences[admission]
         for admitted in step.admitted:
-            self._sequences[admitted.id] = SequenceState(admitted)
+            self._sequences[admitted.id] = SequenceState(admitted, self.grammars)
         for admission, block in zip(step.grown_admissions, step.grown_blocks, strict=True):
             self._sequences[admission].blocks.append(block)
 

@@ -12,6 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
+from phalanx.internal.grammars import GrammarError
 from phalanx.internal.shard_pb2_grpc import ShardServicer
 from phalanx_shard.loading import LoadedShard
 
@@ -39,6 +40,15 @@ class ShardService(ShardServicer):
         if (error := self.loaded.exception()) is not None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return self.loaded.result().info
+
+    def PrepareGrammar(
+        self, request: pb.PrepareGrammarRequest, context: grpc.ServicerContext
+    ) -> pb.PrepareGrammarReply:
+        try:
+            self.loaded.result().runner.grammars.compiled(request.grammar)
+        except GrammarError as error:
+            return pb.PrepareGrammarReply(error=str(error))
+        return pb.PrepareGrammarReply()
 
     def Run(self, commands: Iterator[pb.Command], context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
         shard = self.loaded.result()

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import grpc
+import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from phalanx import AsyncClient
@@ -59,6 +60,9 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
 
     async def Describe(self, request, context):
         return self.info
+
+    async def PrepareGrammar(self, request, context):
+        return pb.PrepareGrammarReply()
 
     async def Run(self, commands, context):
         async for command in commands:
@@ -127,13 +131,13 @@ async def fake_router(directory, num_blocks=200, **settings):
             await servers[-1].start()
             stack.push_async_callback(servers[-1].stop, 0)
 
-        chosen = options(RouterOptions, master_shard_uds_path=f"{sockets}/0", grpc_port=0, **settings)
+        chosen = options(RouterOptions, master_shard_uds_path=f"{sockets}/0", port=0, grpc_port=0, **settings)
         registry = Registry()
         ports = await stack.enter_async_context(listening(registry, chosen))
         group = await stack.enter_async_context(aclosing(await ShardGroup.connect(chosen.master_shard_uds_path)))
         model = await Model.load(group, chosen)
         registry.add(model)
-        running = asyncio.create_task(model.engine.run())
+        running = asyncio.create_task(model.run())
         address = f"127.0.0.1:{ports['grpc_port']}"
         channel = await stack.enter_async_context(grpc.aio.insecure_channel(address))
 
@@ -144,6 +148,9 @@ async def fake_router(directory, num_blocks=200, **settings):
         try:
             yield SimpleNamespace(
                 client=await stack.enter_async_context(AsyncClient(address)),
+                http=await stack.enter_async_context(
+                    httpx.AsyncClient(base_url=f"http://127.0.0.1:{ports['port']}", timeout=60)
+                ),
                 channel=channel,
                 ports=ports,
                 is_healthy=is_healthy,

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from phalanx import Client
 
 PHALANX = str(Path(sysconfig.get_path("scripts")) / "phalanx")
-FREE_PORTS = ("--grpc-port", 0, "--prometheus-port", 0)
+FREE_PORTS = ("--port", 0, "--grpc-port", 0, "--prometheus-port", 0)
 
 
 def wait_until(condition, seconds=60):
@@ -96,6 +96,7 @@ class Server(Process):
             super().__exit__()
             raise
         self.address = f"127.0.0.1:{self.ports['grpc_port']}"
+        self.url = f"http://127.0.0.1:{self.ports['port']}"
         self.client = Client(self.address)
         return self
 

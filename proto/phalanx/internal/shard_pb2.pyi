@@ -57,6 +57,18 @@ class ShardInfo(_message.Message):
     kernels: str
     def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
 
+class PrepareGrammarRequest(_message.Message):
+    __slots__ = ("grammar",)
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    grammar: str
+    def __init__(self, grammar: _Optional[str] = ...) -> None: ...
+
+class PrepareGrammarReply(_message.Message):
+    __slots__ = ("error",)
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    def __init__(self, error: _Optional[str] = ...) -> None: ...
+
 class Command(_message.Message):
     __slots__ = ("open", "step")
     OPEN_FIELD_NUMBER: _ClassVar[int]
@@ -66,10 +78,14 @@ class Command(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("vocab_size",)
+    __slots__ = ("vocab_size", "tokenizer_path", "eos_ids")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_PATH_FIELD_NUMBER: _ClassVar[int]
+    EOS_IDS_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
-    def __init__(self, vocab_size: _Optional[int] = ...) -> None: ...
+    tokenizer_path: str
+    eos_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, vocab_size: _Optional[int] = ..., tokenizer_path: _Optional[str] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent")
@@ -110,7 +126,7 @@ class Admission(_message.Message):
     def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_logprobs: bool = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "watermark", "top_logprobs")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "watermark", "top_logprobs", "grammar", "relative_frequency", "processed_logprobs")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +146,9 @@ class Sampling(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     WATERMARK_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    RELATIVE_FREQUENCY_FIELD_NUMBER: _ClassVar[int]
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -142,7 +161,10 @@ class Sampling(_message.Message):
     seed: int
     watermark: Watermark
     top_logprobs: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    grammar: str
+    relative_frequency: bool
+    processed_logprobs: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., top_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ..., relative_frequency: bool = ..., processed_logprobs: bool = ...) -> None: ...
 
 class Watermark(_message.Message):
     __slots__ = ("gamma", "delta")

@@ -44,6 +44,11 @@ class ShardStub(object):
                 request_serializer=phalanx_dot_internal_dot_shard__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=phalanx_dot_internal_dot_shard__pb2.ShardInfo.FromString,
                 _registered_method=True)
+        self.PrepareGrammar = channel.unary_unary(
+                '/phalanx.internal.Shard/PrepareGrammar',
+                request_serializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarRequest.SerializeToString,
+                response_deserializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarReply.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/phalanx.internal.Shard/Run',
                 request_serializer=phalanx_dot_internal_dot_shard__pb2.Command.SerializeToString,
@@ -63,6 +68,13 @@ class ShardServicer(object):
 
     def Describe(self, request, context):
         """Answers once the shard can run steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PrepareGrammar(self, request, context):
+        """Asked of rank 0 before a request with a grammar is queued, so that no step has to wait for the compiler.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,6 +100,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=phalanx_dot_internal_dot_shard__pb2.DescribeRequest.FromString,
                     response_serializer=phalanx_dot_internal_dot_shard__pb2.ShardInfo.SerializeToString,
+            ),
+            'PrepareGrammar': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareGrammar,
+                    request_deserializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarRequest.FromString,
+                    response_serializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarReply.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -149,6 +166,33 @@ class Shard(object):
             '/phalanx.internal.Shard/Describe',
             phalanx_dot_internal_dot_shard__pb2.DescribeRequest.SerializeToString,
             phalanx_dot_internal_dot_shard__pb2.ShardInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareGrammar(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.internal.Shard/PrepareGrammar',
+            phalanx_dot_internal_dot_shard__pb2.PrepareGrammarRequest.SerializeToString,
+            phalanx_dot_internal_dot_shard__pb2.PrepareGrammarReply.FromString,
             options,
             channel_credentials,
             insecure,

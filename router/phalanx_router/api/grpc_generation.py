@@ -15,7 +15,19 @@ from phalanx_router import errors
 from phalanx_router.call import Call
 from phalanx_router.choice import Choice
 from phalanx_router.registry import Registry
-from phalanx_router.requests import Chat, FinishReason, GenerateRequest, Prompt, Sampling, Token
+from phalanx_router.requests import (
+    ANY_OBJECT,
+    Chat,
+    FinishReason,
+    GenerateRequest,
+    Grammar,
+    JsonSchema,
+    OneOf,
+    Prompt,
+    Regex,
+    Sampling,
+    Token,
+)
 from phalanx_router.text.tokenizer import Tokenizer
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -44,7 +56,8 @@ class TextGenerationService(TextGenerationServicer):
         async with _errors_as_statuses(context):
             with Call("grpc", _headers(context)) as call:
                 await call.submit(self._registry.find(request.model), _request(request, stream=False))
-                best = max(await call.finish(), key=lambda choice: choice.mean_logprob)
+                await call.finish()
+                best = call.ranked()[0]
                 tokens = _tokens(best.tokens, call.model.tokenizer)
                 return pb.GenerateResponse(text=best.text, tokens=tokens, summary=_summary(call, best))
 
@@ -111,11 +124,24 @@ def _request(request: pb.GenerateRequest, stream: bool) -> GenerateRequest:
         stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,
         truncate=request.truncate if request.HasField("truncate") else None,
-        best_of=request.best_of or 1,
+        best_of=request.best_of or None,
+        grammar=_grammar(request.grammar) if request.HasField("grammar") else None,
         top_logprobs=request.top_logprobs,
         prompt_logprobs=request.prompt_logprobs,
         stream=stream,
     )
+
+
+def _grammar(grammar: pb.Grammar) -> Grammar:
+    if grammar.HasField("json_schema"):
+        return JsonSchema(grammar.json_schema)
+    if grammar.HasField("regex"):
+        return Regex(grammar.regex)
+    if grammar.HasField("choices"):
+        return OneOf(list(grammar.choices.values))
+    if not grammar.json_object:
+        raise errors.InvalidRequestError("grammar", "must set one of its kinds")
+    return ANY_OBJECT
 
 
 def _tokens(tokens: Iterable[Token], tokenizer: Tokenizer) -> list[pb.Token]:

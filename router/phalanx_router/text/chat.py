@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser, sandbox
 
 from phalanx.internal.errors import FatalError
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.requests import Chat
+from phalanx_router.text.tool_prompt import tools_as_text
 
 
 class _GenerationTag(ext.Extension):
@@ -32,24 +35,44 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: Mapping[str, str], tools_source: str | None = None) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        self._template = environment.from_string(source, globals={**helpers, **named_tokens})
+        fixed = {**helpers, **named_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        self._template = environment.from_string(source, globals=fixed)
+        self._tools_template = environment.from_string(tools_source, globals=fixed) if tools_source else self._template
+        names = meta.find_undeclared_variables(environment.parse(source))
+        self._knows_tools = "tools" in names or tools_source is not None
+        self._arguments = names - {*fixed, "messages"}
+        self.uses_think_tags = "<think>" in source or "</think>" in source
 
     @staticmethod
-    def find(directory: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str]) -> "ChatTemplate | None":
-        path = directory / "chat_template.jinja"
+    def find(
+        directory: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str], prefer_config: bool
+    ) -> "ChatTemplate | None":
+        path, source = directory / "chat_template.jinja", config.get("chat_template")
         try:
-            source = path.read_text(encoding="utf-8-sig") if path.exists() else config.get("chat_template")
-            if isinstance(source, list):
-                source = {entry["name"]: entry["template"] for entry in source}.get("default")
-            return ChatTemplate(source, named_tokens) if source else None
+            if path.exists() and not (source and prefer_config):
+                source = path.read_text(encoding="utf-8-sig")
+            named: dict[str, Any] = (
+                {entry["name"]: entry["template"] for entry in source}
+                if isinstance(source, list)
+                else {"default": source}
+            )
+            return ChatTemplate(named["default"], named_tokens, named.get("tool_use")) if named.get("default") else None
         except (jinja2.TemplateSyntaxError, UnicodeDecodeError) as error:
             raise FatalError(f"the chat template in {directory} is broken: {error}") from error
 
+    def variables(self, chat: Chat) -> dict[str, Any]:
+        if not self._arguments.issuperset(chat.template_arguments):
+            known = ", ".join(sorted(self._arguments)) or "none"
+            raise InvalidRequestError("template_arguments", f"may only set what the model's template reads: {known}")
+        if self._knows_tools:
+            return {**chat.template_arguments, "messages": chat.messages, "tools": chat.tools or None}
+        return {**chat.template_arguments, "messages": tools_as_text(chat)}
+
     def render(self, variables: Mapping[str, Any]) -> str:
-        return self._template.render({"tools": None, "documents": None, "add_generation_prompt": True, **variables})
+        return (self._tools_template if variables.get("tools") else self._template).render(variables)

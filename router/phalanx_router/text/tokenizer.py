@@ -20,8 +20,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, directory: Path, model_directory: Path) -> None:
-        path = directory / "tokenizer.json"
+    def __init__(self, directory: Path, model_directory: Path, config_path: Path | None = None) -> None:
+        self.path = path = directory / "tokenizer.json"
         if not path.exists():
             raise FatalError(f"{directory} has no tokenizer.json; name a model that has one with --tokenizer-name")
         try:
@@ -31,9 +31,9 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
-        config = read_json(directory / "tokenizer_config.json", optional=True)
+        config = read_json(config_path or directory / "tokenizer_config.json", optional=config_path is None)
         named = _named_tokens(read_json(directory / "special_tokens_map.json", optional=True) | config)
-        self.template = ChatTemplate.find(directory, config, named)
+        self.template = ChatTemplate.find(directory, config, named, prefer_config=config_path is not None)
         self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
         added = self._tokenizer.get_added_tokens_decoder()
         self._added = {token_id: token.content for token_id, token in added.items()}
@@ -53,13 +53,25 @@ class Tokenizer:
         """The template decides about start tokens, as in transformers."""
         if self.template is None:
             raise InvalidRequestError("messages", "cannot be used: this model has no chat template; send plain text")
-        variables = self._guard.disguise({"messages": chat.messages})
+        variables = self._guard.disguise(self.template.variables(chat))
         try:
             rendered = self.template.render(variables)
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way
             problem = f"was refused by the model's chat template: {self._guard.reveal(str(error))}"
             raise InvalidRequestError("messages", problem) from error
         return self._guard.encode(rendered)
+
+    def encode_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        """Each token's id, and the range of characters that it stands for."""
+        [encoding] = self._tokenizer.encode_batch([text])
+        return list(zip(encoding.ids, encoding.offsets, strict=True))[self._has_second_bos(encoding) :]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
+    def ids_of(self, names: Sequence[str]) -> set[int | None]:
+        return set(map(self._tokenizer.token_to_id, names))
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")

@@ -11,7 +11,8 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.limits import Limits
 from phalanx_router.options import RouterOptions
-from phalanx_router.requests import Chat, GenerateRequest, Prompt, Sampling
+from phalanx_router.requests import Chat, GenerateRequest, Grammar, Prompt, Sampling
+from phalanx_router.text.grammars import to_lark
 from phalanx_router.text.tokenizer import Tokenizer
 
 MAX_STOP_CHARACTERS = 1024
@@ -44,6 +45,8 @@ class Validator:
         sampling = self._check_sampling(request.sampling, request.top_logprobs)
         self._check_counts(request, greedy=sampling.temperature == 0)
         self._check_stops(request)
+        if request.grammar is not None:
+            sampling.grammar = self._check_grammar(request.grammar, request.ignore_eos)
         end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
@@ -51,7 +54,7 @@ class Validator:
             max_new_tokens = self._check_room(len(prompt_ids), request.max_new_tokens)
             # 53 bits survive a JSON parser that knows only doubles.
             seed = secrets.randbits(53) if request.sampling.seed is None else request.sampling.seed
-            for index in range(request.best_of):
+            for index in range(request.best_of or request.n):
                 seeded = pb.Sampling(seed=_seed_of_choice(seed, index))
                 seeded.MergeFrom(sampling)
                 choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids))
@@ -61,7 +64,7 @@ class Validator:
         field = _field_of(prompt)
         if isinstance(prompt, Chat):
             _check_range(f"{field} length", len(prompt.messages), 1, MAX_MESSAGES)
-            _check_unicode(field, prompt.messages)
+            _check_unicode(field, vars(prompt))
             if not all(message.get("role") for message in prompt.messages):
                 raise InvalidRequestError(field, "must each have a role")
             return self._tokenizer.encode_chat(prompt)
@@ -92,13 +95,25 @@ class Validator:
     def _check_counts(self, request: GenerateRequest, greedy: bool) -> None:
         _check_range("max_new_tokens", request.max_new_tokens, 0, math.inf)
         _check_range("truncate", request.truncate, 1, self._limits.max_input_tokens)
-        _check_range(
-            "best_of", request.best_of, 1, min(self._options.max_best_of, self._options.max_concurrent_requests)
-        )
-        if request.best_of > 1 and greedy:
-            raise InvalidRequestError("best_of", "above 1 needs sampling, since greedy answers are all the same")
-        if request.best_of > 1 and request.stream:
-            raise InvalidRequestError("best_of", "above 1 cannot be streamed, since the best is known only at the end")
+        most_choices = min(self._options.max_client_batch_size, self._options.max_concurrent_requests)
+        _check_range("prompts length", len(request.prompts), 1, most_choices)
+        _check_range("n", request.n, 1, most_choices // len(request.prompts))
+        if request.best_of is None or request.best_of == request.n:
+            return
+        most_candidates = min(self._options.max_best_of, most_choices // len(request.prompts))
+        _check_range("best_of", request.best_of, request.n, max(request.n, most_candidates))
+        if greedy:
+            raise InvalidRequestError("best_of", "needs sampling, since greedy answers are all the same")
+        if request.stream:
+            raise InvalidRequestError("best_of", "cannot be streamed, since the best is known only at the end")
+
+    def _check_grammar(self, grammar: Grammar, ignore_eos: bool) -> str:
+        if self._options.disable_grammar_support:
+            raise InvalidRequestError("grammar", "is switched off on this server (--disable-grammar-support)")
+        if ignore_eos:
+            raise InvalidRequestError("ignore_eos", "cannot be used with a grammar, which ends with an end token")
+        _check_unicode("grammar", vars(grammar))
+        return to_lark(grammar)
 
     def _check_stops(self, request: GenerateRequest) -> None:
         _check_range("stop length", len(request.stop), 0, self._options.max_stop_sequences)
@@ -135,6 +150,8 @@ class Validator:
             frequency_penalty=sampling.frequency_penalty,
             presence_penalty=sampling.presence_penalty,
             logit_bias=sampling.logit_bias,
+            relative_frequency=sampling.relative_frequency,
+            processed_logprobs=sampling.processed_logprobs,
             watermark=watermark if sampling.watermark else None,
             top_logprobs=top_logprobs,
         )

@@ -27,9 +27,12 @@ def adjust(logits: Tensor, settings: pb.Sampling, token_ids: list[int], prompt_t
     if (penalty := settings.repetition_penalty) != 1:
         seen, _ = _count(token_ids, logits)
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if settings.frequency_penalty or settings.presence_penalty:
-        seen, counts = _count(token_ids[prompt_tokens:], logits)
-        logits[seen] -= counts * settings.frequency_penalty + settings.presence_penalty
+    if settings.frequency_penalty:
+        counted = token_ids if settings.relative_frequency else token_ids[prompt_tokens:]
+        seen, counts = _count(counted, logits)
+        logits[seen] -= counts * (settings.frequency_penalty / (len(counted) if settings.relative_frequency else 1))
+    if settings.presence_penalty:
+        logits[_count(token_ids[prompt_tokens:], logits)[0]] -= settings.presence_penalty
     if settings.logit_bias:
         ids, biases = zip(*settings.logit_bias.items(), strict=True)
         logits[list(ids)] += logits.new_tensor(biases)

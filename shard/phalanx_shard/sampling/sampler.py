@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.grammars import GrammarError
 from phalanx_shard.kernels.interface import Draw, Kernels
 from phalanx_shard.sampling.adjust import adjust, changes_logits
 from phalanx_shard.sequence import SequenceState
@@ -34,19 +35,26 @@ def uniform(seed: int, position: int) -> float:
 
 
 def sample(kernels: Kernels, logits: Tensor, sequences: Sequence[SequenceState]) -> list[Scored]:
-    """Draw each sequence's next token from its row of logits."""
+    """Draw each sequence's next token from its row of logits, which may be overwritten."""
     adjusted, errors = logits, {}
     for row, sequence in enumerate(sequences):
-        if changes_logits(sequence.settings):
+        if sequence.constraint or changes_logits(sequence.settings):
             if adjusted is logits:
                 adjusted = logits.clone()
             try:
                 adjust(adjusted[row], sequence.settings, sequence.token_ids, sequence.prompt_tokens)
+                if sequence.constraint:
+                    sequence.constraint.apply(adjusted[row], sequence.token_ids)
+            except GrammarError as error:
+                errors[row] = f"the grammar {error}"
             except Exception as error:  # one request's settings must not cost the others their step
                 logger.exception("adjusting a sequence's logits failed")
                 errors[row] = f"sampling failed: {type(error).__name__}"
     draws = torch.tensor([_draw(sequence) for sequence in sequences], dtype=torch.float32, device=logits.device)
-    token_ids, _ = kernels.sample(adjusted, draws)
+    token_ids, scores = kernels.sample(adjusted, draws)
+    for row, sequence in enumerate(sequences):
+        if sequence.settings.processed_logprobs:
+            logits[row] = scores[row]
     results = score(kernels, logits, token_ids, [sequence.settings.top_logprobs for sequence in sequences])
     for row, message in errors.items():
         results[row] = results[row]._replace(error=message)
@@ -59,11 +67,16 @@ def score(kernels: Kernels, logits: Tensor, token_ids: Tensor, top_ns: Sequence[
         Scored(
             token_id,
             logprob,
-            pb.Alternatives(token_ids=ids[:top_n], logprobs=values[:top_n]) if top_n else None,
+            _alternatives(ids, values[:top_n]) if top_n else None,
             None if math.isfinite(logprob) else NOT_FINITE,
         )
         for token_id, logprob, ids, values, top_n in zip(token_ids.tolist(), chosen, top_ids, top, top_ns, strict=True)
     ]
+
+
+def _alternatives(token_ids: list[int], logprobs: list[float]) -> pb.Alternatives:
+    possible = [logprob for logprob in logprobs if logprob > -math.inf]
+    return pb.Alternatives(token_ids=token_ids[: len(possible)], logprobs=possible)
 
 
 def _draw(sequence: SequenceState) -> Draw:

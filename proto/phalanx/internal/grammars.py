@@ -1,0 +1,40 @@
+"""Compiling grammars with llguidance, the same way for the router's check and for the shard that enforces them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+# Processor time that working out one token's mask may take. Ordinary grammars need about a millisecond.
+MASK_SECONDS = 0.25
+
+
+class GrammarError(Exception):
+    """The message completes a sentence that begins with the grammar."""
+
+
+def load_vocabulary(tokenizer_path: str, eos_ids: Sequence[int]) -> LLTokenizer:
+    try:
+        return LLTokenizer(Path(tokenizer_path).read_text(encoding="utf-8"), eos_token=list(eos_ids))
+    except ValueError as error:
+        raise GrammarError(f"cannot be used with this model's tokenizer: {error}") from error
+
+
+def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+    """Also works out the first mask, which finds grammars that no text can match."""
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()
+    check(matcher)
+    return matcher
+
+
+def check(matcher: LLMatcher) -> None:
+    if not matcher.is_error():
+        return
+    reason = matcher.get_error()
+    if reason.startswith("NoExtension"):
+        raise GrammarError("allows no text; is a reference circular, or a range empty?")
+    # The rest quotes the grammar line by line.
+    lines = [line.strip()[:200] for line in reason.splitlines()]
+    summary = [lines[0], *(line for line in lines[1:] if line.startswith("error: "))]
+    raise GrammarError("cannot be enforced: " + " ".join(summary))

@@ -1,0 +1,133 @@
+"""What the HTTP dialects share: reading a JSON body, noticing that the caller has left, and answering."""
+
+import asyncio
+import codecs
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pydantic
+import pydantic_core
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from phalanx_router.call import Call
+from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError, TooLargeError
+from phalanx_router.registry import Registry
+
+Body = TypeVar("Body", bound=pydantic.BaseModel)
+
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    error_response: Callable[[RequestError], Response]  # its body is also the event that ends a failed stream
+
+
+def registry_of(request: Request) -> Registry:
+    registry: Registry = request.app.state.registry
+    return registry
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    retry = {"retry-after": "1"} if status in (429, 503) else {}
+    return Response(pydantic_core.to_json(value), status, {**retry, **(headers or {})}, "application/json")
+
+
+def event(value: Any) -> bytes:
+    # In ASCII, since some clients also split lines at U+2028 and U+0085.
+    return b"data: " + pydantic_core.to_json(value, ensure_ascii=True) + b"\n\n"
+
+
+def takes(body: type[pydantic.BaseModel]) -> dict[str, Any]:
+    """OpenAPI for a route that reads its own body, as all of them do so that bad bodies are counted and traced."""
+    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def read_body(request: Request, kind: type[Body]) -> Body:
+    """Whatever the content type says, since `curl -d` calls JSON a form."""
+    limit: int = request.app.state.payload_limit
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise TooLargeError(f"the request is larger than {limit} bytes (--payload-limit)")
+    except ClientDisconnect as error:
+        raise CallerLeftError from error
+    try:
+        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+    except pydantic.ValidationError as error:
+        raise _first_problem(error) from None
+
+
+def _first_problem(error: pydantic.ValidationError) -> InvalidRequestError:
+    # A union reports a problem for each of its members. The one that got furthest is what the caller meant.
+    problem = max(error.errors(include_url=False, include_input=False)[:20], key=lambda each: len(each["loc"]))
+    path = [str(part)[:60] for part in problem["loc"] if not _names_a_type(str(part))]
+    if problem["type"] == "extra_forbidden":
+        return InvalidRequestError(".".join(path), "is not supported")
+    return InvalidRequestError(".".join(path) or "body", f"is invalid: {problem['msg'][:300]}")
+
+
+def _names_a_type(part: str) -> bool:
+    return part in ("str", "int", "bool") or "[" in part or part[:1].isupper()
+
+
+class Exchange(Response):
+    """A response that runs a generation handler, so that one block holds the call from arrival to the last byte.
+
+    A handler returns a whole response, or returns None after streaming. A request that is refused gets the same
+    status either way, because a stream starts only once the request is queued.
+    """
+
+    def __init__(
+        self, request: Request, dialect: Dialect, handler: Callable[["Exchange"], Awaitable[Response | None]]
+    ) -> None:
+        super().__init__()
+        self.registry = registry_of(request)
+        self._request, self._dialect, self._handler = request, dialect, handler
+        self._watcher: asyncio.Task[None] | None = None
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        response = None
+        try:
+            with suppress(CallerLeftError), Call(self._dialect.name, self._request.headers) as self.call:
+                response = await self._handler(self)
+        except RequestError as error:
+            response = self._dialect.error_response(error)
+        finally:
+            if self._watcher is not None:
+                self._watcher.cancel()
+        if self._is_streaming:
+            last = b"" if response is None else b"data: " + response.body + b"\n\n"
+            await send({"type": "http.response.body", "body": last})
+        elif response is not None:
+            response.headers["x-request-id"] = self.call.id
+            await response(scope, receive, send)
+
+    async def read(self, kind: type[Body]) -> Body:
+        body = await read_body(self._request, kind)
+        self._watcher = asyncio.create_task(self._watch_for_disconnect())
+        return body
+
+    async def start_stream(self, headers: Mapping[str, str] | None = None) -> None:
+        self._is_streaming = True
+        pairs = {**_STREAM_HEADERS, "x-request-id": self.call.id, **(headers or {})}.items()
+        raw = [(name.encode(), value.encode()) for name, value in pairs]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, events: Iterable[bytes]) -> None:
+        if body := b"".join(events):
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _watch_for_disconnect(self) -> None:
+        await self._request.receive()  # the body has been read, so nothing else can come
+        self.call.on_error(CallerLeftError())

@@ -1,0 +1,137 @@
+"""OpenAI's request bodies, with the extensions that other servers have made common. Unknown fields are refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt, model_validator
+
+_Strings = Annotated[list[str], FailFast()]
+_TokenIds = Annotated[list[StrictInt], FailFast()]
+_Schema = dict[str, Any]
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(_Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = Field(default=False, description="Puts the usage so far in every chunk.")
+    include_obfuscation: Literal[False] = False
+
+
+class NamedSchema(_Fields):
+    name: str = ""
+    description: str = ""
+    schema_: _Schema | bool = Field(default=True, alias="schema")
+    strict: bool = Field(default=True, description="The schema is enforced either way.")
+
+
+class ResponseFormat(_Fields):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: NamedSchema | None = None
+    value: _Schema | str | None = Field(default=None, description="TGI's place for the schema or the regex.")
+
+
+class StructuredOutputs(_Fields):
+    json_: _Schema | str | None = Field(default=None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: _Strings | None = None
+
+
+class SharedBody(_Fields):
+    model: str = ""
+    max_tokens: int | None = None
+    n: int = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    stop: str | _Strings = []
+    temperature: float = 1.0
+    top_p: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    response_format: ResponseFormat | None = None
+    user: str = Field(default="", description="The caller's own label. It changes nothing, and is not recorded.")
+
+    top_k: int = Field(default=0, ge=-1, description="0 and -1 are off.")
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    ignore_eos: bool = False
+    stop_token_ids: _TokenIds = []
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: _Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _Strings | None = None
+
+
+class CompletionBody(SharedBody):
+    prompt: str | _Strings | _TokenIds | Annotated[list[_TokenIds], FailFast()] = Field(examples=["Once upon a time"])
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int | None = None
+
+
+class Function(_Fields):
+    name: str = Field(min_length=1, max_length=256)
+    description: str = ""
+    parameters: _Schema = {}
+    strict: bool = False
+
+
+class Tool(_Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(_Fields):
+    name: str
+
+
+class NamedToolChoice(_Fields):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+# Clients send back the messages that they got, with whatever their library has added to them.
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    function: CalledFunction
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], FailFast()] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
+    tool_call_id: str | None = None
+
+
+class ChatBody(SharedBody):
+    messages: Annotated[list[Message], FailFast()] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: Annotated[list[Tool], FailFast()] = Field(default=[], max_length=512)
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    store: Literal[False] = False

@@ -1,0 +1,90 @@
+"""TGI's request bodies, with the rules that are TGI's own. As there, unknown keys are ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.requests import GenerateRequest, Grammar, JsonSchema, Regex, Sampling
+
+FIELD_NAMES = {"text": "inputs", "top_logprobs": "top_n_tokens"}
+
+_Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class TgiGrammar(BaseModel):
+    type: Literal["json", "json_object", "json_schema", "regex"]
+    value: dict[str, Any] | str
+
+    def translated(self) -> Grammar:
+        if self.type == "regex":
+            if not isinstance(self.value, str):
+                raise InvalidRequestError("grammar", "of type regex needs a string as its value")
+            return Regex(self.value)
+        if self.type == "json_schema" and isinstance(self.value, dict):
+            return JsonSchema(self.value.get("schema", self.value))
+        return JsonSchema(self.value)
+
+
+class Parameters(BaseModel):
+    max_new_tokens: int | None = Field(default=None, gt=0, description="Unset: all the room that is left.")
+    do_sample: bool | None = Field(
+        None, description="Implied by a temperature other than 1, top_k, top_p or typical_p."
+    )
+    temperature: float | None = Field(default=None, gt=0)
+    top_k: int | None = Field(default=None, gt=0)
+    top_p: _Share | None = None
+    typical_p: _Share | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = Field(default=None, description="Times a token's share of the whole sequence.")
+    seed: int | None = None
+    stop: list[str] | None = Field(default=None, fail_fast=True, description="The stop text stays in the answer.")
+    truncate: int | None = Field(default=None, description="Keeps the input's last tokens.")
+    best_of: int | None = None
+    top_n_tokens: int | None = None
+    details: bool | None = None
+    decoder_input_details: bool | None = Field(
+        default=None, description="Adds the prompt's logprobs, and implies details."
+    )
+    watermark: bool | None = None
+    return_full_text: bool | None = None
+    grammar: TgiGrammar | None = None
+    adapter_id: str | None = None
+
+
+class GenerateBody(BaseModel):
+    inputs: str = Field(examples=["The capital of France is"])
+    parameters: Parameters | None = Field(default=None, examples=[{"max_new_tokens": 20}])
+
+
+class CompatBody(GenerateBody):
+    stream: bool | None = None
+
+
+def translate(inputs: str, given: Parameters, stream: bool) -> GenerateRequest:
+    if given.adapter_id:
+        raise InvalidRequestError("adapter_id", "names no adapter that this server has")
+    if stream and given.decoder_input_details:
+        raise InvalidRequestError("decoder_input_details", "cannot be streamed")
+    if given.seed is not None and (given.best_of or 1) > 1:
+        raise InvalidRequestError("seed", "cannot be set when `best_of` is above 1")
+    sampled = given.do_sample or given.temperature not in (None, 1) or given.top_k or given.top_p or given.typical_p
+    shared = {"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "seed", "watermark"}
+    return GenerateRequest(
+        prompts=[inputs],
+        sampling=Sampling(
+            temperature=(given.temperature or 1.0) if sampled else 0.0,
+            relative_frequency=True,
+            processed_logprobs=True,
+            **given.model_dump(include=shared, exclude_none=True),
+        ),
+        max_new_tokens=given.max_new_tokens,
+        stop=given.stop or (),
+        keep_stop_text=True,
+        truncate=given.truncate,
+        best_of=given.best_of,
+        grammar=given.grammar.translated() if given.grammar else None,
+        top_logprobs=given.top_n_tokens or 0,
+        prompt_logprobs=bool(given.decoder_input_details),
+        stream=stream,
+    )

@@ -1,0 +1,120 @@
+"""TGI's routes."""
+
+import asyncio
+from dataclasses import asdict
+from functools import partial
+from itertools import count
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import REGISTRY
+
+from phalanx import __version__
+from phalanx_router import errors
+from phalanx_router.api.exchange import Dialect, Exchange, event, json_response, read_body, registry_of, takes
+from phalanx_router.api.tgi import replies
+from phalanx_router.api.tgi.bodies import FIELD_NAMES, CompatBody, GenerateBody, Parameters, translate
+from phalanx_router.api.tgi.metrics import TgiMetrics
+
+_STATUS_AND_TYPE = {
+    errors.InvalidRequestError: (422, "validation"),
+    errors.TooLargeError: (413, "validation"),
+    errors.OverloadedError: (429, "overloaded"),
+    errors.UnavailableError: (503, "incomplete_generation"),
+}
+
+
+def _error_response(error: errors.RequestError) -> Response:
+    status, kind = _STATUS_AND_TYPE.get(type(error), (424, "generation"))
+    message = str(error)
+    if isinstance(error, errors.InvalidRequestError):
+        message = f"Input validation error: {error.spelled(FIELD_NAMES)}"
+    return json_response({"error": message, "error_type": kind}, status)
+
+
+DIALECT = Dialect("tgi", _error_response)
+BODIES = (GenerateBody, CompatBody)
+router = APIRouter(tags=["Text Generation Inference"])
+REGISTRY.register(TgiMetrics())
+
+
+@router.post("/generate", openapi_extra=takes(GenerateBody))
+async def generate(request: Request) -> Response:
+    """Generate a whole answer."""
+    return Exchange(request, DIALECT, partial(_generate, stream=False))
+
+
+@router.post("/generate_stream", openapi_extra=takes(GenerateBody))
+async def generate_stream(request: Request) -> Response:
+    """Generate an answer as server-sent events, one per token."""
+    return Exchange(request, DIALECT, partial(_generate, stream=True))
+
+
+@router.post("/", openapi_extra=takes(CompatBody))
+async def generate_or_stream(request: Request) -> Response:
+    """A stream, or an array of one result. For a text-generation model, return_full_text defaults to true."""
+    return Exchange(request, DIALECT, partial(_generate, stream=None))
+
+
+async def _generate(exchange: Exchange, stream: bool | None) -> Response | None:
+    body = await exchange.read(CompatBody if stream is None else GenerateBody)
+    call, model, given = exchange.call, exchange.registry.find(), body.parameters or Parameters()
+    full_text = given.return_full_text
+    if isinstance(body, CompatBody):
+        stream = body.stream
+        full_text = model.pipeline_tag == "text-generation" if full_text is None else full_text
+    prefix, with_details = body.inputs if full_text else "", bool(given.details or given.decoder_input_details)
+    await call.submit(model, translate(body.inputs, given, bool(stream)))
+
+    if stream:
+        await exchange.start_stream(replies.stream_headers(call, body.inputs))
+        indices = count(1)
+        async for deltas in call.stream():
+            await exchange.write(
+                event(replies.stream_event(call, next(indices), delta, prefix, with_details)) for delta in deltas
+            )
+        return None
+    await call.finish()
+    result = await asyncio.to_thread(replies.result, call, prefix, with_details)
+    headers = replies.result_headers(call, body.inputs)
+    return json_response([result] if isinstance(body, CompatBody) else result, headers=headers)
+
+
+@router.post("/tokenize", openapi_extra=takes(GenerateBody))
+async def tokenize(request: Request) -> Response:
+    """The input's tokens, each with the range of characters that it stands for."""
+    body = await read_body(request, GenerateBody)
+    truncate = body.parameters.truncate if body.parameters else None
+    if truncate is not None and truncate < 1:
+        raise errors.InvalidRequestError("truncate", f"must be at least 1, not {truncate}")
+    tokens = (await registry_of(request).find().tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
+    described = (
+        {"id": id_, "text": body.inputs[start:stop], "start": start, "stop": stop} for id_, (start, stop) in tokens
+    )
+    return json_response(await asyncio.to_thread(lambda: list(described)))
+
+
+@router.get("/health")
+@router.get("/", include_in_schema=False)
+async def health(request: Request) -> Response:
+    """200 if the server takes requests and its shards pass the liveness check, otherwise 503."""
+    if await registry_of(request).is_ready():
+        return Response()
+    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+
+
+@router.get("/info")
+async def info(request: Request) -> Response:
+    """TGI's description of the model and its limits, and the fields of the gRPC Info reply."""
+    model = registry_of(request).find()
+    theirs = {
+        "model_sha": model.info.revision or None,
+        "model_pipeline_tag": model.pipeline_tag,
+        "max_input_length": model.info.max_input_tokens,
+        "validation_workers": model.options.validation_workers,
+        "max_client_batch_size": model.options.max_client_batch_size,
+        "router": "phalanx",
+        "version": __version__,
+        "sha": None,
+        "docker_label": None,
+    }
+    return json_response(asdict(model.info) | theirs)

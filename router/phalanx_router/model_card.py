@@ -1,0 +1,15 @@
+"""What a model's README says about it."""
+
+from pathlib import Path
+
+import yaml
+
+
+def pipeline_tag(directory: Path) -> str:
+    """The tag in the card's front matter. Without one, the Hub too tags a causal language model text-generation."""
+    try:
+        before, front_matter, _ = (directory / "README.md").read_text(encoding="utf-8-sig").split("---", 2)
+        tag = None if before.strip() else yaml.safe_load(front_matter).get("pipeline_tag")
+    except (OSError, ValueError, AttributeError, yaml.YAMLError):
+        tag = None
+    return tag if isinstance(tag, str) else "text-generation"

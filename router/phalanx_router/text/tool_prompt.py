@@ -1,0 +1,35 @@
+"""Telling a model about tools when its chat template has no place for them, in the Hermes convention."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from phalanx_router.requests import Chat
+
+_INSTRUCTIONS = """These functions are available, one per line:
+{tools}
+
+To call one, write <tool_call>{{"name": NAME, "arguments": OBJECT}}</tool_call>"""
+
+
+def tools_as_text(chat: Chat) -> list[Mapping[str, Any]]:
+    messages = [_as_text(message) for message in chat.messages]
+    if not chat.tools:
+        return messages
+    instructions = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in chat.tools))
+    if messages[0]["role"] == "system":
+        instructions = f"{messages.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *messages]
+
+
+def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+    if calls := message.get("tool_calls"):
+        lines = [message["content"], *(f"<tool_call>{_json(call['function'])}</tool_call>" for call in calls)]
+        return {"role": message["role"], "content": "\n".join(filter(None, lines))}
+    return message
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

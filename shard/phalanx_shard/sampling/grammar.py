@@ -1,0 +1,56 @@
+"""Holding a sequence to its grammar, by removing the tokens that cannot come next."""
+
+import math
+import time
+from functools import lru_cache, partial
+
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.grammars import MASK_SECONDS, GrammarError, check, compile_grammar, load_vocabulary
+
+_KEPT_GRAMMARS = 256
+
+
+class Grammars:
+    """Compiled grammars. Compiling releases the GIL, so another thread can do it while steps run."""
+
+    def __init__(self, request: pb.Open) -> None:
+        self._unavailable = "is not supported by this server"
+        self._compiled = None
+        if request.tokenizer_path:
+            try:  # now, since this does hold the GIL
+                vocabulary = load_vocabulary(request.tokenizer_path, request.eos_ids)
+                self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(compile_grammar, vocabulary))
+            except GrammarError as error:
+                self._unavailable = str(error)
+
+    def compiled(self, grammar: str) -> LLMatcher:
+        if self._compiled is None:
+            raise GrammarError(self._unavailable)
+        return self._compiled(grammar)
+
+
+class Constraint:
+    """One sequence's place in its grammar, which it finds again from the ids after a preemption."""
+
+    def __init__(self, grammars: Grammars, grammar: str, prompt_tokens: int) -> None:
+        self._grammars, self._grammar = grammars, grammar
+        self._matcher: LLMatcher | None = None  # only rank 0 ever makes one
+        self._consumed_tokens = prompt_tokens
+
+    def apply(self, logits: Tensor, token_ids: list[int]) -> None:
+        if self._matcher is None:
+            self._matcher = self._grammars.compiled(self._grammar).deep_copy()
+        self._matcher.consume_tokens(token_ids[self._consumed_tokens :])
+        self._consumed_tokens = len(token_ids)
+        started = time.thread_time()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if time.thread_time() - started > MASK_SECONDS:
+            raise GrammarError(f"is too costly: one token took over {MASK_SECONDS} s")
+        check(self._matcher)
+        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
+        logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -math.inf)
