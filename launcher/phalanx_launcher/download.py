@@ -1,14 +1,21 @@
 """Finding a model's files: in a directory, in the Hugging Face cache, or on the Hub."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
 
+logger = logging.getLogger(__name__)
+
+_HUB_SECONDS = 10
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -30,9 +37,11 @@ class ModelSource:
 
     def fetch_weights(self) -> None:
         names = [str(path.relative_to(self.directory)) for path in weight_files(self.directory)]
-        if self.commit and not all((self.directory / name).exists() for name in names):
-            _snapshot(self.model_id, self.commit, names, self.cache)
         for name in names:
+            if self.commit and not (self.directory / name).exists():
+                # One by one in this thread, where a signal can stop it.
+                with _explained(self.model_id, self.commit), suppress(errors.RemoteEntryNotFoundError):
+                    hf_hub_download(self.model_id, name, revision=self.commit, cache_dir=self.cache)
             if not (self.directory / name).exists():
                 raise FatalError(f"{self.model_id} has no {name}; Phalanx reads weights only from safetensors files")
 
@@ -44,15 +53,27 @@ def locate(model_id: str, revision: str | None = None, cache: str | None = None)
         if revision is not None:
             raise FatalError(f"--revision is for models on the Hub, and {model_id} is a directory")
         return ModelSource(model_id, directory.absolute())
-    with disable_progress_bars():
-        directory = _snapshot(model_id, revision, _SMALL_FILES, cache)
+    snapshot = partial(snapshot_download, model_id, allow_patterns=_SMALL_FILES, cache_dir=cache)
+    with _explained(model_id, revision), disable_progress_bars():
+        try:
+            # Asked first because only this call takes a time limit.
+            model_info(model_id, revision=revision, timeout=_HUB_SECONDS)
+        except Exception as error:
+            try:
+                directory = Path(snapshot(revision=revision, local_files_only=True))
+            except errors.LocalEntryNotFoundError:
+                raise error from None
+            logger.info(f"using the cached {model_id}, since the Hub was not reached")
+        else:
+            directory = Path(snapshot(revision=revision))
     return ModelSource(model_id, directory, directory.name, cache)
 
 
-def _snapshot(model_id: str, revision: str | None, names: list[str], cache: str | None) -> Path:
+@contextmanager
+def _explained(model_id: str, revision: str | None) -> Iterator[None]:
     access = "If it is private or gated, ask for access and set HF_TOKEN"
     try:
-        return Path(snapshot_download(model_id, revision=revision, allow_patterns=names, cache_dir=cache))
+        yield
     except errors.HFValidationError as error:
         raise FatalError(f"{model_id} is neither a directory nor a Hub id of the form owner/name") from error
     except errors.GatedRepoError as error:
@@ -62,5 +83,5 @@ def _snapshot(model_id: str, revision: str | None, names: list[str], cache: str 
     except errors.RepositoryNotFoundError as error:
         raise FatalError(f"{model_id} is neither a directory nor a model on the Hub. {access}") from error
     except Exception as error:  # the library lets its HTTP client's errors through
-        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        reason = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
         raise FatalError(f"{model_id} is not a directory or in the cache, and downloading failed: {reason}") from error

@@ -6,11 +6,13 @@ Whatever can be refused is refused before the weights are downloaded or loaded.
 import asyncio
 import logging
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
+from phalanx.internal.sockets import claimed
 from phalanx_launcher import processes, traces
 from phalanx_launcher.devices import place_shards
 from phalanx_launcher.download import ModelSource, locate
@@ -25,14 +27,19 @@ logger = logging.getLogger(__name__)
 
 
 def serve(settings: Values) -> None:
-    with tempfile.TemporaryDirectory(prefix="phalanx-", ignore_cleanup_errors=True) as directory:
+    with ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="phalanx-", ignore_cleanup_errors=True))
         socket_path = settings["shard_uds_path"] or f"{directory}/shard"
-        values = {**settings, "private_directory": directory, "shard_uds_path": socket_path}
+        # Or our router would take over the shards of the server that is already there.
+        stack.enter_context(claimed(socket_path))
+        with claimed(f"{socket_path}-0"):
+            values = {**settings, "private_directory": directory, "shard_uds_path": socket_path}
         values = _prepare_router({**values, "master_shard_uds_path": f"{socket_path}-0"})
         values, source, config = _prepare_shards(values)
         resolve_limits(options_from(RouterOptions, values), config.context_tokens, values["max_batch_total_tokens"])
-        if values["tokenizer_path"] is None and not (source.directory / "tokenizer.json").exists():
-            raise FatalError(f"{source.model_id} has no tokenizer.json; name a model that has with --tokenizer-name")
+        if not Path(values["tokenizer_path"] or source.directory, "tokenizer.json").exists():
+            name = values["tokenizer_name"] or source.model_id
+            raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name can name a model that has one")
         source.fetch_weights()
         asyncio.run(supervise(values, [{**values, "rank": rank} for rank in range(values["num_shard"])]))
 

@@ -12,9 +12,6 @@ from phalanx.v1.generation_pb2_grpc import TextGenerationStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-# A long prompt's logprobs pass gRPC's default of 4 MiB.
-_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
-
 
 class Message(TypedDict):
     role: str
@@ -71,7 +68,7 @@ class Client:
     """A prompt is text, token ids, or chat messages. One client may be shared between threads."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, _channel_options(address))
         self._stub = TextGenerationStub(self._channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
@@ -107,7 +104,7 @@ class AsyncClient:
     """Client, for asyncio. Create it inside the event loop that will use it."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._channel = grpc.aio.insecure_channel(address, _channel_options(address))
         self._stub = TextGenerationStub(self._channel)
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
@@ -138,6 +135,12 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _channel_options(address: str) -> list[tuple[str, int]]:
+    is_local = address.startswith(("127.", "localhost:", "[::1]:"))
+    # A long prompt's logprobs pass gRPC's default of 4 MiB.
+    return [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(not is_local))]
 
 
 @contextmanager

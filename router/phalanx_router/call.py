@@ -8,10 +8,11 @@ However the block is left, the request's choices leave the engine and exactly on
 """
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from opentelemetry.trace import Span
 
@@ -20,6 +21,8 @@ from phalanx_router.errors import RequestError
 from phalanx_router.model import Model
 from phalanx_router.observation import CANCELLED, OK, Observation
 from phalanx_router.requests import Delta, GenerateRequest, Timings, Usage
+
+STALL_SECONDS = 60.0
 
 
 class Call:
@@ -31,10 +34,13 @@ class Call:
         self._observation = Observation(self.id, api, headers)
         self._seats = 0
         self._unfinished = 0
-        # A reader that stalls costs only this list, which the request's own token limit bounds.
+        # The batch never waits for a reader. A slow one costs this list, which the request's token limit bounds.
         self._unread: list[Delta] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
+        self._writing_since: float | None = None
+        self._stall_check: asyncio.TimerHandle | None = None
+        self.has_stalled = False
 
     def __enter__(self) -> Self:
         return self
@@ -43,12 +49,14 @@ class Call:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._leave_engine()
+        if self._stall_check is not None:
+            self._stall_check.cancel()
         if self._seats:
             self.model.return_seats(self._seats)
         if isinstance(error, Exception):
             outcome = error.outcome if isinstance(error, RequestError) else RequestError.outcome
         else:
-            outcome = OK if self.is_finished else CANCELLED
+            outcome = OK if self.is_finished and not self.has_stalled else CANCELLED
         self._observation.end(outcome, self.usage, self.choices)
 
     @property
@@ -88,11 +96,17 @@ class Call:
             model.engine.add(choice)
 
     async def stream(self) -> AsyncIterator[list[Delta]]:
-        """Yield whatever has come since the last time, until every choice has finished or one has failed."""
+        """Yield whatever has come since the last time, until every choice has finished or one has failed.
+
+        If passing it on takes too long, the caller has stopped reading, and the task is cancelled.
+        """
+        self._check_for_stall(asyncio.current_task())
         while self._unread or self._unfinished:
             if self._unread:
                 deltas, self._unread = self._unread, []
+                self._writing_since = time.monotonic()
                 yield deltas
+                self._writing_since = None
             elif self._error is not None:
                 raise self._error
             else:
@@ -130,6 +144,13 @@ class Call:
         self._error = self._error or error
         self._leave_engine()
         self._changed.set()
+
+    def _check_for_stall(self, task: asyncio.Task[Any] | None) -> None:
+        """One slow timer per call, since one for each write would be a cost on every token."""
+        if task and self._writing_since is not None and time.monotonic() - self._writing_since > STALL_SECONDS:
+            self.has_stalled = task.cancel()
+        else:
+            self._stall_check = asyncio.get_running_loop().call_later(STALL_SECONDS / 4, self._check_for_stall, task)
 
     def _take_seats(self, count: int) -> None:
         self.model.take_seats(count)

@@ -23,6 +23,8 @@ tracer = trace.get_tracer("phalanx.router")
 
 # The first step may have to compile kernels and set up collectives.
 _FIRST_STEP_SECONDS = 600
+# A probe that takes longer makes health bad for now; only --step-timeout gives up on it.
+_HEALTH_WAIT_SECONDS = 10
 
 
 class Engine:
@@ -95,7 +97,9 @@ class Engine:
             return True
         self._verdict = self._verdict or asyncio.get_running_loop().create_future()
         self._wake.set()
-        return await asyncio.shield(self._verdict)
+        verdict = self._verdict
+        await asyncio.wait([verdict], timeout=_HEALTH_WAIT_SECONDS)
+        return verdict.done() and verdict.result()
 
     def _give_verdict(self, alive: bool) -> None:
         if self._verdict is not None:

@@ -142,10 +142,10 @@ class Model:
         return choices
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await self._in_seat(lambda: self._validator.encode(prompt))
+        return await self._in_seat(lambda: self._validator.tokenize(prompt))
 
     async def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
-        return await self._in_seat(lambda: self.tokenizer.encode_with_offsets(text))
+        return await self._in_seat(lambda: self._validator.tokenize_with_offsets(text))
 
     async def _in_seat(self, job: Callable[[], Result]) -> Result:
         self.take_seats(1)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+MAX_MESSAGES = 10_000
+
 
 @dataclass(frozen=True)
 class Chat:

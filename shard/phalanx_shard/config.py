@@ -16,12 +16,16 @@ _ROPE_TYPES = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("short_factor",),
 }
+_STRUCTURED_FIELDS = {"architectures": list, "rope_scaling": dict, "rope_parameters": dict, "quantization_config": dict}
 
 
 class ModelConfig:
     def __init__(self, directory: Path) -> None:
         self._path = directory / "config.json"
         raw = {key: value for key, value in read_json(self._path).items() if value is not None}
+        for key, kind in _STRUCTURED_FIELDS.items():
+            if not isinstance(raw.get(key, kind()), kind):
+                raise FatalError(f"{self._path}: {key} must be a JSON {'list' if kind is list else 'object'}")
         self.architecture = self._find_architecture(raw)
         self.family = FAMILIES[self.architecture]
         self._values = {**self.family.defaults, **{self.family.spellings.get(key, key): raw[key] for key in raw}}

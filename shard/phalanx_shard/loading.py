@@ -112,6 +112,7 @@ def _reference_backend(
     options: ShardOptions, meeting_path: Path, cores: Cores, device: torch.device, dtype: torch.dtype
 ) -> tuple[Kernels, Group]:
     torch.set_num_threads(cores.count)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every key length, which is every step
     kernels = ReferenceKernels(device, dtype if device.type == "cuda" else torch.float32)
     if options.num_shard == 1:
         return kernels, Group()

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
-from filelock import FileLock, Timeout
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import CHANNEL_OPTIONS, socket_address
 from phalanx.internal.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server
+from phalanx.internal.sockets import claimed
 from phalanx_shard.loading import load
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.service import ShardService
@@ -65,21 +65,14 @@ def _listening(service: ShardService, path: Path) -> Iterator[None]:
         raise FatalError(f"the socket path {path} is over {_MAX_SOCKET_PATH_BYTES} bytes; shorten --shard-uds-path")
     server = grpc.server(ThreadPoolExecutor(thread_name_prefix="service"), options=CHANNEL_OPTIONS)
     add_ShardServicer_to_server(service, server)
-    # gRPC replaces whatever socket it finds, which is right for a stale one only.
-    lock = FileLock(f"{path}.lock", timeout=0)
-    mask = os.umask(0o077)
-    try:
-        lock.acquire()
-        server.add_insecure_port(socket_address(path))
-    except Timeout as error:
-        raise FatalError(f"another shard is listening on {path}") from error
-    except (OSError, RuntimeError) as error:
-        raise FatalError(f"cannot listen on {path}: {error}") from error
-    finally:
-        os.umask(mask)
-    server.start()
-    try:
-        yield
-    finally:
-        server.stop(_FAREWELL_SECONDS).wait()
-        lock.release()
+    with claimed(path):
+        try:
+            server.add_insecure_port(socket_address(path))
+        except RuntimeError as error:
+            raise FatalError(f"cannot listen on {path}: {error}") from error
+        path.chmod(0o600)
+        server.start()
+        try:
+            yield
+        finally:
+            server.stop(_FAREWELL_SECONDS).wait()

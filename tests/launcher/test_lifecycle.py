@@ -124,9 +124,11 @@ def test_a_new_router_takes_over_running_shards(endless, sockets):
         shards[1].popen.send_signal(signal.SIGCONT)
         with separate_router(sockets) as second:
             assert answer_of(second.client.generate("hi", max_new_tokens=50)) == expected
-        with Process("shard", "--model-id", endless[1], "--shard-uds-path", sockets / "s") as intruder:
-            assert intruder.wait() == 1
-            assert "another shard is listening" in intruder.log
+            for command in (["shard"], ["serve", *FREE_PORTS]):
+                with Process(*command, "--model-id", endless[1], "--shard-uds-path", sockets / "s") as intruder:
+                    assert intruder.wait() == 1
+                    assert "another server is using" in intruder.log
+            assert answer_of(second.client.generate("hi", max_new_tokens=50)) == expected
 
 
 @pytest.mark.parametrize(

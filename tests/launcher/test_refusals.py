@@ -6,7 +6,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import HfApi
 
+from phalanx_launcher import download
 from tests.support.checkpoints import GPT2
 from tests.support.servers import FREE_PORTS, Process, Server
 
@@ -46,6 +48,9 @@ def hub(tmp_path):
         (["--max-total-tokens", 100, "--max-input-length", 100], "leaves no room for an answer"),
         (["--max-total-tokens", 100, "--max-batch-total-tokens", 64], "more than the KV cache"),
         (["--num-shard", 10], "more than the model's 9 attention heads"),
+        (["--api-key", "secret"], "--api-key (or API_KEY) is not supported"),
+        (["--sharded", "false", "--num-shard", 2], "does not go with"),
+        (["--tokenizer-name", "/"], "/ has no tokenizer.json"),
         (["--revision", "main"], "is a directory"),
         (["--otlp-endpoint", "localhost:port"], "no valid port"),
     ],
@@ -54,7 +59,7 @@ def test_impossible_settings(tiny_llama, arguments, message):
     assert message in refusal("--model-id", tiny_llama, *arguments)
 
 
-@pytest.mark.parametrize("flag", ["--grpc-port", "--prometheus-port"])
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port", "--prometheus-port"])
 def test_a_taken_port(tiny_llama, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert flag in refusal("--model-id", tiny_llama, flag, taken.getsockname()[1])
@@ -85,3 +90,11 @@ def test_a_filled_cache_works_offline(gpt2, hub):
         assert server.client.info().revision == gpt2.name
         assert server.client.generate("one, two, three,", max_new_tokens=1).text == " four"
     assert asked == []
+
+
+def test_a_filled_cache_works_when_the_hub_never_answers(gpt2, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub = HfApi(endpoint=f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(download, "model_info", hub.model_info)
+        monkeypatch.setattr(download, "_HUB_SECONDS", 0.2)
+        assert download.locate(GPT2).directory == gpt2

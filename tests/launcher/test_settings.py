@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from phalanx.internal.errors import FatalError
-from phalanx_launcher import cli, devices, traces
+from phalanx_launcher import cli, devices, tgi_flags, traces
 from phalanx_launcher.flags import settings_as_markdown
 from phalanx_launcher.settings import SETTINGS
 from phalanx_router.options import RouterOptions
@@ -41,9 +41,27 @@ def test_bad_values_name_their_flag(parse, arguments):
     assert f"Invalid value for '{arguments[0]}'" in parse(*arguments)
 
 
+def test_a_tgi_command_line_needs_only_the_programs_name_changed(parse, caplog):
+    line = "gpt2 -p 80 --sharded false --waiting-served-ratio 1.2 --cuda-graphs 0 --trust-remote-code --usage-stats off"
+    values = parse(*line.split(), command="--model-id", LOG_LEVEL="warn,text_generation_router=debug", ENV="production")
+    assert (values["model_id"], values["port"], values["log_level"]) == ("gpt2", 80, "warning")
+    tgi_flags.report(values)
+    named = {message.split()[0] for message in caplog.messages}
+    assert named == {"--waiting-served-ratio", "--cuda-graphs", "--trust-remote-code", "--usage-stats"}
+
+
+def test_origins(parse):
+    assert parse(CORS_ALLOW_ORIGIN="http://a.test,https://b.test/")["cors_allow_origin"] == (
+        "http://a.test",
+        "https://b.test",
+    )
+    assert "neither * nor an origin" in parse("--cors-allow-origin", "a.test")
+
+
 def test_every_setting_is_used():
     used = {field.name for kind in (RouterOptions, ShardOptions) for field in fields(kind)}
-    used_by_the_launcher = {"tokenizer_name", "log_level", "json_output", "otlp_endpoint"}
+    used_by_the_launcher = {"tokenizer_name", "log_level", "json_output", "otlp_endpoint", "otlp_service_name"}
+    used_by_the_launcher |= {"huggingface_hub_cache", "sharded", "disable_custom_kernels"}
     assert {setting.name for settings in SETTINGS.values() for setting in settings} - used == used_by_the_launcher
 
 

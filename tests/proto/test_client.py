@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -15,11 +16,13 @@ def test_the_client_and_the_router_import_no_torch():
 
 def test_the_options_are_the_protos_fields():
     fields = {*pb.GenerateRequest.DESCRIPTOR.fields_by_name, *pb.Sampling.DESCRIPTOR.fields_by_name}
+    fields |= set(pb.Grammar.DESCRIPTOR.fields_by_name)
     assert GenerateOptions.__optional_keys__ ^ fields == {
         "text",
         "token_ids",
         "chat",
         "sampling",
+        "grammar",
         "timeout",
         "metadata",
     }
@@ -46,3 +49,18 @@ def test_the_generate_command(tiny_server):
     assert generate("-", "--raw", stdin="é".encode("utf-8-sig")).stdout.decode() == raw.text + "\n"
     refused = generate("é", "--top-p", "7")
     assert (refused.returncode, refused.stderr) == (1, b"Error: `top_p` must be above 0 and at most 1, not 7.0\n")
+
+
+def test_the_chat_command_keeps_the_conversation(tiny_server):
+    def answer(*contents):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+        return tiny_server.client.generate(messages, max_new_tokens=5).text
+
+    command = [PHALANX, "chat", "--address", tiny_server.address, "--max-new-tokens", "5", "--system", "s"]
+    typed = "one\n\n" + "too long " * 500 + "\ntwo\n/clear\nthree\n"
+    environment = os.environ | {"https_proxy": "http://127.0.0.1:1", "no_proxy": ""}
+    finished = subprocess.run(command, input=typed.encode(), capture_output=True, env=environment, check=True)
+    first = answer("s", "one")
+    assert finished.stdout.decode() == f"{first}\n{answer('s', 'one', first, 'two')}\n{answer('s', 'three')}\n"
+    assert b"must have 1 to 511 tokens" in finished.stderr

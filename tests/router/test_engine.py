@@ -11,6 +11,8 @@ from prometheus_client import REGISTRY
 
 from phalanx import PhalanxError
 from phalanx.internal.errors import FatalError
+from phalanx_router import call
+from phalanx_router.requests import GenerateRequest
 from tests.support.fake_shard import continuation, eventually, fake_router
 
 
@@ -165,3 +167,18 @@ async def test_mixed_endings_leave_nothing_behind(tokenizer_directory):
         assert (router.scheduler.pool.num_held, router.scheduler.has_work) == (0, False)
         assert psutil.Process().num_fds() <= descriptors
         await asyncio.gather(*(start(router, [5], 1) for _ in range(12)))
+
+
+async def test_a_reader_that_stalls_is_cancelled_and_holds_nobody_up(router, monkeypatch):
+    monkeypatch.setattr(call, "STALL_SECONDS", 0.1)
+
+    async def stall():
+        with call.Call("grpc", {}) as stalled:
+            await stalled.submit(router.model, GenerateRequest([[5]]))
+            async for _ in stalled.stream():
+                await asyncio.Event().wait()
+
+    task = asyncio.create_task(stall())
+    assert ids_of(await start(router, [6], 20)) == continuation([6], 20)
+    await eventually(task.cancelled)
+    await router.model.drain()

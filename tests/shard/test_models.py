@@ -126,6 +126,7 @@ def truncate(path):
         (lambda d: truncate(d / "config.json"), "config.json is not valid JSON"),
         (lambda d: checkpoints.edit_config(d, intermediate_size=100), "but config.json implies"),
         (lambda d: checkpoints.edit_config(d, hidden_size="big"), "hidden_size must be a positive integer"),
+        (lambda d: checkpoints.edit_config(d, rope_scaling="linear"), "rope_scaling must be a JSON object"),
         (lambda d: checkpoints.edit_config(d, hidden_act="mish"), "activation 'mish' is not supported"),
         (lambda d: checkpoints.edit_config(d, architectures=["T5Model"]), "T5Model is not supported"),
         (lambda d: checkpoints.edit_config(d, rope_scaling={"type": "novel"}), "unknown rope scaling 'novel'"),

@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -99,8 +98,14 @@ class Exchange(Response):
         self._send = send
         response = None
         try:
-            with suppress(CallerLeftError), Call(self._dialect.name, self._request.headers) as self.call:
+            with Call(self._dialect.name, self._request.headers) as self.call:
                 response = await self._handler(self)
+        except CallerLeftError:
+            return
+        except asyncio.CancelledError:
+            if self.call.has_stalled:
+                return
+            raise
         except RequestError as error:
             response = self._dialect.error_response(error)
         finally:

@@ -17,6 +17,7 @@ from phalanx_router.choice import Choice
 from phalanx_router.registry import Registry
 from phalanx_router.requests import (
     ANY_OBJECT,
+    MAX_MESSAGES,
     Chat,
     FinishReason,
     GenerateRequest,
@@ -57,19 +58,18 @@ class TextGenerationService(TextGenerationServicer):
             with Call("grpc", _headers(context)) as call:
                 await call.submit(self._registry.find(request.model), _request(request, stream=False))
                 await call.finish()
-                best = call.ranked()[0]
-                tokens = _tokens(best.tokens, call.model.tokenizer)
-                return pb.GenerateResponse(text=best.text, tokens=tokens, summary=_summary(call, best))
+                return await asyncio.to_thread(_whole_reply, call)  # with alternatives it can be very large
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         async with _errors_as_statuses(context):
             with Call("grpc", _headers(context)) as call:
                 await call.submit(self._registry.find(request.model), _request(request, stream=True))
                 async for deltas in call.stream():
+                    is_last = deltas[-1].finish_reason is not None
                     reply = pb.GenerateStreamResponse(
                         text="".join([delta.text for delta in deltas]),
                         tokens=_tokens([delta.token for delta in deltas if delta.token], call.model.tokenizer),
-                        summary=_summary(call, call.choices[0]) if deltas[-1].finish_reason else None,
+                        summary=await asyncio.to_thread(_summary, call, call.choices[0]) if is_last else None,
                     )
                     await _write(context, reply)
 
@@ -108,7 +108,8 @@ def _headers(context: Context) -> dict[str, str]:
 
 def _prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     if request.HasField("chat"):
-        return Chat([{"role": message.role, "content": message.content} for message in request.chat.messages])
+        messages = request.chat.messages[: MAX_MESSAGES + 1]  # enough to be refused, without copying millions
+        return Chat([{"role": message.role, "content": message.content} for message in messages])
     if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
         return request.token_ids.ids
     return request.text
@@ -120,7 +121,7 @@ def _request(request: pb.GenerateRequest, stream: bool) -> GenerateRequest:
         prompts=[_prompt(request)],
         sampling=Sampling(**{"temperature": 1.0 if _FILTERS & given.keys() else 0.0, **given}),
         max_new_tokens=request.max_new_tokens if request.HasField("max_new_tokens") else None,
-        stop=list(request.stop),
+        stop=request.stop,
         stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,
         truncate=request.truncate if request.HasField("truncate") else None,
@@ -138,7 +139,7 @@ def _grammar(grammar: pb.Grammar) -> Grammar:
     if grammar.HasField("regex"):
         return Regex(grammar.regex)
     if grammar.HasField("choices"):
-        return OneOf(list(grammar.choices.values))
+        return OneOf(grammar.choices.values)
     if not grammar.json_object:
         raise errors.InvalidRequestError("grammar", "must set one of its kinds")
     return ANY_OBJECT
@@ -155,6 +156,12 @@ def _tokens(tokens: Iterable[Token], tokenizer: Tokenizer) -> list[pb.Token]:
         )
         for token in tokens
     ]
+
+
+def _whole_reply(call: Call) -> pb.GenerateResponse:
+    best = call.ranked()[0]
+    tokens = _tokens(best.tokens, call.model.tokenizer)
+    return pb.GenerateResponse(text=best.text, tokens=tokens, summary=_summary(call, best))
 
 
 def _summary(call: Call, choice: Choice) -> pb.Summary:

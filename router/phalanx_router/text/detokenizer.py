@@ -18,7 +18,7 @@ class Detokenizer:
         self.stopped = False
         self._tokenizer = tokenizer
         self._decoder = _Utf8Decoder(errors="replace")
-        self._stops = stops
+        self._stops = tuple(stops)
         self._keep_stop = keep_stop
         self._silent_ids = tokenizer.special_ids - tokenizer.ids_of(shown) if shown else tokenizer.special_ids
         self._held = ""  # may be the start of a stop string; with keep_stop it has been given out already

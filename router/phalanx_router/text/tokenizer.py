@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from phalanx_router.requests import Chat
 from phalanx_router.text.chat import ChatTemplate
 from phalanx_router.text.control_tokens import ControlTokenGuard
 
+_FIRST_CHARACTERS = 1 << 16
+_TOKENS_NEAR_A_CUT = 256  # may differ from those of the whole text
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -43,13 +46,11 @@ class Tokenizer:
         self._guard = ControlTokenGuard(self._tokenizer)
         self.token_bytes = cache(self._find_token_bytes)
 
-    def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, the batch methods release the GIL.
-        [encoding] = self._tokenizer.encode_batch_fast([text])
-        ids: list[int] = encoding.ids
-        return ids[self._has_second_bos(encoding) :]
+    def encode(self, text: str, most: int = sys.maxsize) -> list[int]:
+        """A result longer than `most` may be only the end of the text's tokens."""
+        return _encode_enough(self._encode, text, most)
 
-    def encode_chat(self, chat: Chat) -> list[int]:
+    def encode_chat(self, chat: Chat, most: int = sys.maxsize) -> list[int]:
         """The template decides about start tokens, as in transformers."""
         if self.template is None:
             raise InvalidRequestError("messages", "cannot be used: this model has no chat template; send plain text")
@@ -59,7 +60,7 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way
             problem = f"was refused by the model's chat template: {self._guard.reveal(str(error))}"
             raise InvalidRequestError("messages", problem) from error
-        return self._guard.encode(rendered)
+        return _encode_enough(self._guard.encode, rendered, most)
 
     def encode_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Each token's id, and the range of characters that it stands for."""
@@ -75,6 +76,12 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
+
+    def _encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch methods release the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast([text])
+        ids: list[int] = encoding.ids
+        return ids[self._has_second_bos(encoding) :]
 
     def _has_second_bos(self, encoding: tokenizers.Encoding) -> bool:
         """Whether the tokenizer put a start token before one that the text already had."""
@@ -98,6 +105,16 @@ class Tokenizer:
         decoder = self._tokenizer.decoder
         description = {} if decoder is None else json.loads(decoder.__getstate__())
         return {step.get("type") for step in description.get("decoders", [description])}
+
+
+def _encode_enough(encode: Callable[[str], list[int]], text: str, most: int) -> list[int]:
+    """The library needs a kilobyte per token, so a text that is far too long is encoded only from near its end."""
+    size = max(_FIRST_CHARACTERS, most)
+    while True:
+        ids = encode(text[-size:])
+        if size >= len(text) or len(ids) > most + _TOKENS_NEAR_A_CUT:
+            return ids
+        size *= 2
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

@@ -11,13 +11,13 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.limits import Limits
 from phalanx_router.options import RouterOptions
-from phalanx_router.requests import Chat, GenerateRequest, Grammar, Prompt, Sampling
+from phalanx_router.requests import MAX_MESSAGES, Chat, GenerateRequest, Grammar, Prompt, Sampling
 from phalanx_router.text.grammars import to_lark
 from phalanx_router.text.tokenizer import Tokenizer
 
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids
-MAX_MESSAGES = 10_000
+MAX_TOKENIZED_TOKENS = 1 << 17
 _GREEDY_BELOW = 1e-5
 _MAX_TEMPERATURE = 1e6
 
@@ -50,7 +50,9 @@ class Validator:
         end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
-            prompt_ids = self._fit(self.encode(prompt), request.truncate, _field_of(prompt))
+            prompt_ids = self._fit(
+                self._encode(prompt, self._limits.max_input_tokens), request.truncate, _field_of(prompt)
+            )
             max_new_tokens = self._check_room(len(prompt_ids), request.max_new_tokens)
             # 53 bits survive a JSON parser that knows only doubles.
             seed = secrets.randbits(53) if request.sampling.seed is None else request.sampling.seed
@@ -60,25 +62,38 @@ class Validator:
                 choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids))
         return choices
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """Callers use this to measure a text, so it may be longer than the model takes."""
+        most = max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens)
+        if len(ids := self._encode(prompt, most)) > most:
+            raise InvalidRequestError(_field_of(prompt), f"has more than {most} tokens")
+        return ids
+
+    def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        self.tokenize(text)
+        return self._tokenizer.encode_with_offsets(text)
+
+    def _encode(self, prompt: Prompt, most: int) -> list[int]:
         field = _field_of(prompt)
         if isinstance(prompt, Chat):
-            _check_range(f"{field} length", len(prompt.messages), 1, MAX_MESSAGES)
+            if not 0 < len(prompt.messages) <= MAX_MESSAGES:
+                raise InvalidRequestError(field, f"must have 1 to {MAX_MESSAGES} entries")
             _check_unicode(field, vars(prompt))
             if not all(message.get("role") for message in prompt.messages):
                 raise InvalidRequestError(field, "must each have a role")
-            return self._tokenizer.encode_chat(prompt)
+            return self._tokenizer.encode_chat(prompt, most)
         if not prompt:
             raise InvalidRequestError(field, "must not be empty")
         if isinstance(prompt, str):
             _check_unicode(field, prompt)
-            return self._tokenizer.encode(prompt)
+            return self._tokenizer.encode(prompt, most)
         return list(prompt)
 
     def _fit(self, ids: list[int], truncate: int | None, field: str) -> list[int]:
         ids = ids if truncate is None else ids[-truncate:]
         if not 0 < len(ids) <= self._limits.max_input_tokens:
-            raise InvalidRequestError(field, f"must have 1 to {self._limits.max_input_tokens} tokens, not {len(ids)}")
+            found = f"at least {len(ids)}" if ids else "none"
+            raise InvalidRequestError(field, f"must have 1 to {self._limits.max_input_tokens} tokens, and has {found}")
         self._check_ids(field, ids)
         return ids
 

@@ -28,6 +28,8 @@ BAD_REQUESTS = [
     ("hi", {"best_of": 2}, "best_of"),
     ("hi", {"top_logprobs": 21}, "top_logprobs"),
     ("", {}, "text"),
+    ("1" * 1_000_000, {}, "text"),
+    ([{"role": "user", "content": ""}] * 10_001, {}, "messages"),
     ([], {}, "token_ids"),
     ([TOKENIZER_SIZE], {}, "token_ids"),
     ([5] * 1024, {}, "token_ids"),
@@ -120,6 +122,8 @@ async def test_tokenize_and_info(router):
     tokens = await router.client.tokenize([{"role": "user", "content": "the sky"}])
     assert "".join(token.text for token in tokens) == "<s><|start|>user\nthe sky</s><|start|>assistant\n"
     assert (tokens[0].id, tokens[0].special, tokens[0].HasField("logprob")) == (BOS, True, False)
+    with pytest.raises(PhalanxError, match="more than 131072 tokens"):
+        await router.client.tokenize("1" * 1_000_000)
     info = await router.client.info()
     assert (info.num_shards, info.vocab_size, info.max_input_tokens) == (2, TOKENIZER_SIZE, 1023)
 

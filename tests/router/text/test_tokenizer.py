@@ -90,3 +90,11 @@ def test_chat_errors_are_clear(tmp_path, template, message):
 def test_a_broken_template_is_refused_at_start(tmp_path):
     with pytest.raises(FatalError, match=r"chat template .* is broken"):
         new_tokenizer(tmp_path, template="{% for %}")
+
+
+def test_a_huge_text_is_encoded_only_near_its_end(smollm2):
+    tokenizer, text = Tokenizer(smollm2, smollm2), "".join(f"word {index}, " for index in range(30_000))
+    whole, end = tokenizer.encode(text), tokenizer.encode(text, most=1000)
+    assert 1000 < len(end) < len(whole) / 4
+    assert end[-1000:] == whole[-1000:]
+    assert tokenizer.encode(text, most=len(whole)) == whole

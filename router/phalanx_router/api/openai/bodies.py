@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt, model_validator
 
+from phalanx_router.requests import MAX_MESSAGES
+
 _Strings = Annotated[list[str], FailFast()]
 _TokenIds = Annotated[list[StrictInt], FailFast()]
 _Schema = dict[str, Any]
@@ -118,7 +120,7 @@ class TextPart(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], FailFast()] | None = None
+    content: str | Annotated[list[TextPart], FailFast(), Field(max_length=MAX_MESSAGES)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
@@ -126,7 +128,9 @@ class Message(BaseModel):
 
 
 class ChatBody(SharedBody):
-    messages: Annotated[list[Message], FailFast()] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
+    messages: Annotated[list[Message], FailFast()] = Field(
+        max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hello!"}]]
+    )
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
