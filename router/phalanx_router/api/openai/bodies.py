@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from phalanx_router.requests import MAX_MESSAGES
 
-_Strings = Annotated[list[str], FailFast()]
-_TokenIds = Annotated[list[StrictInt], FailFast()]
+# Or a long list of wrong items would be reported item by item.
+_FAIL_FAST = Field(fail_fast=True)
+_Strings = Annotated[list[str], _FAIL_FAST]
+_TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
 _Schema = dict[str, Any]
 
 
@@ -75,7 +77,7 @@ class SharedBody(_Fields):
 
 
 class CompletionBody(SharedBody):
-    prompt: str | _Strings | _TokenIds | Annotated[list[_TokenIds], FailFast()] = Field(examples=["Once upon a time"])
+    prompt: str | _Strings | _TokenIds | Annotated[list[_TokenIds], _FAIL_FAST] = Field(examples=["Once upon a time"])
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = None
@@ -120,21 +122,21 @@ class TextPart(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], FailFast(), Field(max_length=MAX_MESSAGES)] | None = None
+    content: str | Annotated[list[TextPart], _FAIL_FAST, Field(max_length=MAX_MESSAGES)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
+    tool_calls: Annotated[list[ToolCall], _FAIL_FAST] | None = None
     tool_call_id: str | None = None
 
 
 class ChatBody(SharedBody):
-    messages: Annotated[list[Message], FailFast()] = Field(
+    messages: Annotated[list[Message], _FAIL_FAST] = Field(
         max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hello!"}]]
     )
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Annotated[list[Tool], FailFast()] = Field(default=[], max_length=512)
+    tools: Annotated[list[Tool], _FAIL_FAST] = Field(default=[], max_length=512)
     tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}

@@ -29,7 +29,7 @@ class TgiGrammar(BaseModel):
 class Parameters(BaseModel):
     max_new_tokens: int | None = Field(default=None, gt=0, description="Unset: all the room that is left.")
     do_sample: bool | None = Field(
-        None, description="Implied by a temperature other than 1, top_k, top_p or typical_p."
+        default=None, description="Implied by a temperature other than 1, top_k, top_p or typical_p."
     )
     temperature: float | None = Field(default=None, gt=0)
     top_k: int | None = Field(default=None, gt=0)
