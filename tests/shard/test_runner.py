@@ -79,3 +79,7 @@ def test_the_recording_grows_with_the_batch(load, tiny_llama):
     alone = runner.step(first_step(settings()))
     crowd = runner.step(first_step(*[settings()] * 290))
     assert list(crowd.logprobs) == list(alone.logprobs) * 290
+
+
+def test_tgis_frequency_penalty_is_relative_to_the_whole_sequence():
+    assert adjusted([0, 1, 1, 2], 3, frequency_penalty=2, relative_frequency=True) == [1.5, -3, 3.5, -4, 1]

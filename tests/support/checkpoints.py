@@ -20,7 +20,7 @@ BOS, EOS, START = range(3)
 TOKENIZER_SIZE = 290
 
 
-def write_tokenizer(directory, style="byte-level", template=TEMPLATE):
+def write_tokenizer(directory, style="byte-level", template=TEMPLATE, more_specials=()):
     if style == "byte-level":
         tokenizer = tokenizers.Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -39,6 +39,7 @@ def write_tokenizer(directory, style="byte-level", template=TEMPLATE):
             [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
         )
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(list(more_specials))
     tokenizer.save(str(directory / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": template}
     (directory / "tokenizer_config.json").write_text(json.dumps(config))

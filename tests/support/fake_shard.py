@@ -19,7 +19,7 @@ from phalanx_router.model import Model
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 from phalanx_router.shards import ShardGroup
-from tests.support.checkpoints import SPECIALS, TOKENIZER_SIZE
+from tests.support.checkpoints import EOS, SPECIALS, TOKENIZER_SIZE
 from tests.support.options import options
 
 
@@ -145,6 +145,10 @@ async def fake_router(directory, num_blocks=200, **settings):
             reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
             return reply.status == reply.SERVING
 
+        def say(text):
+            """Make the shards answer with this text, and then end."""
+            shards[0].script = shards[1].script = [*model.tokenizer.encode(text), EOS]
+
         try:
             yield SimpleNamespace(
                 client=await stack.enter_async_context(AsyncClient(address)),
@@ -154,6 +158,7 @@ async def fake_router(directory, num_blocks=200, **settings):
                 channel=channel,
                 ports=ports,
                 is_healthy=is_healthy,
+                say=say,
                 model=model,
                 scheduler=model.engine.scheduler,
                 running=running,

@@ -19,8 +19,8 @@ def sentencepiece(tmp_path_factory):
     return Tokenizer(directory, directory)
 
 
-def deltas(tokenizer, ids, stops=()):
-    detokenizer, pieces = Detokenizer(tokenizer, stops), []
+def deltas(tokenizer, ids, stops=(), keep_stop=False):
+    detokenizer, pieces = Detokenizer(tokenizer, stops, keep_stop), []
     for index, token_id in enumerate(ids):
         pieces.append(detokenizer.push(token_id, last=index == len(ids) - 1))
         if detokenizer.stopped:
@@ -48,12 +48,13 @@ def test_stops_cut_where_a_search_of_the_whole_text_would(tokenizer):
     for _ in range(3000):
         ids = rng.choices(pieces, k=rng.randint(1, 15))
         stops = ["".join(rng.choices("aab é", k=rng.randint(1, 5))) for _ in range(rng.randint(1, 3))]
-        text = "".join(deltas(tokenizer, ids))
+        text = kept = "".join(deltas(tokenizer, ids))
         for end in range(len(text) + 1):
             if matched := [len(stop) for stop in stops if text[:end].endswith(stop)]:
-                text = text[: end - max(matched)]
+                text, kept = text[: end - max(matched)], text[:end]
                 break
         assert "".join(deltas(tokenizer, ids, stops)) == text
+        assert "".join(deltas(tokenizer, ids, stops, keep_stop=True)) == kept
 
 
 def test_characters_are_never_split(tokenizer):
