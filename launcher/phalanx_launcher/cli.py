@@ -10,6 +10,7 @@ import click
 from phalanx import __version__
 from phalanx.internal.errors import FatalError
 from phalanx_launcher import logs, tgi_flags
+from phalanx_launcher.bench.command import bench
 from phalanx_launcher.flags import SettingsCommand
 from phalanx_launcher.settings import Values
 from phalanx_launcher.terminal import chat, generate
@@ -51,6 +52,7 @@ def shard(**settings: Any) -> None:
 
 main.add_command(generate)
 main.add_command(chat)
+main.add_command(bench)
 
 
 def _launch(command: str, settings: Values) -> None:

@@ -1,0 +1,1 @@
+"""`phalanx bench`: a load generator for any OpenAI-compatible server."""
