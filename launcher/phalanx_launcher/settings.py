@@ -154,6 +154,8 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("prefix_cache_tokens", _NATURAL, None, _ROUTER,
                 "How many tokens of finished requests are kept for later ones to reuse; 0 turns the prefix cache off.",
                 unset="all that fit"),
+        Setting("speculate", click.IntRange(0, 64), 0, _ROUTER,
+                "Guess up to this many tokens per step from a request's own text. Answers do not change."),
     ],
     "Sampling": [
         Setting("watermark_gamma", _Number(0, 1, min_open=True, max_open=True), 0.5, _ROUTER,

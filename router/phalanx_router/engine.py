@@ -120,6 +120,8 @@ class Engine:
         clock.append(time.perf_counter())
         self._liveness.observe(result)
         finished = self._deliver(plan, result)
+        for accepted_tokens in self.scheduler.settle_drafts(plan):
+            metrics.ACCEPTED_DRAFT_TOKENS.observe(accepted_tokens)
         clock.append(time.perf_counter())
         for choice in finished:
             self.remove(choice)
@@ -134,6 +136,7 @@ class Engine:
             token_counts=[work.num_tokens for work in plan.work],
             grown_admissions=[admission for admission, _ in plan.grown],
             grown_blocks=[block for _, block in plan.grown],
+            drafts={work.admission: pb.Draft(token_ids=draft) for work, draft in plan.drafts.items()},
         )
         return pb.Command(step=step)
 

@@ -46,6 +46,10 @@ RUNNING_TOKEN_LIMIT = Gauge("phalanx_running_token_limit", "The lengths that run
 STEP_SECONDS = _seconds("step", "Duration of steps. Those with prompt tokens are of the kind prefill.", "kind")
 STEP_PHASE_SECONDS = _seconds("step_phase", "The parts of a step: plan, run, deliver and release.", "kind", "phase")
 STEPS_ENDED = Counter("phalanx_steps_ended", "Steps, by whether any of their sequences failed.", ["kind", "outcome"])
+DRAFT_TOKENS = Counter("phalanx_draft_tokens", "Tokens that were guessed for speculative decoding.")
+ACCEPTED_DRAFT_TOKENS = Histogram(
+    "phalanx_accepted_draft_tokens", "How many tokens of each draft were right.", buckets=(0, *_COUNTS[:7])
+)
 PREEMPTIONS = Counter("phalanx_preemptions", "Sequences sent back to the queue because the cache was full.")
 CACHE_BLOCKS = Gauge("phalanx_cache_blocks", "KV blocks: held by sequences, idle in the prefix cache, free.", ["state"])
 
@@ -66,5 +70,7 @@ def observe_step(plan: Plan, failed: bool, clock: Sequence[float]) -> None:
     BATCH_TOKENS.observe(sum([work.num_tokens for work in plan.work]))
     if plan.admitted:
         BATCH_ADMISSIONS.observe(len(plan.admitted))
+    if plan.drafts:
+        DRAFT_TOKENS.inc(sum(map(len, plan.drafts.values())))
     if plan.preempted:
         PREEMPTIONS.inc(len(plan.preempted))

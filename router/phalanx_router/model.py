@@ -170,6 +170,7 @@ def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
         max_prefill_tokens=options.max_batch_prefill_tokens or _DEFAULT_PREFILL_TOKENS[shards.info.device],
         max_waiting_steps=options.max_waiting_tokens,
         prefix_cache=idle_blocks > 0,
+        speculates=options.speculate > 0,
     )
     scheduler = Scheduler(pool, policy)
     metrics.QUEUED_SEQUENCES.set_function(lambda: len(scheduler.waiting))

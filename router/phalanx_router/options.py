@@ -32,6 +32,7 @@ class RouterOptions:
     max_batch_total_tokens: int | None
     max_waiting_tokens: int
     prefix_cache_tokens: int | None
+    speculate: int
     watermark_gamma: float
     watermark_delta: float
     liveness_interval: float

@@ -67,7 +67,7 @@ def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
         protocol_version=PROTOCOL_VERSION,
         rank=options.rank,
         peer_addresses=[socket_address(options.socket_path(rank)) for rank in range(options.num_shard)],
-        capabilities=["prompt_logprobs", "grammars"],
+        capabilities=["prompt_logprobs", "grammars", "drafts"],
         num_blocks=num_blocks,
         tokens_per_block=TOKENS_PER_BLOCK,
         context_tokens=config.context_tokens,

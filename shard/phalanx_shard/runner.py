@@ -1,7 +1,6 @@
 """Running the router's steps. Every rank does the same, except that only rank 0 has logits and samples."""
 
 import math
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -40,20 +39,26 @@ class Runner:
     def step(self, step: pb.Step) -> pb.StepResult:
         self._apply_changes(step)
         sequences = [self._sequences[admission] for admission in step.admissions]
-        chunks = [sequence.advance(count) for sequence, count in zip(sequences, step.token_counts, strict=True)]
+        drafts = {admission: list(draft.token_ids) for admission, draft in step.drafts.items()}
+        chunks = [
+            sequence.advance(count, drafts.get(sequence.admission, []))
+            for sequence, count in zip(sequences, step.token_counts, strict=True)
+        ]
         hidden = self._forward(Batch.of(chunks, self._kernels.device))
 
         result = pb.StepResult(step_id=step.id, finite=math.isfinite(hidden.sum(dtype=torch.float32)))
-        caught_up, last_rows = [], []
-        for sequence, chunk, end in zip(sequences, chunks, accumulate(step.token_counts), strict=True):
-            rows = slice(end - len(chunk.token_ids), end)
+        caught_up: list[SequenceState] = []
+        last_rows: list[int] = []
+        rows = slice(0, 0)
+        for sequence, chunk in zip(sequences, chunks, strict=True):
+            rows = slice(rows.stop, rows.stop + len(chunk.token_ids))
             if not result.finite and not hidden[rows].isfinite().all():
                 result.errors[sequence.admission] = sampler.NOT_FINITE
             if sequence.wants_prompt_logprobs:
                 self._score_prompt(sequence, chunk, hidden[rows], result)
             if sequence.is_caught_up:
                 caught_up.append(sequence)
-                last_rows.append(end - 1)
+                last_rows += range(rows.stop - 1 - len(sequence.draft), rows.stop)
         if caught_up:
             self._sample(caught_up, hidden if len(last_rows) == hidden.shape[0] else hidden[last_rows], result)
         return result
@@ -71,17 +76,20 @@ class Runner:
         return None if logits is None else logits[:, : self._vocab_size]
 
     def _sample(self, sequences: list[SequenceState], hidden: Tensor, result: pb.StepResult) -> None:
-        token_ids = [0] * len(sequences)
-        if (logits := self._logits(hidden)) is not None:
-            drawn = sampler.sample(self._kernels, logits, sequences)
-            token_ids = [token.token_id for token in drawn]
-            for sequence, token in zip(sequences, drawn, strict=True):
-                _report(sequence, token, result)
+        rows = [sampler.Row(sequence, guessed) for sequence in sequences for guessed in range(len(sequence.draft) + 1)]
+        logits = self._logits(hidden)
+        drawn = [] if logits is None else sampler.sample(self._kernels, logits, rows)
+        token_ids = [token.token_id for token in drawn] or [0] * len(rows)
         if self.group.size > 1:
             decided = torch.tensor(token_ids, dtype=torch.int32, device=self._kernels.device)
             token_ids = self.group.broadcast(decided).tolist()
-        for sequence, token_id in zip(sequences, token_ids, strict=True):
-            sequence.token_ids.append(token_id)
+        first = 0
+        for sequence in sequences:
+            end = first + len(sequence.draft) + 1
+            accepted = sequence.accept(token_ids[first:end])
+            for token in drawn[first : first + accepted]:
+                _report(sequence, token, result)
+            first = end
 
     def _score_prompt(self, sequence: SequenceState, chunk: Chunk, hidden: Tensor, result: pb.StepResult) -> None:
         """A row's logits score the token after it."""

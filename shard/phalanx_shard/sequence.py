@@ -14,16 +14,28 @@ class SequenceState:
         self.prompt_tokens = admission.prompt_tokens
         self.computed_tokens = admission.computed_tokens
         self.blocks = array("i", admission.blocks)
+        self.draft: list[int] = []
         self.settings = admission.sampling
         self.wants_prompt_logprobs = admission.prompt_logprobs
         grammar = self.settings.grammar
         self.constraint = Constraint(grammars, grammar, self.prompt_tokens) if grammar else None
 
-    def advance(self, num_tokens: int) -> Chunk:
-        """Count the next tokens as computed, and return them."""
+    def advance(self, num_tokens: int, draft: list[int]) -> Chunk:
+        """Count the next tokens as computed, and return them with the draft."""
+        self.draft = draft
         first = self.computed_tokens
         self.computed_tokens += num_tokens
-        return Chunk(self.token_ids[first : self.computed_tokens], first, self.blocks)
+        return Chunk(self.token_ids[first : self.computed_tokens] + draft, first, self.blocks)
+
+    def accept(self, sampled: list[int]) -> int:
+        """Append the tokens that plain decoding would have sampled too, and return how many those are.
+
+        `sampled` has the token after the last known one, and then the token after each of the draft's.
+        """
+        right = next((index for index, guess in enumerate(self.draft) if guess != sampled[index]), len(self.draft))
+        self.token_ids += sampled[: right + 1]
+        self.computed_tokens += right
+        return right + 1
 
     @property
     def is_caught_up(self) -> bool:

@@ -59,3 +59,23 @@ def test_padding_ids_are_never_sampled_and_bias_takes_effect(tiny_server):
     assert TOKENIZER_SIZE - 10 < max(token.id for token in reply.tokens) < TOKENIZER_SIZE
     biased = tiny_server.client.generate("hi", logit_bias={77: 100}, max_new_tokens=3)
     assert [token.id for token in biased.tokens] == [77] * 3
+
+
+@pytest.mark.parametrize(("model", "num_shards"), [("smollm2", 1), ("tiny_llama", 2)])
+def test_speculation_changes_nothing(request, model, num_shards):
+    prompt = "one two three four five six seven. " * 3 + "one two"
+    narrow = {"logit_bias": dict.fromkeys((40, 41), 30)}  # so that even a random model repeats itself
+    variants = [{}, {"stop": "five s"}, {"top_logprobs": 2, "prompt_logprobs": True}, {"regex": "(ab ){30}"}]
+    variants += [narrow | {"temperature": 1.0}, narrow | SAMPLED, narrow | {"presence_penalty": 0.5}]
+
+    def answers(*arguments):
+        with Server("--model-id", request.getfixturevalue(model), "--num-shard", num_shards, *arguments) as server:
+            with ThreadPoolExecutor(len(variants)) as pool:
+                options = [{"max_new_tokens": 70, "seed": 1} | variant for variant in variants]
+                replies = list(pool.map(lambda each: server.client.generate(prompt, **each), options))
+            counts = [server.metric(f"phalanx_{name}") for name in ("accepted_draft_tokens_sum", "draft_tokens_total")]
+        return [(reply.text, list(reply.tokens)) for reply in replies], counts
+
+    speculated, (accepted, drafted) = answers("--speculate", 5, "--max-batch-total-tokens", 320)
+    assert 20 < accepted < drafted
+    assert answers() == (speculated, [0, 0])

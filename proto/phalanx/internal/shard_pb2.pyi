@@ -88,7 +88,14 @@ class Open(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., tokenizer_path: _Optional[str] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent")
+    __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent", "drafts")
+    class DraftsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Draft
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Draft, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +104,7 @@ class Step(_message.Message):
     GROWN_ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     GROWN_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -105,7 +113,14 @@ class Step(_message.Message):
     grown_admissions: _containers.RepeatedScalarFieldContainer[int]
     grown_blocks: _containers.RepeatedScalarFieldContainer[int]
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    drafts: _containers.MessageMap[int, Draft]
+    def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., drafts: _Optional[_Mapping[int, Draft]] = ...) -> None: ...
+
+class Draft(_message.Message):
+    __slots__ = ("token_ids",)
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs")

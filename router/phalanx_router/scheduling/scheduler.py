@@ -24,6 +24,7 @@ class Policy:
     max_prefill_tokens: int
     max_waiting_steps: int
     prefix_cache: bool
+    speculates: bool = False
 
 
 class Work(NamedTuple):
@@ -40,6 +41,7 @@ class Plan:
     grown: list[tuple[int, int]] = field(default_factory=list)  # (admission, block)
     released: list[int] = field(default_factory=list)  # admissions
     preempted: list[Sequence] = field(default_factory=list)
+    drafts: dict[Work, list[int]] = field(default_factory=dict)
     prefill_tokens: int = 0
 
 
@@ -78,6 +80,8 @@ class Scheduler:
         plan = Plan()
         self._plan_decodes(plan)
         self._plan_prefills(plan)
+        if self._policy.speculates:
+            self._plan_drafts(plan)
         plan.released, self._released = self._released, []
         return plan
 
@@ -91,6 +95,30 @@ class Scheduler:
                 index = sequence.published_blocks
                 self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
                 sequence.published_blocks += 1
+
+    def settle_drafts(self, plan: Plan) -> list[int]:
+        """Once a step's tokens have been appended, count the accepted drafts as computed. Returns how many each had."""
+        counts = []
+        for (sequence, admission, first_token, num_tokens), draft in plan.drafts.items():
+            if sequence.admission == admission and sequence.drafter is not None:
+                counts.append(len(sequence.token_ids) - (first_token + num_tokens + 1))
+                sequence.computed_tokens += counts[-1]
+                sequence.drafter.learn(len(draft), counts[-1])
+        return counts
+
+    def _plan_drafts(self, plan: Plan) -> None:
+        """Drafts get the tokens and blocks that are left over, so they never hold up or preempt real work."""
+        size, budget = self._policy.tokens_per_block, self._policy.max_prefill_tokens - plan.prefill_tokens
+        for work in plan.work:
+            sequence = work.sequence
+            if sequence.drafter is None or sequence.is_prefilling or sequence in plan.admitted:
+                continue
+            room = (len(sequence.blocks) + self.pool.num_available) * size - sequence.computed_tokens
+            if draft := sequence.drafter.propose(sequence.token_ids, min(budget, room)):
+                while len(sequence.blocks) * size < sequence.computed_tokens + len(draft):
+                    self._grow(sequence, plan)
+                plan.drafts[work] = draft
+                budget -= len(draft)
 
     def _plan_decodes(self, plan: Plan) -> None:
         # Preemption shortens the list from its end, so it never takes a sequence that is already in the plan.

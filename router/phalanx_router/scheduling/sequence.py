@@ -4,11 +4,14 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from phalanx_router.scheduling.drafts import Drafter
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     token_ids: list[int]  # the prompt, then every token emitted so far
     reads_cache: bool = True
+    drafter: Drafter | None = None
     arrival: int = 0
     passed_over_steps: int = 0
 

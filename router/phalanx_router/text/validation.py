@@ -31,6 +31,7 @@ class ValidChoice:
     sampling: pb.Sampling
     max_new_tokens: int
     end_ids: frozenset[int]
+    max_draft_tokens: int
 
 
 class Validator:
@@ -48,6 +49,7 @@ class Validator:
         if request.grammar is not None:
             sampling.grammar = self._check_grammar(request.grammar, request.ignore_eos)
         end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)
+        drafts = 0 if sampling.grammar else self._options.speculate  # a matcher only moves forward
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
             prompt_ids = self._fit(
@@ -59,7 +61,7 @@ class Validator:
             for index in range(request.best_of or request.n):
                 seeded = pb.Sampling(seed=_seed_of_choice(seed, index))
                 seeded.MergeFrom(sampling)
-                choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids))
+                choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids, drafts))
         return choices
 
     def tokenize(self, prompt: Prompt) -> list[int]:

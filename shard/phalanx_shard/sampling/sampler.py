@@ -21,6 +21,13 @@ logger = logging.getLogger(__name__)
 NOT_FINITE = "the model's output was not finite"
 
 
+class Row(NamedTuple):
+    """The position after a sequence's known tokens and so many of its draft."""
+
+    sequence: SequenceState
+    guessed_tokens: int
+
+
 class Scored(NamedTuple):
     token_id: int
     logprob: float
@@ -34,31 +41,39 @@ def uniform(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: Sequence[SequenceState]) -> list[Scored]:
-    """Draw each sequence's next token from its row of logits, which may be overwritten."""
+def sample(kernels: Kernels, logits: Tensor, rows: Sequence[Row]) -> list[Scored]:
+    """Draw a token from each row of logits, which may be overwritten."""
     adjusted, errors = logits, {}
-    for row, sequence in enumerate(sequences):
-        if sequence.constraint or changes_logits(sequence.settings):
+    for index, row in enumerate(rows):
+        if row.sequence.constraint or changes_logits(row.sequence.settings):
             if adjusted is logits:
                 adjusted = logits.clone()
-            try:
-                adjust(adjusted[row], sequence.settings, sequence.token_ids, sequence.prompt_tokens)
-                if sequence.constraint:
-                    sequence.constraint.apply(adjusted[row], sequence.token_ids)
-            except GrammarError as error:
-                errors[row] = f"the grammar {error}"
-            except Exception as error:  # one request's settings must not cost the others their step
-                logger.exception("adjusting a sequence's logits failed")
-                errors[row] = f"sampling failed: {type(error).__name__}"
-    draws = torch.tensor([_draw(sequence) for sequence in sequences], dtype=torch.float32, device=logits.device)
+            errors[index] = _adjust_row(adjusted[index], row)
+    draws = torch.tensor([_draw(row) for row in rows], dtype=torch.float32, device=logits.device)
     token_ids, scores = kernels.sample(adjusted, draws)
-    for row, sequence in enumerate(sequences):
-        if sequence.settings.processed_logprobs:
-            logits[row] = scores[row]
-    results = score(kernels, logits, token_ids, [sequence.settings.top_logprobs for sequence in sequences])
-    for row, message in errors.items():
-        results[row] = results[row]._replace(error=message)
+    for index, row in enumerate(rows):
+        if row.sequence.settings.processed_logprobs:
+            logits[index] = scores[index]
+    results = score(kernels, logits, token_ids, [row.sequence.settings.top_logprobs for row in rows])
+    for index, error in errors.items():
+        results[index] = results[index]._replace(error=error or results[index].error)
     return results
+
+
+def _adjust_row(logits: Tensor, row: Row) -> str | None:
+    """Returns what went wrong, since one request's settings must not cost the others their step."""
+    sequence = row.sequence
+    token_ids = sequence.token_ids + sequence.draft[: row.guessed_tokens]
+    try:
+        adjust(logits, sequence.settings, token_ids, sequence.prompt_tokens)
+        if sequence.constraint:
+            sequence.constraint.apply(logits, token_ids)
+    except GrammarError as error:
+        return f"the grammar {error}"
+    except Exception as error:
+        logger.exception("adjusting a sequence's logits failed")
+        return f"sampling failed: {type(error).__name__}"
+    return None
 
 
 def score(kernels: Kernels, logits: Tensor, token_ids: Tensor, top_ns: Sequence[int]) -> list[Scored]:
@@ -79,7 +94,7 @@ def _alternatives(token_ids: list[int], logprobs: list[float]) -> pb.Alternative
     return pb.Alternatives(token_ids=token_ids[: len(possible)], logprobs=possible)
 
 
-def _draw(sequence: SequenceState) -> Draw:
-    settings = sequence.settings
-    number = uniform(settings.seed, len(sequence.token_ids)) if settings.temperature else 0.0
+def _draw(row: Row) -> Draw:
+    settings, position = row.sequence.settings, len(row.sequence.token_ids) + row.guessed_tokens
+    number = uniform(settings.seed, position) if settings.temperature else 0.0
     return Draw(settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.typical_p, number)

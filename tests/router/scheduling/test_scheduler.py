@@ -4,6 +4,7 @@ import pytest
 
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.budget import Claim, share_budget
+from phalanx_router.scheduling.drafts import Drafter
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.scheduling.sequence import Sequence
 
@@ -13,8 +14,9 @@ BLOCK = 4
 class Simulation:
     """Runs plans on a cache of token histories, so that any wrongly shared or reused block shows."""
 
-    def __init__(self, blocks=100, idle=100, batch=8, budget=16, waiting=20):
-        self.policy = Policy(BLOCK, batch, budget, waiting, prefix_cache=idle > 0)
+    def __init__(self, blocks=100, idle=100, batch=8, budget=16, waiting=20, speculate=0):
+        self.speculate = speculate
+        self.policy = Policy(BLOCK, batch, budget, waiting, prefix_cache=idle > 0, speculates=speculate > 0)
         self.pool = BlockPool(range(3, 3 + blocks), idle)
         self.scheduler = Scheduler(self.pool, self.policy)
         self.targets = {}  # the length at which each live sequence ends
@@ -24,6 +26,7 @@ class Simulation:
     def add(self, prompt, new_tokens=1, **options):
         sequence = Sequence(list(prompt), **options)
         self.targets[sequence] = len(prompt) + new_tokens
+        sequence.drafter = Drafter(self.speculate, self.targets[sequence])
         self.scheduler.add(sequence)
         return sequence
 
@@ -35,7 +38,7 @@ class Simulation:
         plan = self.scheduler.plan()
         assert plan.work, "a step must make progress"
         assert len(plan.work) <= len(self.scheduler.running) <= self.policy.max_batch_size
-        assert plan.prefill_tokens <= self.policy.max_prefill_tokens
+        assert plan.prefill_tokens + sum(map(len, plan.drafts.values())) <= self.policy.max_prefill_tokens
         assert all(waiter.passed_over_steps <= self.policy.max_waiting_steps for waiter in self.scheduler.waiting)
         for admission in plan.released:
             del self.tables[admission]
@@ -43,14 +46,21 @@ class Simulation:
         for admission, block in plan.grown:
             self.tables[admission].append(block)
         for work in plan.work:
-            self._compute(work)
+            self._compute(work, plan.drafts.get(work, []))
         meanwhile()
         self.scheduler.commit(plan)
-        for sequence, admission, first, count in plan.work:
-            if sequence.admission == admission and first + count == len(sequence.token_ids):
-                sequence.token_ids.append(sum(sequence.token_ids) % 3)
-                if len(sequence.token_ids) == self.targets[sequence]:
-                    self.remove(sequence)
+        for work in plan.work:
+            ids = work.sequence.token_ids
+            if work.sequence.admission == work.admission and work.first_token + work.num_tokens == len(ids):
+                for guess in [*plan.drafts.get(work, []), None]:
+                    ids.append(sum(ids[-3:]) % 3)
+                    if ids[-1] != guess:
+                        break
+        self.scheduler.settle_drafts(plan)
+        for sequence, target in list(self.targets.items()):
+            assert len(sequence.token_ids) <= target
+            if len(sequence.token_ids) == target:
+                self.remove(sequence)
         held = {block for sequence in self.scheduler.running for block in sequence.blocks}
         assert len(held) == self.pool.num_held == self.pool.capacity - self.pool.num_available
         return plan
@@ -58,9 +68,9 @@ class Simulation:
     def finish(self):
         return [self.step() for _ in iter(lambda: self.scheduler.has_work, False)]
 
-    def _compute(self, work):
-        table, ids = self.tables[work.admission], work.sequence.token_ids
-        for position in range(work.first_token + work.num_tokens):
+    def _compute(self, work, draft):
+        table, ids = self.tables[work.admission], work.sequence.token_ids + draft
+        for position in range(work.first_token + work.num_tokens + len(draft)):
             slot = (table[position // BLOCK], position % BLOCK)
             if position >= work.first_token:
                 self.cache[slot] = ids[: position + 1]
@@ -72,7 +82,12 @@ def test_no_block_leaks_and_nobody_starves(seed):
     rng = random.Random(seed)
     blocks = rng.randint(4, 30)
     simulation = Simulation(
-        blocks, rng.choice([0, 3, 100]), batch=rng.randint(1, 8), budget=rng.randint(1, 20), waiting=rng.randint(0, 5)
+        blocks,
+        rng.choice([0, 3, 100]),
+        batch=rng.randint(1, 8),
+        budget=rng.randint(1, 20),
+        waiting=rng.randint(0, 5),
+        speculate=rng.choice([0, 9]),
     )
     stems = [rng.choices(range(3), k=blocks * BLOCK) for _ in range(2)]
 
