@@ -4,6 +4,7 @@ import asyncio
 import codecs
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import pydantic
@@ -68,10 +69,11 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
 def _first_problem(error: pydantic.ValidationError) -> InvalidRequestError:
     # A union reports a problem for each of its members. The one that got furthest is what the caller meant.
     problem = max(error.errors(include_url=False, include_input=False)[:20], key=lambda each: len(each["loc"]))
-    path = [str(part)[:60] for part in problem["loc"] if not _names_a_type(str(part))]
-    if problem["type"] == "extra_forbidden":
-        return InvalidRequestError(".".join(path), "is not supported")
-    return InvalidRequestError(".".join(path) or "body", f"is invalid: {problem['msg'][:300]}")
+    parts = [str(part)[:60] for part in problem["loc"]]
+    if problem["type"] == "extra_forbidden":  # the last part is the caller's own word, whatever it looks like
+        return InvalidRequestError(".".join([*filterfalse(_names_a_type, parts[:-1]), parts[-1]]), "is not supported")
+    path = ".".join(filterfalse(_names_a_type, parts))
+    return InvalidRequestError(path or "body", f"is invalid: {problem['msg'][:300]}")
 
 
 def _names_a_type(part: str) -> bool:

@@ -2,15 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from phalanx_router.requests import MAX_MESSAGES
+from phalanx_router.text.validation import MAX_LISTED_TOKENS
 
 # Or a long list of wrong items would be reported item by item.
 _FAIL_FAST = Field(fail_fast=True)
 _Strings = Annotated[list[str], _FAIL_FAST]
 _TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
 _Schema = dict[str, Any]
+_MAX_FIELDS = 100
+
+
+def _check_count(count: int, most: int, things: str) -> None:
+    """Bodies are validated on the event loop, at microseconds per object or error, so these are counted first."""
+    if count > most:
+        raise ValueError(f"it has more than {most} {things}")
 
 
 class _Fields(BaseModel):
@@ -19,7 +27,10 @@ class _Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        _check_count(len(given), _MAX_FIELDS, "fields")
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class StreamOptions(_Fields):
@@ -75,6 +86,13 @@ class SharedBody(_Fields):
     guided_regex: str | None = None
     guided_choice: _Strings | None = None
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            _check_count(len(given), MAX_LISTED_TOKENS, "entries")
+        return given
+
 
 class CompletionBody(SharedBody):
     prompt: str | _Strings | _TokenIds | Annotated[list[_TokenIds], _FAIL_FAST] = Field(examples=["Once upon a time"])
@@ -122,7 +140,7 @@ class TextPart(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], _FAIL_FAST, Field(max_length=MAX_MESSAGES)] | None = None
+    content: str | Annotated[list[TextPart], _FAIL_FAST] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], _FAIL_FAST] | None = None
@@ -141,3 +159,13 @@ class ChatBody(SharedBody):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     store: Literal[False] = False
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_parts_and_calls(cls, given: Any) -> Any:
+        if isinstance(given, list):
+            messages = (message for message in given[:MAX_MESSAGES] if isinstance(message, dict))
+            values = (message.get(key) for message in messages for key in ("content", "tool_calls"))
+            count = sum(len(value) for value in values if isinstance(value, list))
+            _check_count(count, MAX_MESSAGES, "content parts and tool calls")
+        return given
