@@ -5,6 +5,7 @@ import secrets
 import string
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import pydantic_core
@@ -61,7 +62,8 @@ async def complete(exchange: Exchange) -> Response | None:
         writers.append(_Writer(call, choice, body.logprobs, splitter, parser))
     if body.stream:
         head = shared.envelope(call, "chatcmpl", "chat.completion.chunk")
-        await shared.stream(exchange, body, head, lambda delta: writers[delta.choice].chunks(delta))
+        openings = iter([_opening(choice) for choice in call.choices])  # used up by the first delta
+        await shared.stream(exchange, body, head, lambda delta: chain(openings, writers[delta.choice].chunks(delta)))
         return None
     await call.finish()
     choices = await asyncio.to_thread(list, (writer.whole() for writer in writers))
@@ -108,6 +110,12 @@ def _earlier_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
 
+def _opening(choice: Choice) -> Json:
+    """The OpenAI SDK expects choices to open in order, and counts the logprobs of an opening chunk twice."""
+    delta = {"role": "assistant", "content": ""}
+    return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+
 def _new_call_id() -> str:
     """Mistral's templates insist on nine letters and digits."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
@@ -126,7 +134,6 @@ class _Writer:
     ) -> None:
         self._tokenizer, self._choice, self._with_logprobs = call.model.tokenizer, choice, with_logprobs
         self._splitter, self._parser = splitter, parser
-        self._has_started = False
         self._num_calls = 0
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
@@ -134,8 +141,6 @@ class _Writer:
         thought, content = self._splitter.push(delta.text, is_last) if self._splitter else ("", delta.text)
         content, calls = self._parser.push(content, is_last) if self._parser else (content, [])
         change: Json = {"content": content} if content else {}
-        if not self._has_started:
-            change, self._has_started = {"role": "assistant", "content": content}, True
         if thought:
             change["reasoning_content"] = thought
         if calls:
