@@ -23,7 +23,7 @@ from phalanx_router.text import reasoning, tool_calls
 from phalanx_router.text.reasoning import ReasoningSplitter
 from phalanx_router.text.tool_calls import CallPiece, ForcedCallParser, FreeCallParser
 
-_NO_PARAMETERS = {"additionalProperties": False}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 
 
 async def complete(exchange: Exchange) -> Response | None:
@@ -72,9 +72,7 @@ async def complete(exchange: Exchange) -> Response | None:
 
 
 def _forced_calls(body: ChatBody) -> FunctionCalls | None:
-    schemas = {
-        tool.function.name: {**(tool.function.parameters or _NO_PARAMETERS), "type": "object"} for tool in body.tools
-    }
+    schemas = {tool.function.name: _arguments_schema(tool.function.parameters) for tool in body.tools}
     if len(schemas) < len(body.tools):
         raise InvalidRequestError("tools", "has two functions with one name")
     if isinstance(body.tool_choice, NamedToolChoice):
@@ -86,6 +84,18 @@ def _forced_calls(body: ChatBody) -> FunctionCalls | None:
     if not schemas:
         raise InvalidRequestError("tool_choice", "is required, but there are no `tools`")
     return FunctionCalls(schemas, body.parallel_tool_calls)
+
+
+def _arguments_schema(parameters: Json) -> Json:
+    """A plain list of parameters is taken to be complete, or a model would add some that the function lacks."""
+    named, required = parameters.get("properties") if parameters else {}, parameters.get("required", [])
+    is_complete = (
+        parameters.keys() <= _PLAIN_KEYWORDS
+        and isinstance(named, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in named for name in required)
+    )
+    return {**parameters, "type": "object", **({"additionalProperties": False} if is_complete else {})}
 
 
 def _message(message: Message) -> Json:
