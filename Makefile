@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 STUB_VENV := .venv-stubs
+CLIENTS_VENV := .venv-clients
+TEXT_GENERATION_VENV := .venv-text-generation
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test lint docs stubs
+.PHONY: install serve test test-clients lint docs stubs
 
 install: $(VENV)/.installed
 
@@ -14,6 +16,9 @@ serve: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
+	$(CLIENTS_VENV)/bin/pytest tests/clients $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -41,3 +46,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+$(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]' --requirement $<
+	@touch $@
+
+$(TEXT_GENERATION_VENV)/.installed: tests/clients/requirements-text-generation.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	@touch $@
