@@ -7,12 +7,13 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
 
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.errors import InvalidRequestError, OverloadedError
 from phalanx_router.shards import ShardGroup
 from phalanx_router.text import grammar_trial
 from phalanx_router.text.tokenizer import Tokenizer
 
 _REMEMBERED_VERDICTS = 4096
+_WAIT_SECONDS = 20
 
 
 class GrammarChecker:
@@ -21,19 +22,24 @@ class GrammarChecker:
         self._shards = shards
         self._turns = asyncio.Semaphore(num_workers)
         self._idle_workers: list[Process] = []  # started on demand; they leave when their input closes
-        self._passed: OrderedDict[bytes, None] = OrderedDict()
+        self._faults: OrderedDict[bytes, str | None] = OrderedDict()
 
     async def prepare(self, grammar: str) -> None:
         digest = hashlib.sha256(grammar.encode()).digest()
-        if digest not in self._passed:
-            async with self._turns:
-                if digest not in self._passed and (fault := await self._trial(grammar)):
-                    raise InvalidRequestError("grammar", fault)
-                self._passed[digest] = None
-        self._passed.move_to_end(digest)
-        if len(self._passed) > _REMEMBERED_VERDICTS:
-            self._passed.popitem(last=False)
-        if fault := await self._shards.prepare_grammar(grammar):
+        if digest not in self._faults:
+            try:
+                await asyncio.wait_for(self._turns.acquire(), _WAIT_SECONDS)
+            except TimeoutError:
+                raise OverloadedError("too many new grammars are waiting to be compiled") from None
+            try:
+                if digest not in self._faults:
+                    self._faults[digest] = await self._trial(grammar)
+            finally:
+                self._turns.release()
+        self._faults.move_to_end(digest)
+        if len(self._faults) > _REMEMBERED_VERDICTS:
+            self._faults.popitem(last=False)
+        if fault := self._faults[digest] or await self._shards.prepare_grammar(grammar):
             raise InvalidRequestError("grammar", fault)
 
     async def aclose(self) -> None:

@@ -19,7 +19,7 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"size": {"type": "integer", "minimum": 3, "maximum": 77}},
 }
-CHOICES = ["yes", "yes, sir", 'é "/\\\n\x7f', "<b>"]
+CHOICES = ["yes", "yes, sir", 'é "/\\\n\x7f', "<s>"]
 REGEX = r"\d{2}/[a-cé]{1,4}"
 
 
@@ -44,6 +44,10 @@ def test_every_kind_over_grpc(tiny_server, seed):
 @pytest.mark.parametrize("choice", CHOICES)
 def test_a_choice_is_taken_literally(tiny_server, choice):
     assert tiny_server.client.generate("hi", choices=[choice]).text == choice
+
+
+def test_a_regex_may_spell_a_control_token(tiny_server):
+    assert re.fullmatch(r"\d{12}<\|start\|>", tiny_server.client.generate("hi", regex=r"[0-9]{12}<\|start\|>").text)
 
 
 def test_both_http_dialects(tiny_server):
@@ -96,6 +100,7 @@ def test_tgi_reports_logprobs_after_its_filters(tiny_server):
             "cannot be enforced",
         ),
         ({"json_schema": "[" * 1000}, "is not valid JSON"),
+        ({"json_schema": {"enum": [2**53 + 1]}}, "cannot be enforced"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "((a{1000}){1000}){1000}"}, "too (costly|many)"),
         ({"choices": []}, "at least one choice"),

@@ -39,7 +39,7 @@ class Tokenizer:
         self.template = ChatTemplate.find(directory, config, named, prefer_config=config_path is not None)
         self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
         added = self._tokenizer.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
+        self.added_tokens = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._bos_id = self._tokenizer.token_to_id(named.get("bos_token", ""))
         self.eos_ids = _end_tokens(model_directory, self._tokenizer.token_to_id(named.get("eos_token", "")))
@@ -89,8 +89,8 @@ class Tokenizer:
 
     def _find_token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text that has already begun, so a leading space is never dropped."""
-        if token_id in self._added:
-            return str(self._added[token_id]).encode()
+        if token_id in self.added_tokens:
+            return str(self.added_tokens[token_id]).encode()
         piece = self._tokenizer.id_to_token(token_id) or ""
         if "ByteLevel" in self._decoders:
             return b"".join(_BYTE_OF_CHARACTER.get(character) or character.encode() for character in piece)

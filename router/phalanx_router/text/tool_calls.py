@@ -13,6 +13,7 @@ _OPENINGS = (_HERMES, _MISTRAL, _LLAMA)
 MARKERS = (*_OPENINGS, _HERMES_END, "[ARGS]", "[CALL_ID]")
 
 _OPENING = re.compile("|".join(map(re.escape, _OPENINGS)))
+_HERMES_CALL = re.compile(r'(?:[^"]|"(?:[^"\\]|\\.)*+")*?</tool_call>', re.DOTALL)  # the end is outside any string
 _BETWEEN_CALLS = re.compile(r"(?:[\s;]|\[TOOL_CALLS\])*")
 _MISTRAL_NAME = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _FORCED_HEAD = re.compile(r'[^{]*\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
@@ -36,7 +37,7 @@ class FreeCallParser:
     def __init__(self, names: Container[str], several: bool) -> None:
         self._names, self._several = names, several
         self._held = ""
-        self._has_output = self._has_called = False
+        self._has_output = self._has_called = self._follows_call = False
 
     def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         self._held += text
@@ -48,18 +49,19 @@ class FreeCallParser:
                 return content, calls
             source, self._held = self._held[:length], self._held[length:]
             found = self._parse(source.strip()) if may_be_call else []
-            if not found and (source.strip() or not self._has_called):
+            if not found and (source.strip() or not self._follows_call):
                 content += source
             if self._several or not self._has_called:
                 calls += found if self._several else found[:1]
             self._has_output, self._has_called = True, self._has_called or bool(found)
+            self._follows_call = bool(found)
 
     def _next_span(self, last: bool) -> tuple[int, bool]:
         """The length of what is complete at the start of the held text, and whether it may be a call."""
         held = self._held
         start = held.lstrip()
-        if start.startswith(_HERMES) and _HERMES_END in start:
-            return held.index(_HERMES_END) + len(_HERMES_END), True
+        if start.startswith(_HERMES) and _HERMES_END in start and (call := _HERMES_CALL.match(held)):
+            return call.end(), True
         if start.startswith(_OPENINGS) or (start.startswith("{") and not self._has_output):
             return len(held) if last else 0, True
         # White space stays held, since it is dropped if a call follows.

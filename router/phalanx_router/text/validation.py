@@ -130,7 +130,7 @@ class Validator:
         if ignore_eos:
             raise InvalidRequestError("ignore_eos", "cannot be used with a grammar, which ends with an end token")
         _check_unicode("grammar", vars(grammar))
-        return to_lark(grammar)
+        return to_lark(grammar, self._tokenizer.added_tokens.values())
 
     def _check_stops(self, request: GenerateRequest) -> None:
         _check_range("stop length", len(request.stop), 0, self._options.max_stop_sequences)

@@ -40,7 +40,12 @@ def parsed(parser, pieces):
     [
         (f"Sure.\n<tool_call>\n{ADD}\n</tool_call>\n<tool_call>{NOW}</tool_call>\n", "Sure.", [ADDED, NOWED]),
         (f"<tool_call>{ADD}", "", [ADDED]),
-        (f"<tool_call>{NOW}</tool_call> Done.", " Done.", [NOWED]),
+        (f"<tool_call>{NOW}</tool_call> Done. ", " Done. ", [NOWED]),
+        (
+            '<tool_call>{"name": "add", "arguments": {"a": "</tool_call>"}}</tool_call>',
+            "",
+            [("add", {"a": "</tool_call>"})],
+        ),
         (" " + ADD.replace("arguments", "parameters"), "", [ADDED]),
         (f"<|python_tag|>{ADD}; {NOW}", "", [ADDED, NOWED]),
         (f"[TOOL_CALLS] [{ADD}, {NOW}]", "", [ADDED, NOWED]),
