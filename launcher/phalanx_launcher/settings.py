@@ -90,7 +90,8 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("huggingface_hub_cache", _TEXT, None, _ALL, "The directory that downloads are kept in.",
                 unset="the Hugging Face cache"),
         Setting("dtype", _one_of("auto", "float32", "float16", "bfloat16"), "auto", _SHARD,
-                "The type that weights are held in; auto is the checkpoint's. A CPU always computes in float32."),
+                "The type that weights are held in; auto is the checkpoint's."),
+        Setting("quantize", _one_of("int8"), None, _SHARD, "Round the weights to 8 bits while loading.", unset="none"),
     ],
     "Shards": [
         Setting("num_shard", _POSITIVE, None, _SHARD,
@@ -106,8 +107,11 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("disable_custom_kernels", _SWITCH, False, _SHARD, "The same as --kernels reference."),
         Setting("cuda_memory_fraction", _Number(0, 1, min_open=True), 1.0, _SHARD,
                 "The share of each GPU's memory that the cache is sized within."),
+        Setting("compute_dtype", _one_of("auto", "float32", "bfloat16"), "auto", _SHARD,
+                "What matrix products multiply. On a CPU, auto is bfloat16 if the weights are, the processor is "
+                "faster at it, and --kv-cache-dtype is auto; otherwise float32. On a GPU it is --dtype."),
         Setting("kv_cache_dtype", _one_of("auto", "float32", "float16"), "auto", _SHARD,
-                "The type of cached keys and values; auto is the type that the device computes in."),
+                "The type of cached keys and values; auto is --compute-dtype."),
         Setting("shard_threads", _POSITIVE, None, _SHARD, "Compute threads per shard.",
                 unset="the usable cores, shared evenly"),
         Setting("shard_uds_path", _TEXT, None, _SHARD, "Shard RANK listens on the Unix socket at this path plus -RANK.",

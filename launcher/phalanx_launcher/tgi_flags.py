@@ -25,7 +25,6 @@ _NO_RENDEZVOUS = "shards meet over their Unix sockets"
 FLAGS = {
     "api_key": _Flag("there are no API keys, and the server would be open", refused=True),
     "lora_adapters": _Flag("adapters cannot be loaded", refused=True),
-    "quantize": _Flag("weights cannot be quantized", refused=True),
     "rope_scaling": _Flag(_ROPE, refused=True),
     "rope_factor": _Flag(_ROPE, refused=True),
     "weights_cache_override": _Flag("give the directory to --model-id instead", refused=True),

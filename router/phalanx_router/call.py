@@ -137,8 +137,9 @@ class Call:
             self._unfinished -= 1
             if not self._unfinished:
                 self._observation.enter(None)
+        if not self._unread:
+            self.model.pacer.set_soon(self._changed)
         self._unread.append(delta)
-        self._changed.set()
 
     def on_error(self, error: RequestError) -> None:
         self._error = self._error or error

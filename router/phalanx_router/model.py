@@ -18,6 +18,7 @@ from phalanx_router.limits import resolve_limits
 from phalanx_router.liveness import Liveness
 from phalanx_router.model_card import pipeline_tag
 from phalanx_router.options import RouterOptions
+from phalanx_router.pacer import Pacer
 from phalanx_router.requests import GenerateRequest, Prompt
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
@@ -42,6 +43,7 @@ class ModelInfo:
     device: str
     dtype: str
     kv_cache_dtype: str
+    compute_dtype: str
     kernels: str
     num_shards: int
     vocab_size: int
@@ -64,6 +66,7 @@ class Model:
         limits = resolve_limits(options, shard.context_tokens, cache_tokens)
         self.tokenizer = tokenizer
         self.options = options
+        self.pacer = Pacer()
         served_names = [name.strip() for name in (options.served_model_name or "").split(",") if name.strip()]
         self.names = [*served_names, shard.model_id]
         self.pipeline_tag = pipeline_tag(Path(shard.model_path))
@@ -75,6 +78,7 @@ class Model:
             device=shard.device,
             dtype=shard.dtype,
             kv_cache_dtype=shard.kv_cache_dtype,
+            compute_dtype=shard.compute_dtype,
             kernels=shard.kernels,
             num_shards=shards.size,
             vocab_size=min(shard.vocab_size, tokenizer.vocab_size),

@@ -1,6 +1,7 @@
 """The router process: listen, find the shards, serve, and drain when told to stop."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Callable
@@ -44,6 +45,7 @@ async def _serve_model(registry: Registry, options: RouterOptions, on_ready: Cal
     async with aclosing(await ShardGroup.connect(options.master_shard_uds_path)) as shards:
         model = await Model.load(shards, options)
         registry.add(model)
+        gc.freeze()  # or every full collection would walk all that was imported
         on_ready(model.info)
         await model.run()
 

@@ -35,7 +35,7 @@ class ShardGroup:
         channels += [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for address in master.peer_addresses[1:]]
         infos = [await _describe(channel, rank) for rank, channel in enumerate(channels)]
         for info in infos:
-            for name in ("model_path", "dtype", "kv_cache_dtype", "device", "kernels"):
+            for name in ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels"):
                 if (theirs := getattr(info, name)) != (expected := getattr(master, name)):
                     raise FatalError(f"shard {info.rank} has {name} {theirs}, but shard 0 has {expected}")
         return ShardGroup(channels, infos)

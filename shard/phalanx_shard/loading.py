@@ -53,14 +53,16 @@ def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
     with Checkpoint(options.model_path) as checkpoint:
         dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
         if device.type == "cpu" and options.kernels != "reference":
-            kernels, group = _tuned_cpu_backend(options, meeting_path, cores)
+            compute_dtype = _cpu_compute_dtype(options, dtype)
+            kernels, group = _tuned_cpu_backend(options, meeting_path, cores, compute_dtype)
         else:
             kernels, group = _reference_backend(options, meeting_path, cores, device, dtype)
+            compute_dtype = kernels.dtype
             cores = Cores(cores.count)  # torch's own threads would inherit the one core of a pinned thread
         family = importlib.import_module(f"phalanx_shard.models.{config.family.module}")
-        model: Decoder = family.build(Rank(config, checkpoint, kernels, group, dtype))
+        model: Decoder = family.build(Rank(config, checkpoint, kernels, group, dtype, options.quantize == "int8"))
 
-    cache_dtype = kernels.dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+    cache_dtype = compute_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
     num_blocks = _count_blocks(options, device, block_bytes=model.allocate_cache(1, cache_dtype))
     model.allocate_cache(num_blocks, cache_dtype)
     info = pb.ShardInfo(
@@ -77,11 +79,16 @@ def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
         revision=options.revision,
         architecture=config.architecture,
         device=device.type,
-        dtype=str(dtype).removeprefix("torch."),
-        kv_cache_dtype=str(cache_dtype).removeprefix("torch."),
+        dtype=options.quantize or _name(dtype),
+        kv_cache_dtype=_name(cache_dtype),
+        compute_dtype=_name(compute_dtype),
         kernels=kernels.name,
     )
     return LoadedShard(Runner(model, kernels, group), model, info, device, cores)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _choose_device(options: ShardOptions) -> torch.device:
@@ -96,13 +103,27 @@ def _choose_device(options: ShardOptions) -> torch.device:
     return torch.device("cuda", options.rank)
 
 
-def _tuned_cpu_backend(options: ShardOptions, meeting_path: Path, cores: Cores) -> tuple[Kernels, Group]:
+def _cpu_compute_dtype(options: ShardOptions, weight_dtype: torch.dtype) -> torch.dtype:
+    from phalanx_shard.kernels.cpu import pairs
+
+    if options.compute_dtype == "bfloat16" and not (pairs.AVAILABLE and weight_dtype == torch.bfloat16):
+        raise FatalError("--compute-dtype bfloat16 needs bfloat16 weights and a processor with AVX-512 BF16")
+    if options.compute_dtype != "auto":
+        return torch.bfloat16 if options.compute_dtype == "bfloat16" else torch.float32
+    # Whoever asks for a wider cache is after precision.
+    suits = pairs.IS_FASTER and weight_dtype == torch.bfloat16 and options.kv_cache_dtype == "auto"
+    return torch.bfloat16 if suits else torch.float32
+
+
+def _tuned_cpu_backend(
+    options: ShardOptions, meeting_path: Path, cores: Cores, compute_dtype: torch.dtype
+) -> tuple[Kernels, Group]:
     # Imported here so that the other back ends do not pay for loading LLVM.
     from phalanx_shard.kernels.cpu.backend import CpuKernels
     from phalanx_shard.kernels.cpu.collectives import SharedMemoryGroup
 
     torch.set_num_threads(1)  # its OpenMP threads would spin on the cores that ours need
-    kernels = CpuKernels(cores)
+    kernels = CpuKernels(cores, bfloat16_products=compute_dtype == torch.bfloat16)
     if options.num_shard == 1:
         return kernels, Group()
     return kernels, SharedMemoryGroup(options.rank, options.num_shard, meeting_path, kernels)
@@ -114,6 +135,8 @@ def _reference_backend(
     torch.set_num_threads(cores.count)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every key length, which is every step
     kernels = ReferenceKernels(device, dtype if device.type == "cuda" else torch.float32)
+    if options.compute_dtype not in ("auto", _name(kernels.dtype)):
+        raise FatalError(f"the reference kernels compute in {_name(kernels.dtype)} here, not {options.compute_dtype}")
     if options.num_shard == 1:
         return kernels, Group()
     return kernels, TorchGroup(options.rank, options.num_shard, meeting_path, device)

@@ -17,6 +17,8 @@ class ShardOptions:
     device: str
     kernels: str
     dtype: str
+    quantize: str | None
+    compute_dtype: str
     kv_cache_dtype: str
     shard_threads: int | None
     cuda_memory_fraction: float

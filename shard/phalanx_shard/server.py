@@ -1,5 +1,6 @@
 """A shard process: listen, meet the other ranks, load, and serve until told to stop."""
 
+import gc
 import logging
 import os
 import time
@@ -36,6 +37,7 @@ def serve(options: ShardOptions) -> None:
         except BaseException as error:
             service.loaded.set_exception(error)
             raise
+        gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         service.loaded.set_result(shard)
         info = shard.info
         logger.info(

@@ -14,7 +14,8 @@ from tests.support.servers import Server
 
 @pytest.fixture(scope="session")
 def server(smollm2):
-    with Server("--model-id", SMOLLM2, "--max-batch-total-tokens", 32768) as server:
+    # lm-eval's scores are compared with those of transformers in float32.
+    with Server("--model-id", SMOLLM2, "--max-batch-total-tokens", 32768, "--compute-dtype", "float32") as server:
         yield server
         assert not server.errors
 

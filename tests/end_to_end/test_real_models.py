@@ -36,7 +36,7 @@ def assert_greedy_matches_transformers(server, directory, tolerance):
 @pytest.mark.parametrize("model", ["smollm2", "gpt2"])
 def test_real_models_match_transformers(request, model, num_shards):
     directory = request.getfixturevalue(model)
-    with Server("--model-id", directory, "--num-shard", num_shards) as server:
+    with Server("--model-id", directory, "--num-shard", num_shards, "--compute-dtype", "float32") as server:
         assert server.client.info().kv_cache_dtype == "float32"
         assert_greedy_matches_transformers(server, directory, 2e-3)
 

@@ -107,7 +107,7 @@ def test_an_index_is_followed_and_strays_are_ignored(load, copy, tiny_llama):
 
 
 def test_dtype_rounds_the_weights(load, copy):
-    rounded = load(copy, dtype="bfloat16")
+    rounded = load(copy, dtype="bfloat16", compute_dtype="float32")
     edit_weights(copy, lambda w: w.update({name: w[name].bfloat16().float() for name in w if w[name].dim() == 2}))
     assert_matches_transformers(rounded, copy)
 

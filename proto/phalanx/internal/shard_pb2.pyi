@@ -22,7 +22,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol_version", "rank", "peer_addresses", "capabilities", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels")
+    __slots__ = ("protocol_version", "rank", "peer_addresses", "capabilities", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     PEER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class ShardInfo(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     rank: int
     peer_addresses: _containers.RepeatedScalarFieldContainer[str]
@@ -55,7 +56,8 @@ class ShardInfo(_message.Message):
     dtype: str
     kv_cache_dtype: str
     kernels: str
-    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
+    compute_dtype: str
+    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ...) -> None: ...
 
 class PrepareGrammarRequest(_message.Message):
     __slots__ = ("grammar",)

@@ -33,6 +33,7 @@ class PackedWeight:
     bias: Tensor | None
     out_features: int
     in_features: int
+    scales: Tensor | None = None  # if the data is int8: what to multiply each output by
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,8 @@ class Kernels(ABC):
         return forward
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        """Take over a [out_features, in_features] weight from the host."""
+    def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
+        """Take over a [out_features, in_features] weight from the host. An int8 one comes with its scales."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...

@@ -29,19 +29,26 @@ class ReferenceKernels(Kernels):
         self.device = device
         self.dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        def own(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-
-        return PackedWeight(own(weight), None if bias is None else own(bias), *weight.shape)
+    def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
+        dtype = self.dtype if scales is None else torch.int8
+        data = weight.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return PackedWeight(
+            data, bias, weight.shape[0], weight.shape[1], None if scales is None else scales.to(self.device)
+        )
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return functional.linear(x, weight.data, weight.bias)
+        return functional.linear(x, self._rows(weight, slice(None)), weight.bias)
 
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
         rows = ids - first_id
         inside = rows.clamp(0, table.out_features - 1)
-        return table.data[inside].masked_fill((inside != rows)[:, None], 0)
+        return self._rows(table, inside).masked_fill((inside != rows)[:, None], 0)
+
+    def _rows(self, weight: PackedWeight, rows: Tensor | slice) -> Tensor:
+        if weight.scales is None:
+            return weight.data[rows]
+        return (weight.data[rows] * weight.scales[rows, None]).to(self.dtype)
 
     def add_and_norm(self, x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual

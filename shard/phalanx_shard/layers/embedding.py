@@ -12,7 +12,7 @@ class Embedding:
         self._ids = rank.group.share(num_ids)
         self._widths = [len(rank.group.share(num_ids, peer)) for peer in range(rank.group.size)]
         rows = Projection(name, num_ids, rank.config.hidden_size).part(self._ids)
-        self._table = rank.kernels.pack(rows.read_weight(rank), None)
+        self._table = rank.pack(rows.read_weight(rank))
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self._group.all_reduce(self._kernels.embed(ids, self._table, self._ids.start))

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from phalanx_shard.checkpoint import Checkpoint
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.group import Group
-from phalanx_shard.kernels.interface import Kernels
+from phalanx_shard.kernels.interface import Kernels, PackedWeight
+from phalanx_shard.layers.quantization import quantize_int8
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,10 @@ class Rank:
     kernels: Kernels
     group: Group
     weight_dtype: torch.dtype
+    quantized: bool
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+        if not self.quantized:
+            return self.kernels.pack(weight, bias)
+        rounded, scales = quantize_int8(weight)
+        return self.kernels.pack(rounded, bias, scales)

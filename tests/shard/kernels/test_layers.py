@@ -11,29 +11,53 @@ import torch
 from torch.testing import assert_close
 
 from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.kernels.cpu import pairs
+from phalanx_shard.kernels.cpu.backend import CpuKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
+from phalanx_shard.layers.quantization import quantize_int8
+from phalanx_shard.resources import Cores
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
+NEEDS_PAIRS = pytest.mark.skipif(not pairs.AVAILABLE, reason="needs AVX-512 BF16")
+
+
+def random_weight(dtype, *shape):
+    """The weight, and its scales if it has any."""
+    return quantize_int8(torch.randn(shape)) if dtype == torch.int8 else (torch.randn(shape).to(dtype), None)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 1, 1), (5, 33, 7), (13, 95, 64), (131, 2100, 77)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear(tuned, tuned_alone, reference, dtype, rows, outputs, depth, has_bias):
-    x, weight = torch.randn(rows, depth), torch.randn(outputs, depth).to(dtype)
+    x, (weight, scales) = torch.randn(rows, depth), random_weight(dtype, outputs, depth)
     bias = torch.randn(outputs) if has_bias else None
-    packed = tuned.pack(weight, bias)
+    packed = tuned.pack(weight, bias, scales)
     together = tuned.linear(x, packed)
-    assert_close(together, reference.linear(x, reference.pack(weight, bias)), atol=1e-4, rtol=1e-4)
+    assert_close(together, reference.linear(x, reference.pack(weight, bias, scales)), atol=1e-4, rtol=1e-4)
     assert torch.equal(together, torch.cat([tuned_alone.linear(row[None], packed) for row in x]))
+
+
+@NEEDS_PAIRS
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 1, 1), (5, 33, 7), (131, 2100, 78)])
+def test_bfloat16_products_round_only_their_inputs(rows, outputs, depth):
+    kernels = CpuKernels(Cores(2), bfloat16_products=True)
+    x, weight, bias = torch.randn(rows, depth), torch.randn(outputs, depth).bfloat16(), torch.randn(outputs)
+    packed = kernels.pack(weight, bias)
+    together = kernels.linear(x, packed)
+    assert_close(together, x.bfloat16().float() @ weight.float().T + bias, atol=1e-4, rtol=1e-4)
+    assert torch.equal(together, torch.cat([kernels.linear(row[None], packed) for row in x]))
+    assert torch.equal(kernels.embed(torch.arange(outputs, dtype=torch.int32), packed, 0), weight.float())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embed(tuned, reference, dtype):
-    table, ids = torch.randn(45, 19).to(dtype), torch.arange(70, dtype=torch.int32)
-    expected = torch.cat([torch.zeros(10, 19), table.float(), torch.zeros(15, 19)])
+    (table, scales), ids = random_weight(dtype, 45, 19), torch.arange(70, dtype=torch.int32)
+    expected = torch.cat(
+        [torch.zeros(10, 19), table.float() * (1 if scales is None else scales[:, None]), torch.zeros(15, 19)]
+    )
     for kernels in (tuned, reference):
-        assert torch.equal(kernels.embed(ids, kernels.pack(table, None), 10), expected)
+        assert torch.equal(kernels.embed(ids, kernels.pack(table, None, scales), 10), expected)
 
 
 @pytest.mark.parametrize("width", [3, 16, 77])
@@ -68,7 +92,7 @@ def run_attention(kernels, spec, inputs, rotary, chunk_size, dtype):
     """Feed all the sequences in chunks, and return each one's outputs."""
     cache = kernels.new_cache(spec, 10, dtype)
     for part in cache:
-        part.fill_(torch.nan)
+        part.view(torch.int8).fill_(-1)  # NaN in every format
     outputs = [[] for _ in inputs]
     for first in range(0, max(LENGTHS), chunk_size):
         parts = {index: qkv[first : first + chunk_size] for index, qkv in enumerate(inputs) if len(qkv) > first}
@@ -82,7 +106,15 @@ def run_attention(kernels, spec, inputs, rotary, chunk_size, dtype):
 
 
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-@pytest.mark.parametrize(("dtype", "rotated"), [(torch.float32, 0), (torch.float32, 6), (torch.float16, None)])
+@pytest.mark.parametrize(
+    ("dtype", "rotated"),
+    [
+        (torch.float32, 0),
+        (torch.float32, 6),
+        (torch.float16, None),
+        pytest.param(torch.bfloat16, None, marks=NEEDS_PAIRS),
+    ],
+)
 def test_attention(tuned, tuned_alone, reference, spec, dtype, rotated):
     angles = torch.randn(128, (spec.head_size if rotated is None else rotated) // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if angles.numel() else None
@@ -90,7 +122,7 @@ def test_attention(tuned, tuned_alone, reference, spec, dtype, rotated):
         torch.randn(length, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size) for length in LENGTHS
     ]
     whole = run_attention(tuned, spec, inputs, rotary, 128, dtype)
-    tolerance = 1e-5 if dtype == torch.float32 else 1e-3
+    tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 3e-2}[dtype]
     assert_close(whole, run_attention(reference, spec, inputs, rotary, 50, dtype), atol=tolerance, rtol=1e-4)
     for kernels, chunk_size in ((tuned, 1), (tuned_alone, 13), (tuned, 32)):
         assert torch.equal(whole, run_attention(kernels, spec, inputs, rotary, chunk_size, dtype))

@@ -104,7 +104,8 @@ def envelope(call: Call, id_prefix: str, kind: str) -> Json:
         "created": int(time.time()),
         "model": info.model,
         # What a seed's answer depends on, besides the request.
-        "system_fingerprint": f"phalanx-{__version__}-{info.num_shards}x{info.device}-{info.dtype}-{info.kernels}",
+        "system_fingerprint": f"phalanx-{__version__}-{info.num_shards}x{info.device}-{info.kernels}-"
+        f"{info.dtype}-{info.compute_dtype}-{info.kv_cache_dtype}",
     }
 
 

@@ -22,6 +22,7 @@ _HISTOGRAMS: dict[str, tuple[Histogram, dict[str, str]]] = {
     "request_input_length": (metrics.REQUEST_INPUT_TOKENS, {}),
     "request_generated_tokens": (metrics.REQUEST_OUTPUT_TOKENS, {}),
     "request_max_new_tokens": (metrics.REQUEST_MAX_NEW_TOKENS, {}),
+    "request_skipped_tokens": (metrics.ACCEPTED_DRAFT_TOKENS, {}),
     "batch_next_size": (metrics.BATCH_ADMISSIONS, {}),
     "batch_inference_duration": (metrics.STEP_SECONDS, {}),
     "batch_concat_duration": (metrics.STEP_PHASE_SECONDS, {"phase": "plan"}),

@@ -1,7 +1,7 @@
 """Paged attention, the same code for prefill and decode.
 
-Keys are cached as [block, head, head_size, token] and values as [block, head, token, padded head_size]. Each is
-then a set of panels, and both products run on the same tiles as the linear layers. The softmax takes whole rows
+Each head of a block is cached as panels: keys with the tokens across and the head's width as depth, and values the
+other way round. So both products run on the same tiles as the linear layers. The softmax takes whole rows
 of scores, and a key's lane depends only on its position, so masked keys add exact zeros to every sum.
 """
 
@@ -10,29 +10,40 @@ from typing import NamedTuple
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.kernels.cpu.jit import device_function
+from phalanx_shard.kernels.cpu.pairs import narrow_row, pair_up
 from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
 from phalanx_shard.kernels.cpu.simd import (
     LANES,
     Bytes,
     Floats,
     Ints,
+    Longs,
     address_of,
     exp,
     fma,
+    halves_of,
     lane_numbers,
     lane_sum,
     load,
     load_within,
+    longs_of,
     round_up,
     row_max,
     splat,
     store,
     store_within,
 )
-from phalanx_shard.kernels.cpu.tiles import PANEL, TILE_ROWS, element_bytes, multiply, write_element
+from phalanx_shard.kernels.cpu.tiles import (
+    PAIRS,
+    PANEL,
+    TILE_ROWS,
+    element_bytes,
+    multiply,
+    write_element,
+)
 
 # How many (token, query head) pairs share one pass over a KV head.
-QUERIES_PER_PASS = 2 * TILE_ROWS
+QUERIES_PER_PASS = 3 * TILE_ROWS
 
 
 class Paging(NamedTuple):
@@ -41,6 +52,8 @@ class Paging(NamedTuple):
     keys: Bytes
     values: Bytes
     storage: int
+    key_bytes: int  # per head and block
+    value_bytes: int
     num_kv_heads: int
     head_size: int
     positions: Ints
@@ -53,8 +66,8 @@ class Paging(NamedTuple):
 def _block(paging: Paging, row: int, position: int, head: int) -> tuple[Bytes, Bytes]:
     """One head's keys and values in the block that holds this position of the row's sequence."""
     block = paging.block_table[paging.sequence_of_row[row] * paging.table_width + position // TOKENS_PER_BLOCK]
-    offset = (block * paging.num_kv_heads + head) * TOKENS_PER_BLOCK * element_bytes(paging.storage)
-    return paging.keys + offset * paging.head_size, paging.values + offset * round_up(paging.head_size, PANEL)
+    index = block * paging.num_kv_heads + head
+    return paging.keys + index * paging.key_bytes, paging.values + index * paging.value_bytes
 
 
 class RotateArguments(NamedTuple):
@@ -78,14 +91,35 @@ def rotate_and_cache(address: int, column: int, first: int, end: int, rows: int,
                 high = load_within(source + start + half, index, half, 0.0)
                 store_within(source + start, index, half, low * cos - high * sin)
                 store_within(source + start + half, index, half, high * cos + low * sin)
-        slot = position % TOKENS_PER_BLOCK
+        is_last = row + 1 == rows or paging.sequence_of_row[row + 1] != paging.sequence_of_row[row]
         for head in range(paging.num_kv_heads):
             keys, values = _block(paging, row, position, head)
             key, value = source + keys_start + head * size, source + values_start + head * size
-            for index in range(size):
-                write_element(keys, index * TOKENS_PER_BLOCK + slot, paging.storage, key[index])
-            for index in range(size):
-                write_element(values, slot * round_up(size, PANEL) + index, paging.storage, value[index])
+            if paging.storage == PAIRS:
+                _write_pairs(key, value, size, position % TOKENS_PER_BLOCK, is_last, keys, values)
+            else:
+                _write(key, value, size, position % TOKENS_PER_BLOCK, paging.storage, keys, values)
+
+
+@device_function
+def _write(key: Floats, value: Floats, size: int, slot: int, storage: int, keys: Bytes, values: Bytes) -> None:
+    for index in range(size):
+        write_element(keys, (slot // PANEL * size + index) * PANEL + slot % PANEL, storage, key[index])
+        write_element(values, (index // PANEL * TOKENS_PER_BLOCK + slot) * PANEL + index % PANEL, storage, value[index])
+
+
+@device_function
+def _write_pairs(key: Floats, value: Floats, size: int, slot: int, is_last: bool, keys: Bytes, values: Bytes) -> None:
+    """A block is one panel wide here. Overwrites the key and the value."""
+    narrow_row(key, size, key)
+    narrow_row(value, size, value)
+    for index in range(round_up(size, 2)):
+        halves_of(keys)[2 * (index // 2 * PANEL + slot) + index % 2] = halves_of(key)[index]
+    for index in range(size):
+        word = halves_of(values) + (index // PANEL * TOKENS_PER_BLOCK + slot // 2 * 2) * PANEL + 2 * (index % PANEL)
+        word[slot % 2] = halves_of(value)[index]
+        if is_last and slot % 2 == 0:  # the other half will be read, and even 0 * NaN would spoil the sum
+            word[1] = 0
 
 
 class AttendArguments(NamedTuple):
@@ -98,6 +132,7 @@ class AttendArguments(NamedTuple):
     soft_cap: float
     alibi_slopes: Floats
     # Per thread and query: [the scaled query | its output | its scores], the first two padded to whole panels.
+    # Each thread's last row is for the addresses of the keys and values.
     workspace: Matrix
     workspace_rows: int
     y: Matrix
@@ -115,9 +150,13 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
     first_head = args.first_query_head[kv_head]
     group = args.first_query_head[kv_head + 1] - first_head
     count, padded, stride = (end - row) * group, round_up(size, PANEL), args.workspace.stride
-    queries = Matrix(row_of(args.workspace, thread * args.workspace_rows), stride, size)
+    in_pairs = paging.storage == PAIRS
+    queries = Matrix(
+        row_of(args.workspace, thread * args.workspace_rows), stride, (size + 1) // 2 if in_pairs else size
+    )
     outputs = Matrix(queries.data + padded, stride, padded)
     scores = Matrix(outputs.data + padded, stride, 0)
+    runs = longs_of(row_of(queries, args.workspace_rows - 1))
     # The keys that some query of this pass sees, from the start of a block.
     start = _first_visible(position, args.window) // TOKENS_PER_BLOCK * TOKENS_PER_BLOCK
     stop = position + end - row
@@ -126,12 +165,14 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
         source = row_of(args.queries, row + query // group) + (first_head + query % group) * size
         for index in range(0, size, LANES):
             store(row_of(queries, query) + index, load_within(source, index, size, 0.0) * args.scale)
-    _score(paging, row, kv_head, start, stop, queries, count, scores)
+        if in_pairs:
+            narrow_row(row_of(queries, query), size, row_of(queries, query))
+    _score(paging, row, kv_head, start, stop, queries, count, scores, runs)
     for query in range(count):
         slope = args.alibi_slopes[first_head + query % group] if address_of(args.alibi_slopes) else 0.0
         total = _exponentiate(row_of(scores, query), start, stop, position + query // group, slope, args)
         row_of(queries, query)[0] = total  # the query itself is no longer needed
-    _mix(paging, row, kv_head, start, stop, scores, count, outputs)
+    _mix(paging, row, kv_head, start, stop, scores, count, outputs, runs)
     for query in range(count):
         target = row_of(args.y, row + query // group) + (first_head + query % group) * size
         for index in range(0, size, LANES):
@@ -145,23 +186,24 @@ def _first_visible(position: int, window: int) -> int:
 
 @device_function
 def _score(
-    paging: Paging, row: int, head: int, start: int, stop: int, queries: Matrix, count: int, scores: Matrix
+    paging: Paging, row: int, head: int, start: int, stop: int, queries: Matrix, count: int, scores: Matrix, runs: Longs
 ) -> None:
-    element = element_bytes(paging.storage)
-    for position in range(start, stop, TOKENS_PER_BLOCK):
-        keys, values = _block(paging, row, position, head)
-        following = position + TOKENS_PER_BLOCK
-        ahead = _block(paging, row, following, head)[0] if following < stop else values
-        for slot in range(0, min(TOKENS_PER_BLOCK, stop - position), PANEL):
-            target = Matrix(scores.data + position + slot, scores.stride, PANEL)
-            panel, wanted = keys + slot * element, ahead + slot * element * paging.head_size
-            multiply(queries, count, panel, TOKENS_PER_BLOCK * element, paging.storage, target, False, wanted)
+    panel_bytes, panels = queries.width * PANEL * element_bytes(paging.storage), round_up(stop - start, PANEL) // PANEL
+    for panel in range(panels):
+        position = start + panel * PANEL
+        runs[panel] = (
+            address_of(_block(paging, row, position, head)[0]) + position % TOKENS_PER_BLOCK // PANEL * panel_bytes
+        )
+    runs[panels] = address_of(_block(paging, row, start, head)[1])  # the values come next
+    for panel in range(panels):
+        target = Matrix(scores.data + start + panel * PANEL, scores.stride, PANEL)
+        multiply(queries, count, runs + panel, queries.width, paging.storage, target)
 
 
 @device_function
 def _exponentiate(scores: Floats, start: int, stop: int, position: int, slope: float, args: AttendArguments) -> float:
     """Turn one query's scores into unnormalised probabilities, and return their sum."""
-    stop = round_up(stop, LANES)
+    stop = round_up(stop, PANEL)
     if args.soft_cap or slope:
         for index in range(start, stop, LANES):
             values = load(scores + index)
@@ -173,25 +215,33 @@ def _exponentiate(scores: Floats, start: int, stop: int, position: int, slope: f
     for index in range(position + 1, stop):
         scores[index] = -math.inf
     peak, sums = row_max(scores + start, stop - start), splat(0.0)
-    for index in range(start, stop, LANES):
-        weights = exp(load(scores + index) - peak)
-        store(scores + index, weights)
-        sums += weights
+    for index in range(start, stop, PANEL):
+        low, high = exp(load(scores + index) - peak), exp(load(scores + index + LANES) - peak)
+        sums += low + high
+        if args.paging.storage == PAIRS:
+            store(scores + index // 2, pair_up(low, high))
+        else:
+            store(scores + index, low)
+            store(scores + index + LANES, high)
     total: float = lane_sum(sums)
     return total
 
 
 @device_function
 def _mix(
-    paging: Paging, row: int, head: int, start: int, stop: int, scores: Matrix, count: int, outputs: Matrix
+    paging: Paging, row: int, head: int, start: int, stop: int, scores: Matrix, count: int, outputs: Matrix, runs: Longs
 ) -> None:
-    element = element_bytes(paging.storage)
-    for position in range(start, stop, TOKENS_PER_BLOCK):
-        values = _block(paging, row, position, head)[1]
-        ahead = _block(paging, row, min(position + TOKENS_PER_BLOCK, stop - 1), head)[1]
-        # Slots past `stop` hold another sequence's leftovers, and even 0 * NaN would spoil the sum.
-        weights = Matrix(scores.data + position, scores.stride, min(TOKENS_PER_BLOCK, stop - position))
-        for index in range(0, outputs.width, PANEL):
-            target = Matrix(outputs.data + index, outputs.stride, PANEL)
-            panel, wanted = values + index * element, ahead + index * element * TOKENS_PER_BLOCK
-            multiply(weights, count, panel, outputs.width * element, paging.storage, target, position > start, wanted)
+    pair = 2 if paging.storage == PAIRS else 1
+    # No further than `stop`: the slots after it hold another sequence's leftovers.
+    weights = Matrix(scores.data + start // pair, scores.stride, (stop - start + pair - 1) // pair)
+    blocks, run_depth = round_up(stop - start, TOKENS_PER_BLOCK) // TOKENS_PER_BLOCK, TOKENS_PER_BLOCK // pair
+    panel_bytes = run_depth * PANEL * element_bytes(paging.storage)
+    for panel in range(outputs.width // PANEL):
+        for block in range(blocks):
+            runs[block] = (
+                address_of(_block(paging, row, start + block * TOKENS_PER_BLOCK, head)[1]) + panel * panel_bytes
+            )
+        runs[blocks] = runs[0] + panel_bytes
+        multiply(
+            weights, count, runs, run_depth, paging.storage, Matrix(outputs.data + panel * PANEL, outputs.stride, PANEL)
+        )

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.batch import Batch
@@ -13,7 +14,7 @@ from phalanx_shard.kernels.cpu import attention, linear, rowwise, sampling
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
 from phalanx_shard.kernels.cpu.program import Workers, matrix, pointer
 from phalanx_shard.kernels.cpu.replay import Replay
-from phalanx_shard.kernels.cpu.tiles import FORMATS, PANEL
+from phalanx_shard.kernels.cpu.tiles import FORMATS, PAIRS, PANEL
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
@@ -27,7 +28,7 @@ from phalanx_shard.kernels.interface import (
 from phalanx_shard.resources import Cores
 
 # Long enough runs of weights for the prefetchers, and short enough that the threads finish together.
-_WEIGHT_BYTES_PER_ITEM = 512 << 10
+_WEIGHT_BYTES_PER_ITEM = 1 << 20
 
 
 class CpuKernels(Kernels):
@@ -35,23 +36,37 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, cores: Cores) -> None:
+    def __init__(self, cores: Cores, bfloat16_products: bool = False) -> None:
+        """With `bfloat16_products`, what is multiplied with bfloat16 weights is first rounded to bfloat16 too."""
+        self._bfloat16_products = bfloat16_products
         self.workers = Workers(cores)
         self.scratch = Scratch()
 
     def compile(self, forward: Forward) -> Forward:
         return Replay(forward, self.workers)
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-        padded_bias = None if bias is None else torch.cat([bias.float(), torch.zeros(-len(bias) % PANEL)])
-        return PackedWeight(linear.pack_panels(weight), padded_bias, *weight.shape)
+    def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
+        bias, scales = (None if each is None else pad(each.float(), (0, -len(each) % PANEL)) for each in (bias, scales))
+        in_pairs = self._bfloat16_products and weight.dtype == torch.bfloat16
+        panels = linear.pack_panels(linear.as_pairs(weight) if in_pairs else weight)
+        return PackedWeight(panels, bias, weight.shape[0], weight.shape[1], scales)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         rows, panels, threads = x.shape[0], weight.data, self.workers.count
+        if FORMATS[panels.dtype] == PAIRS:
+            wide, x = x, self.scratch.rows(rows, panels.shape[1])
+            narrowing = linear.NarrowArguments(matrix(wide), matrix(x))
+            self.workers.launch(linear.narrow, narrowing, rows, rows_per_item=rowwise.ROWS_PER_ITEM)
         y = self.scratch.rows(rows, weight.out_features)
         columns = min(panels.shape[0], threads * -(-panels.nbytes // (threads * _WEIGHT_BYTES_PER_ITEM)))
         values = linear.LinearArguments(
-            matrix(x), pointer(panels), FORMATS[panels.dtype], pointer(weight.bias), matrix(y), columns
+            matrix(x),
+            pointer(panels),
+            FORMATS[panels.dtype],
+            pointer(weight.scales),
+            pointer(weight.bias),
+            matrix(y),
+            columns,
         )
         self.workers.launch(linear.linear, values, rows, columns=columns, rows_per_item=linear.ROWS_PER_ITEM)
         return y
@@ -59,7 +74,14 @@ class CpuKernels(Kernels):
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
         y = self.scratch.rows(len(ids), table.in_features)
         values = linear.EmbedArguments(
-            pointer(ids), first_id, table.out_features, pointer(table.data), FORMATS[table.data.dtype], matrix(y)
+            pointer(ids),
+            first_id,
+            table.out_features,
+            pointer(table.data),
+            table.data.stride(0) * table.data.itemsize,
+            FORMATS[table.data.dtype],
+            pointer(table.scales),
+            matrix(y),
         )
         self.workers.launch(linear.embed, values, len(ids))
         return y
@@ -86,10 +108,12 @@ class CpuKernels(Kernels):
         return y
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
-        assert dtype in (torch.float32, torch.float16)
+        # In bfloat16, pairs run along the depth of each product: the head's width for keys, the tokens for values.
+        pair, dtype = (2, torch.int32) if dtype == torch.bfloat16 else (1, dtype)
+        heads, value_panels = spec.num_kv_heads, _whole_panels(spec.head_size) // PANEL
         return KVCache(
-            allocate((num_blocks, spec.num_kv_heads, spec.head_size, TOKENS_PER_BLOCK), dtype),
-            allocate((num_blocks, spec.num_kv_heads, TOKENS_PER_BLOCK, _whole_panels(spec.head_size)), dtype),
+            allocate((num_blocks, heads, TOKENS_PER_BLOCK // PANEL, -(-spec.head_size // pair), PANEL), dtype),
+            allocate((num_blocks, heads, value_panels, TOKENS_PER_BLOCK // pair, PANEL), dtype),
         )
 
     def rotate_and_cache(
@@ -102,7 +126,7 @@ class CpuKernels(Kernels):
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
         first_query_head, largest_group = _head_groups(spec.kv_head_of_query)
         tokens_per_pass = max(1, attention.QUERIES_PER_PASS // largest_group)
-        workspace_rows = tokens_per_pass * largest_group
+        workspace_rows = tokens_per_pass * largest_group + 1
         workspace = self.scratch.rows(
             self.workers.count * workspace_rows,
             2 * _whole_panels(spec.head_size) + batch.block_table.shape[1] * TOKENS_PER_BLOCK,
@@ -152,6 +176,8 @@ def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> attention.Pagi
         pointer(cache.keys),
         pointer(cache.values),
         FORMATS[cache.keys.dtype],
+        cache.keys.stride(1) * cache.keys.itemsize,
+        cache.values.stride(1) * cache.values.itemsize,
         spec.num_kv_heads,
         spec.head_size,
         pointer(batch.positions),

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from phalanx_shard.kernels.cpu.memory import allocate
+from phalanx_shard.kernels.cpu.pairs import narrow_row
 from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
-from phalanx_shard.kernels.cpu.simd import LANES, Bytes, Floats, Ints, address_of, load, store
-from phalanx_shard.kernels.cpu.tiles import PANEL, TILE_ROWS, element_bytes, multiply, read_element
+from phalanx_shard.kernels.cpu.simd import LANES, Bytes, Floats, Ints, address_of, fma, load, splat, store
+from phalanx_shard.kernels.cpu.tiles import PANEL, TILE_ROWS, element_bytes, multiply, read_element, two_addresses
 
 # Few enough rows that they stay in the second-level cache while the panels stream past.
 ROWS_PER_ITEM = 8 * TILE_ROWS
@@ -28,31 +29,49 @@ def pack_panels(weight: Tensor) -> Tensor:
     return packed
 
 
+def as_pairs(weight: Tensor) -> Tensor:
+    """bfloat16 [out, in] -> int32 [out, in / 2], padded with a zero if need be."""
+    return torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).contiguous().view(torch.int32)
+
+
+class NarrowArguments(NamedTuple):
+    x: Matrix
+    words: Matrix
+
+
+def narrow(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    x, words = arguments(NarrowArguments, address)
+    for row in range(first, end):
+        narrow_row(row_of(x, row), x.width, row_of(words, row))
+
+
 class LinearArguments(NamedTuple):
     x: Matrix
     panels: Bytes
     storage: int
-    bias: Floats  # padded to whole panels, or null
+    scales: Floats  # these two are padded to whole panels, or null
+    bias: Floats
     y: Matrix  # its rows have room for whole panels
     columns: int
 
 
 def linear(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    x, panels, storage, bias, y, columns = arguments(LinearArguments, address)
+    x, panels, storage, scales, bias, y, columns = arguments(LinearArguments, address)
     num_panels = (y.width + PANEL - 1) // PANEL
-    row_bytes = PANEL * element_bytes(storage)
-    panel_bytes = x.width * row_bytes
+    panel_bytes = x.width * PANEL * element_bytes(storage)
     look_ahead = _STREAMING_LOOK_AHEAD_BYTES if end - first <= TILE_ROWS else panel_bytes
-    inputs = Matrix(row_of(x, first), x.stride, x.width)
+    inputs, runs = Matrix(row_of(x, first), x.stride, x.width), two_addresses()
     for index in range(column * num_panels // columns, (column + 1) * num_panels // columns):
-        panel = panels + index * panel_bytes
-        outputs = Matrix(row_of(y, first) + index * PANEL, y.stride, PANEL)
-        has_bias = address_of(bias) != 0
-        if has_bias:
-            for row in range(end - first):
-                for lane in range(0, PANEL, LANES):
-                    store(row_of(outputs, row) + lane, load(bias + index * PANEL + lane))
-        multiply(inputs, end - first, panel, row_bytes, storage, outputs, has_bias, panel + look_ahead)
+        panel, start = panels + index * panel_bytes, index * PANEL
+        outputs = Matrix(row_of(y, first) + start, y.stride, PANEL)
+        runs[0], runs[1] = address_of(panel), address_of(panel) + look_ahead
+        multiply(inputs, end - first, runs, x.width, storage, outputs)
+        if address_of(scales) or address_of(bias):
+            for lane in range(start, start + PANEL, LANES):
+                factors = load(scales + lane) if address_of(scales) else splat(1.0)
+                terms = load(bias + lane) if address_of(bias) else splat(0.0)
+                for row in range(first, end):
+                    store(row_of(y, row) + lane, fma(load(row_of(y, row) + lane), factors, terms))
 
 
 class EmbedArguments(NamedTuple):
@@ -60,16 +79,18 @@ class EmbedArguments(NamedTuple):
     first_id: int
     num_ids: int
     panels: Bytes
+    panel_bytes: int
     storage: int
+    scales: Floats
     y: Matrix
 
 
 def embed(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    ids, first_id, num_ids, panels, storage, y = arguments(EmbedArguments, address)
-    row_bytes = PANEL * element_bytes(storage)
+    ids, first_id, num_ids, panels, panel_bytes, storage, scales, y = arguments(EmbedArguments, address)
     for row in range(first, end):
         index, target = ids[row] - first_id, row_of(y, row)
-        panel = panels + index // PANEL * y.width * row_bytes
+        panel = panels + index // PANEL * panel_bytes
+        inside = 0 <= index < num_ids
+        scale = scales[index] if inside and address_of(scales) else 1.0
         for depth in range(y.width):
-            inside = 0 <= index < num_ids
-            target[depth] = read_element(panel + depth * row_bytes, index % PANEL, storage) if inside else 0.0
+            target[depth] = scale * read_element(panel, depth, index % PANEL, storage) if inside else 0.0

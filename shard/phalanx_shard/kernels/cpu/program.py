@@ -9,14 +9,15 @@ late, or has lost its core to the router between items, holds nobody up.
 import ctypes
 import struct
 import typing
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from torch import Tensor
@@ -30,7 +31,7 @@ from phalanx_shard.resources import Cores
 Kernel = Callable[[int, int, int, int, int, int], None]
 ALL_ROWS = 1 << 30
 
-_LAUNCH_WORDS = 32  # kernel, columns, rows_per_item, then the arguments
+_LAUNCH_WORDS = 40  # kernel, columns, rows_per_item, then the arguments
 _COUNTER_WORDS = 2  # items claimed, items done
 
 
@@ -131,8 +132,8 @@ class Program:
     """Recorded launches. The tensors that they point to must outlive it."""
 
     def __init__(self, launches: list[list[int]]) -> None:
-        self.words = np.array(launches, np.int64)
-        self.address: int = self.words.ctypes.data
+        self.words = array("q", chain.from_iterable(launches))
+        self.address, self.length = self.words.buffer_info()[0], len(launches)
 
 
 class Workers:
@@ -171,13 +172,13 @@ class Workers:
 
     def run(self, program: Program, rows: int, helpers: int | None = None) -> None:
         # Each run has its own counters, so a helper that wakes after the end finds nothing left to claim.
-        counters = (ctypes.c_int64 * (len(program.words) * _COUNTER_WORDS))()
+        counters = (ctypes.c_int64 * (program.length * _COUNTER_WORDS))()
         for inbox in self._inboxes[:helpers]:
             inbox.put((program, counters, rows))
-        self._work(program.address, len(program.words), ctypes.addressof(counters), rows, 0)
+        self._work(program.address, program.length, ctypes.addressof(counters), rows, 0)
 
     def _help(self, inbox: SimpleQueue[tuple[Program, Any, int]], thread: int) -> None:
         self._cores.pin(thread)
         while True:
             program, counters, rows = inbox.get()
-            self._work(program.address, len(program.words), ctypes.addressof(counters), rows, thread)
+            self._work(program.address, program.length, ctypes.addressof(counters), rows, thread)

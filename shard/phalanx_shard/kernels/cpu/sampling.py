@@ -17,6 +17,7 @@ from phalanx_shard.kernels.cpu.simd import (
     if_less,
     lane_max,
     lane_sum,
+    larger,
     load,
     load_within,
     round_up,
@@ -97,8 +98,8 @@ def _edge(keys: Floats, masses: Floats, width: int, target: float) -> float:
     lows, highs = splat(-math.inf), splat(-math.inf)  # lows are negated, so that both are maxima
     for index in range(0, width, LANES):
         values, mass = load(keys + index), load(masses + index)
-        low_values, high_values = if_less(0.0, mass, 0.0 - values, lows), if_less(0.0, mass, values, highs)
-        lows, highs = if_less(lows, low_values, low_values, lows), if_less(highs, high_values, high_values, highs)
+        lows = larger(lows, if_less(0.0, mass, 0.0 - values, -math.inf))
+        highs = larger(highs, if_less(0.0, mass, values, -math.inf))
     low: float = -lane_max(lows)
     high: float = lane_max(highs)
     while low < high:
@@ -109,8 +110,11 @@ def _edge(keys: Floats, masses: Floats, width: int, target: float) -> float:
         for index in range(0, width, LANES):
             values = load(keys + index)
             sums += if_less(values, middle, 0.0, load(masses + index))
-            upper, lower = if_less(values, middle, math.inf, values), if_less(values, middle, values, -math.inf)
-            above, below = if_less(upper, above, upper, above), if_less(below, lower, lower, below)
+            upper = if_less(values, middle, math.inf, values)
+            above, below = (
+                if_less(upper, above, upper, above),
+                larger(below, if_less(values, middle, values, -math.inf)),
+            )
         mass = lane_sum(sums)
         if mass >= target and mass > 0:
             low = -lane_max(0.0 - above)

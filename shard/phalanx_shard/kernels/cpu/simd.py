@@ -16,10 +16,8 @@ from numba.core import cgutils
 
 from phalanx_shard.kernels.cpu.jit import device_function, intrinsic
 
-_FEATURES = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = binding.get_host_cpu_features().flatten()
-_AVX512, _AVX = (f"+{name}" in _FEATURES.split(",") for name in ("avx512f", "avx"))
+FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+_AVX512, _AVX = "+avx512f" in FEATURES, "+avx" in FEATURES
 IS_X86 = platform.machine() == "x86_64"
 LANES = 16 if _AVX512 else 8 if _AVX else 4
 REGISTERS = 16 if IS_X86 and not _AVX512 else 32
@@ -35,7 +33,7 @@ Bytes: TypeAlias = Annotated[Any, types.CPointer(types.uint8)]
 Vector: TypeAlias = Any
 
 _VectorType = type("VectorType", (types.Type,), {"__module__": __name__, "__qualname__": "_VectorType"})
-_vector = _VectorType("phalanx_vector")
+VECTOR = _VectorType("phalanx_vector")
 extending.register_model(_VectorType)(lambda manager, kind: extending.models.PrimitiveModel(manager, kind, FLOATS))
 
 
@@ -54,12 +52,12 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, a, b, c)
 
 
-def _emit_lanewise(kinds: tuple[Any, ...], emit: Callable[..., Any], result: Any = _vector) -> Any:
+def _emit_lanewise(kinds: tuple[Any, ...], emit: Callable[..., Any], result: Any = VECTOR) -> Any:
     """An intrinsic's definition in which scalar operands stand for a vector of copies."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         operands = [
-            value if kind == _vector else spread(builder, context.cast(builder, value, kind, types.float32))
+            value if kind == VECTOR else spread(builder, context.cast(builder, value, kind, types.float32))
             for kind, value in zip(kinds, values, strict=True)
         ]
         return emit(builder, *operands)
@@ -69,7 +67,7 @@ def _emit_lanewise(kinds: tuple[Any, ...], emit: Callable[..., Any], result: Any
 
 def _define_operator(function: Any, instruction: str) -> None:
     apply = intrinsic(lambda typing, a, b: _emit_lanewise((a, b), getattr(ir.IRBuilder, instruction)))
-    extending.overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if _vector in (a, b) else None)
+    extending.overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if VECTOR in (a, b) else None)
 
 
 for _name in ("add", "sub", "mul", "truediv"):
@@ -88,6 +86,19 @@ extending.overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if i
 @intrinsic
 def address_of(typing: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda context, builder, signature, values: builder.ptrtoint(values[0], I64)
+
+
+def pointer_cast(element: Any) -> Callable[..., Any]:
+    """A helper that takes the same memory for elements of another type."""
+    result = types.CPointer(element)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(result))
+
+    return intrinsic(lambda typing, pointer: (result(pointer), generate))
+
+
+halves_of, longs_of = pointer_cast(types.uint16), pointer_cast(types.int64)
 
 
 @intrinsic
@@ -121,7 +132,7 @@ def any_less(typing: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def lane_numbers(typing: Any) -> Any:
-    return _vector(), lambda *_: FLOATS([float(lane) for lane in range(LANES)])
+    return VECTOR(), lambda *_: FLOATS([float(lane) for lane in range(LANES)])
 
 
 def _emit_fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -155,7 +166,7 @@ def load(typing: Any, pointer: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(builder.bitcast(values[0], FLOATS.as_pointer()), align=4)
 
-    return _vector(pointer), generate
+    return VECTOR(pointer), generate
 
 
 @intrinsic
@@ -163,7 +174,7 @@ def store(typing: Any, pointer: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[1], builder.bitcast(values[0], FLOATS.as_pointer()), align=4)
 
-    return types.void(pointer, _vector), generate
+    return types.void(pointer, VECTOR), generate
 
 
 @intrinsic
@@ -173,7 +184,7 @@ def _load_masked(typing: Any, pointer: Any, count: Any, fill: Any) -> Any:
         mask = _emit_first_lanes(builder, count)
         return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, pointer, I32(4), mask, fill)
 
-    return _vector(pointer, types.int64, _vector), generate
+    return VECTOR(pointer, types.int64, VECTOR), generate
 
 
 @intrinsic
@@ -183,7 +194,7 @@ def _store_masked(typing: Any, pointer: Any, count: Any, vector: Any) -> Any:
         mask = _emit_first_lanes(builder, count)
         call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), mask)
 
-    return types.void(pointer, types.int64, _vector), generate
+    return types.void(pointer, types.int64, VECTOR), generate
 
 
 @device_function
@@ -230,13 +241,19 @@ def exp(x: Vector) -> Vector:
 
 
 @device_function
+def larger(known: Vector, new: Vector) -> Vector:
+    return if_less(known, new, new, known)
+
+
+@device_function
 def row_max(row: Floats, width: int) -> float:
     """The largest value that is not a NaN."""
-    peak = splat(-math.inf)
-    for index in range(0, width, LANES):
-        values = load_within(row, index, width, -math.inf)
-        peak = if_less(peak, values, values, peak)
-    result: float = lane_max(peak)
+    low, high, whole = splat(-math.inf), splat(-math.inf), width - width % (2 * LANES)
+    for index in range(0, whole, 2 * LANES):  # two chains, since each comparison waits for the last
+        low, high = larger(low, load(row + index)), larger(high, load(row + index + LANES))
+    for index in range(whole, width, LANES):
+        low = larger(low, load_within(row, index, width, -math.inf))
+    result: float = lane_max(larger(low, high))
     return result
 
 

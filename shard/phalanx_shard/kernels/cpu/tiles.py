@@ -1,40 +1,50 @@
 """The register tile behind every matrix product, attention's two included.
 
 A panel is PANEL adjacent columns of a matrix, two vectors wide. A tile multiplies a few rows of float32 by one
-panel, with all its sums in registers. Each sum is one chain of fused multiply-adds in order of depth, so neither
-the tile's height nor a pause in the chain changes a bit of it.
+panel, with all its sums in registers. Each sum is one chain of fused multiply-adds in order of depth, so the
+tile's height does not change a bit of it.
 """
 
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from phalanx_shard.kernels.cpu import pairs
 from phalanx_shard.kernels.cpu.jit import device_function, intrinsic
 from phalanx_shard.kernels.cpu.program import Matrix, row_of
 from phalanx_shard.kernels.cpu.simd import (
     F32,
     FLOATS,
+    I8,
     I32,
     I64,
     INTS,
     LANES,
     REGISTERS,
     Bytes,
+    Longs,
     call,
     emit_fma,
     spread,
 )
 
 PANEL = 2 * LANES
-TILE_ROWS = 12 if REGISTERS == 32 else 6
+# Two sums per row. More rows would fit in 32 registers on paper, but LLVM then spills one of the sums.
+TILE_ROWS = 8 if REGISTERS == 32 else 6
 
-# How a panel's elements are stored. In BFLOAT16, lane i holds column i and column LANES + i side by side.
-FLOAT32, FLOAT16, BFLOAT16 = range(3)
-FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+# How a panel's elements are stored. In BFLOAT16, lane i holds column i and column LANES + i side by side. In PAIRS,
+# an element is a word as `pairs` describes, and so is each element of the rows that it is multiplied with.
+FLOAT32, FLOAT16, BFLOAT16, INT8, PAIRS = range(5)
+FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.int8: INT8}
+if pairs.AVAILABLE:
+    FORMATS[torch.int32] = PAIRS
 
+_ELEMENT_BYTES = {storage: dtype.itemsize for dtype, storage in FORMATS.items()}
+_CACHE_LINE_BYTES = 64
 _HALF = ir.HalfType()
 
 
@@ -45,38 +55,48 @@ def _emit_panel_row(builder: Any, storage: int, address: Any) -> list[Any]:
         first = builder.bitcast(address, kind.as_pointer())
         return [builder.load(builder.gep(first, [I64(index)]), align=1) for index in range(count)]
 
-    if storage == FLOAT32:
+    if storage in (FLOAT32, PAIRS):
         return vectors(FLOATS, 2)
     if storage == FLOAT16:
         return [builder.fpext(half, FLOATS) for half in vectors(ir.VectorType(_HALF, LANES), 2)]
+    if storage == INT8:
+        return [builder.sitofp(small, FLOATS) for small in vectors(ir.VectorType(I8, LANES), 2)]
     # A bfloat16 is the upper half of a float32.
-    [pairs] = vectors(INTS, 1)
-    halves = builder.shl(pairs, INTS([16] * LANES)), builder.and_(pairs, INTS([-1 << 16] * LANES))
+    [both] = vectors(INTS, 1)
+    halves = builder.shl(both, INTS([16] * LANES)), builder.and_(both, INTS([-1 << 16] * LANES))
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
 def _emit_tile(builder: Any, storage: int, rows: int, values: Any) -> None:
-    x, x_stride, panel, panel_stride, depth, y, y_stride, accumulate, ahead, ahead_stride = values
-    x_rows = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
-    targets = [
-        builder.bitcast(builder.gep(y, [builder.add(builder.mul(y_stride, I64(row)), I64(lane))]), FLOATS.as_pointer())
-        for row in range(rows)
-        for lane in (0, LANES)
-    ]
-    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in targets]
-    with builder.if_then(accumulate):
-        for total, target in zip(sums, targets, strict=True):
-            builder.store(builder.load(target, align=4), total)
-    with cgutils.for_range(builder, depth) as loop:
-        wanted = builder.gep(ahead, [builder.mul(loop.index, ahead_stride)])
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
-        columns = _emit_panel_row(builder, storage, builder.gep(panel, [builder.mul(loop.index, panel_stride)]))
-        for row, x_row in enumerate(x_rows):
-            factor = spread(builder, builder.load(builder.gep(x_row, [loop.index])))
-            for total, column in zip(sums[2 * row : 2 * row + 2], columns, strict=True):
-                builder.store(emit_fma(builder, factor, column, builder.load(total)), total)
-    for total, target in zip(sums, targets, strict=True):
-        builder.store(builder.load(total), target, align=4)
+    x, x_stride, depth, runs, run_depth, y, y_stride, tile, tiles = values
+    row_bytes = PANEL * _ELEMENT_BYTES[storage]
+    lines = -(-row_bytes // _CACHE_LINE_BYTES)
+    ahead_stride = builder.udiv(I64(row_bytes // lines), tiles)
+    multiply_add = pairs.emit_dot if storage == PAIRS else emit_fma
+    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows)]
+    run = cgutils.alloca_once_value(builder, runs)
+    with cgutils.for_range_slice(builder, I64(0), depth, run_depth) as (start, _):
+        panel, ahead = (
+            builder.inttoptr(builder.load(builder.gep(builder.load(run), [I64(index)])), I8.as_pointer())
+            for index in (0, 1)
+        )
+        builder.store(builder.gep(builder.load(run), [I64(1)]), run)
+        ahead = builder.gep(ahead, [builder.mul(builder.mul(tile, run_depth), builder.mul(ahead_stride, I64(lines)))])
+        x_rows = [builder.gep(x, [builder.add(start, builder.mul(x_stride, I64(row)))]) for row in range(rows)]
+        with cgutils.for_range(
+            builder, call(builder, "llvm.smin.i64", I64, run_depth, builder.sub(depth, start))
+        ) as loop:
+            for line in range(lines):
+                offset = builder.mul(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), ahead_stride)
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(ahead, [offset]), I32(0), I32(2), I32(1))
+            columns = _emit_panel_row(builder, storage, builder.gep(panel, [builder.mul(loop.index, I64(row_bytes))]))
+            for row, x_row in enumerate(x_rows):
+                factor = spread(builder, builder.load(builder.gep(x_row, [loop.index])))
+                for total, column in zip(sums[2 * row : 2 * row + 2], columns, strict=True):
+                    builder.store(multiply_add(builder, factor, column, builder.load(total)), total)
+    for index, total in enumerate(sums):
+        target = builder.gep(y, [builder.add(builder.mul(y_stride, I64(index // 2)), I64(index % 2 * LANES))])
+        builder.store(builder.load(total), builder.bitcast(target, FLOATS.as_pointer()), align=4)
 
 
 @intrinsic
@@ -100,27 +120,34 @@ def _tile(typing: Any, storage: Any, rows: Any, operands: Any) -> Any:
 
 
 @device_function
-def multiply(
-    x: Matrix, rows: int, panel: Bytes, panel_stride: int, storage: int, y: Matrix, accumulate: bool, ahead: Bytes
-) -> None:
-    """y[:rows, :PANEL] = x[:rows] @ panel, added to y if `accumulate`. The panel has x.width rows.
+def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y: Matrix) -> None:
+    """y[:rows, :PANEL] = x[:rows] @ panel. The panel has x.width rows, which lie in runs of `run_depth`.
 
-    Meanwhile as many bytes as the panel has are fetched from `ahead`, evenly over the tiles, so that memory stays
-    busy while the later tiles work from the cache.
+    `runs` has the address of each run, and then one more. While a run is read, as many bytes are fetched from the
+    next address, evenly over the tiles, so that memory stays busy while the later tiles work from the cache.
     """
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    ahead_stride = (PANEL * element_bytes(storage) + tiles - 1) // tiles
-    first = 0
+    tiles, first = (rows + TILE_ROWS - 1) // TILE_ROWS, 0
     for tile in range(tiles):
-        height = (rows - first) // (tiles - tile)
-        operands = (row_of(x, first), x.stride, panel, panel_stride, x.width, row_of(y, first), y.stride, accumulate)
-        _tile(storage, height, operands + (ahead + tile * x.width * ahead_stride, ahead_stride))  # noqa: RUF005
+        # The last two tiles share their rows evenly, since a low one would wait on its own sums.
+        left = rows - first
+        height = left if left <= TILE_ROWS else min(TILE_ROWS, (left + 1) // 2)
+        _tile(
+            storage,
+            height,
+            (row_of(x, first), x.stride, x.width, runs, run_depth, row_of(y, first), y.stride, tile, tiles),
+        )
         first += height
+
+
+@intrinsic
+def two_addresses(typing: Any) -> Any:
+    """Room on the caller's stack for the `runs` of a panel that is all in one piece."""
+    return types.CPointer(types.int64)(), lambda context, builder, *_: cgutils.alloca_once(builder, I64, size=2)
 
 
 @device_function
 def element_bytes(storage: int) -> int:
-    return 4 if storage == FLOAT32 else 2
+    return 4 if storage in (FLOAT32, PAIRS) else 1 if storage == INT8 else 2
 
 
 @intrinsic
@@ -142,10 +169,15 @@ def _read(typing: Any, address: Any, storage: Any) -> Any:
 
 
 @device_function
-def read_element(panel_row: Bytes, column: int, storage: int) -> float:
+def read_element(panel: Bytes, depth: int, column: int, storage: int) -> float:
+    if storage == INT8:
+        return float(np.int8(panel[depth * PANEL + column]))
+    index = depth * PANEL + column
     if storage == BFLOAT16:
-        column = column % LANES * 2 + column // LANES
-    value: float = _read(panel_row + column * element_bytes(storage), storage)
+        index = depth * PANEL + column % LANES * 2 + column // LANES
+    elif storage == PAIRS:
+        index = 2 * (depth // 2 * PANEL + column) + depth % 2
+    value: float = _read(panel + index * (4 if storage == FLOAT32 else 2), storage)
     return value
 
 
