@@ -1,0 +1,103 @@
+"""What the router can do when the shards take no time: tokens per second, and its processor time.
+
+    python -m benchmarks.router_ceiling
+
+The clients read every byte but parse none, since they share the machine with the router.
+"""
+
+import asyncio
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import aiohttp
+import grpc
+import psutil
+import uvloop
+
+from phalanx.v1 import generation_pb2 as pb
+from phalanx_launcher.download import locate
+from tests.support.checkpoints import SMOLLM2
+from tests.support.servers import Server
+
+SECONDS = 4
+NEW_TOKENS = 500_000  # more than any stream gets to
+
+
+class Case(NamedTuple):
+    api: str
+    streams: int
+    queued: int = 0
+    context: int = 256
+
+
+CASES = [Case(api, streams) for api in ("grpc", "http") for streams in (1, 64, 256, 512)]
+CASES += [Case("http", 256, queued=256), Case("http", 256, queued=2560), Case("http", 256, context=2560)]
+
+
+async def read_grpc(channel: grpc.aio.Channel, prompt: list[int]) -> None:
+    method = channel.unary_stream("/phalanx.v1.TextGeneration/GenerateStream", pb.GenerateRequest.SerializeToString)
+    async for _ in method(pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt), max_new_tokens=NEW_TOKENS)):
+        pass
+
+
+async def read_http(session: aiohttp.ClientSession, prompt: list[int]) -> None:
+    body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "stream": True}
+    async with session.post("/v1/completions", json=body, raise_for_status=True) as reply:
+        async for _ in reply.content.iter_any():
+            pass
+
+
+async def measure(router: Server, case: Case) -> None:
+    async def counters() -> list[float]:
+        names = ("phalanx_output_tokens_total", "phalanx_step_seconds_count")
+        counts = [await asyncio.to_thread(router.metric, name) for name in names]
+        return [time.perf_counter(), sum(psutil.Process(router.popen.pid).cpu_times()[:2]), *counts]
+
+    rng = random.Random(0)
+    session = aiohttp.ClientSession(router.url, connector=aiohttp.TCPConnector(limit=0))
+    async with session, grpc.aio.insecure_channel(router.address) as channel:
+        prompts = [rng.choices(range(1000, 30000), k=case.context) for _ in range(case.streams + case.queued)]
+        readers = (
+            read_grpc(channel, prompt) if case.api == "grpc" else read_http(session, prompt) for prompt in prompts
+        )
+        tasks = [asyncio.create_task(reader) for reader in readers]
+        while await asyncio.to_thread(router.metric, "phalanx_batch_admissions_sum") < case.streams or (
+            await asyncio.to_thread(router.metric, "phalanx_queued_sequences") != case.queued
+        ):
+            await asyncio.sleep(0.2)
+        before = await counters()
+        await asyncio.sleep(SECONDS)
+        seconds, busy, tokens, steps = (now - then for now, then in zip(await counters(), before, strict=True))
+        assert not any(task.done() for task in tasks), "a stream ended early"
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    print(
+        "{:4}{:9}{:8}{:9}".format(*case)
+        + f"{tokens / seconds:10.0f}{1e3 * busy / steps:13.2f}{1e6 * busy / tokens:14.1f}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    directory = locate(SMOLLM2).directory
+    print("api   streams  queued  context  tokens/s  CPU ms/step  CPU us/token")
+    for case in CASES:
+        with ExitStack() as stack:
+            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/shard"
+            shard = stack.enter_context(
+                subprocess.Popen([sys.executable, "-m", "benchmarks.instant_shard", path, directory])
+            )
+            stack.callback(shard.kill)
+            limits = ["--max-batch-size", case.streams, "--max-concurrent-requests", case.streams + case.queued]
+            router = stack.enter_context(Server("--master-shard-uds-path", path, *limits, command="router"))
+            uvloop.run(measure(router, case))
+
+
+if __name__ == "__main__":
+    main()
