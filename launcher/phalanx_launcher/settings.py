@@ -160,6 +160,8 @@ SETTINGS: dict[str, list[Setting]] = {
                 unset="all that fit"),
         Setting("speculate", click.IntRange(0, 64), 0, _ROUTER,
                 "Guess up to this many tokens per step from a request's own text. Answers do not change."),
+        Setting("run_ahead", _one_of("auto", "on", "off"), "auto", _ROUTER,
+                "Plan and send each step while the one before it runs; auto is on for GPUs. Answers do not change."),
     ],
     "Sampling": [
         Setting("watermark_gamma", _Number(0, 1, min_open=True, max_open=True), 0.5, _ROUTER,

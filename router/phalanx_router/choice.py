@@ -8,7 +8,6 @@ from opentelemetry.trace import Span
 from phalanx.internal import shard_pb2 as pb
 from phalanx_router.errors import RequestError
 from phalanx_router.requests import Delta, FinishReason, GenerateRequest, Token
-from phalanx_router.scheduling.drafts import Drafter
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.text.detokenizer import Detokenizer
 from phalanx_router.text.tokenizer import Tokenizer
@@ -35,10 +34,12 @@ class Choice:
         self.index = index
         self.valid = valid
         self.listener = listener
-        # A cached block has no logits, so a prompt that is to be scored is computed in full.
-        self.sequence = Sequence(list(valid.prompt_ids), reads_cache=not request.prompt_logprobs)
-        if valid.max_draft_tokens:
-            self.sequence.drafter = Drafter(valid.max_draft_tokens, len(valid.prompt_ids) + valid.max_new_tokens)
+        self.sequence = Sequence(
+            list(valid.prompt_ids),
+            max_tokens=len(valid.prompt_ids) + valid.max_new_tokens,
+            reads_cache=not request.prompt_logprobs,  # a cached block has no logits
+            max_draft_tokens=valid.max_draft_tokens,
+        )
         self.prompt_tokens = [Token(valid.prompt_ids[0])] if request.prompt_logprobs else []
         self.cached_tokens = 0
         self.deltas: list[Delta] = []

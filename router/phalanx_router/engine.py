@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from contextlib import nullcontext
+from typing import NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -27,8 +28,17 @@ _FIRST_STEP_SECONDS = 600
 _HEALTH_WAIT_SECONDS = 10
 
 
+class _Sent(NamedTuple):
+    step_id: int
+    plan: Plan
+    span: trace.Span
+    plan_seconds: float
+
+
 class Engine:
-    def __init__(self, shards: ShardGroup, scheduler: Scheduler, liveness: Liveness, step_timeout: float) -> None:
+    def __init__(
+        self, shards: ShardGroup, scheduler: Scheduler, liveness: Liveness, step_timeout: float, runs_ahead: bool
+    ) -> None:
         self.scheduler = scheduler
         self._shards = shards
         self._liveness = liveness
@@ -36,7 +46,8 @@ class Engine:
         self._choices: dict[Sequence, Choice] = {}
         self._step_ids = itertools.count(1)
         self._wake = asyncio.Event()
-        self._is_stepping = False
+        self._runs_ahead = runs_ahead
+        self._sent: deque[_Sent] = deque()  # steps whose results have yet to come
         self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
         self._ended: UnavailableError | None = None
         metrics.RUNNING_TOKEN_LIMIT.set_function(lambda: self.running_token_limit)
@@ -54,13 +65,15 @@ class Engine:
             while not self._shards.lost.done():
                 if not self.scheduler.has_work and self._verdict is None:
                     self._wake.clear()
+                    await self._collect()
                     await self._wake.wait()
                     continue
                 if self._liveness.is_probe_due:
+                    await self._collect()
                     await self._liveness.probe(next(self._step_ids), self._step_timeout)
                 self._give_verdict(True)
-                if self.scheduler.has_work:
-                    await self._step()
+                has_sent = self._send_step()
+                await self._collect(keep=int(has_sent and self._runs_ahead))
             raise self._shards.lost.result()
         except Exception as error:
             cause = str(error)
@@ -85,15 +98,14 @@ class Engine:
     @property
     def running_token_limit(self) -> int:
         """What the running sequences could grow to."""
-        choices = list(self._choices.values())  # a copy, since metrics are also read from another thread
-        running = (choice.valid for choice in choices if choice.sequence.admission is not None)
-        return sum(len(valid.prompt_ids) + valid.max_new_tokens for valid in running)
+        running = list(self.scheduler.running)  # a copy, since metrics are also read from another thread
+        return sum(sequence.max_tokens for sequence in running)
 
     async def is_alive(self) -> bool:
         """A running step passed the check before it was sent, and ends the engine if it takes too long."""
         if self._ended is not None:
             return False
-        if self._is_stepping or not self._liveness.is_probe_due:
+        if self._sent or not self._liveness.is_probe_due:
             return True
         self._verdict = self._verdict or asyncio.get_running_loop().create_future()
         self._wake.set()
@@ -106,26 +118,49 @@ class Engine:
             self._verdict.set_result(alive)
             self._verdict = None
 
-    async def _step(self) -> None:
-        clock = [time.perf_counter()]
+    def _send_step(self) -> bool:
+        started = time.perf_counter()
         plan = self.scheduler.plan()
         for sequence in plan.preempted:
+            metrics.PREEMPTIONS.inc()
             self._choices[sequence].listener.on_preempted()
+        if not plan.work:
+            return False
         command = self._encode(plan)
-        clock.append(time.perf_counter())
-        self._is_stepping = True
-        with self._batch_span(plan, command.step):
-            result = await self._shards.run(command, self._step_timeout)
-        self._is_stepping = False
-        clock.append(time.perf_counter())
-        self._liveness.observe(result)
-        finished = self._deliver(plan, result)
-        for accepted_tokens in self.scheduler.settle_drafts(plan):
-            metrics.ACCEPTED_DRAFT_TOKENS.observe(accepted_tokens)
-        clock.append(time.perf_counter())
-        for choice in finished:
-            self.remove(choice)
-        metrics.observe_step(plan, bool(result.errors), [*clock, time.perf_counter()])
+        span = self._start_span(plan, command.step)
+        self._shards.send(command)
+        self._sent.append(_Sent(command.step.id, plan, span, time.perf_counter() - started))
+        return True
+
+    async def _collect(self, keep: int = 0) -> None:
+        """Wait for the steps that have been sent, but for the last so many, and hand out their tokens."""
+        while len(self._sent) > keep:
+            step_id, plan, span, plan_seconds = self._sent[0]
+            started = time.perf_counter()
+            with trace.use_span(span, end_on_exit=True) if span.is_recording() else nullcontext():
+                result = await self._shards.receive(step_id, self._step_timeout)
+            self._sent.popleft()
+            received = time.perf_counter()
+            recipients = self._recipients(plan)
+            failed = [admission for admission in result.errors if admission in recipients]
+            if failed or not result.finite:
+                self._liveness.doubt()
+            for admission in failed:
+                self._fail(recipients[admission], GenerationError(result.errors[admission]))
+            finished = _deliver(result, self._recipients(plan) if failed else recipients)  # its siblings left too
+            delivered = time.perf_counter()
+            self.scheduler.settle_drafts(plan, {admission: draft.right for admission, draft in result.drafts.items()})
+            if result.finite:
+                self.scheduler.commit(plan)
+            for choice in finished:
+                self.remove(choice)
+            phase_seconds = (plan_seconds, received - started, delivered - received, time.perf_counter() - delivered)
+            metrics.observe_step(plan, result, bool(failed), phase_seconds)
+
+    def _recipients(self, plan: Plan) -> dict[int, Choice]:
+        """By admission. What has left the batch since the step was sent gets nothing."""
+        current = (work for work in plan.work if work.sequence.admission == work.admission)
+        return {work.admission: self._choices[work.sequence] for work in current}
 
     def _encode(self, plan: Plan) -> pb.Command:
         step = pb.Step(
@@ -136,22 +171,23 @@ class Engine:
             token_counts=[work.num_tokens for work in plan.work],
             grown_admissions=[admission for admission, _ in plan.grown],
             grown_blocks=[block for _, block in plan.grown],
-            drafts={work.admission: pb.Draft(token_ids=draft) for work, draft in plan.drafts.items()},
+            draft_limits={work.admission: limit for work, limit in plan.draft_limits.items()},
         )
         return pb.Command(step=step)
 
-    @contextmanager
-    def _batch_span(self, plan: Plan, step: pb.Step) -> Iterator[None]:
-        """Trace a request's prefill steps and its first decode step; a span per token would flood the viewer.
+    def _start_span(self, plan: Plan, step: pb.Step) -> trace.Span:
+        """Trace a request's prefill steps and one decode step; a span per token would flood the viewer.
 
         A span has one parent, so the batch is a child of its first request and is linked to and from the others.
         """
-        choices = (self._choices[work.sequence] for work in plan.work)
-        spans = [choice.listener.on_scheduled() for choice in choices if len(choice.deltas) <= 1]
+        spans = []
+        for work in plan.work:
+            choice = self._choices[work.sequence]
+            if len(choice.deltas) == 1 or (not choice.deltas and work.first_token < len(choice.valid.prompt_ids)):
+                spans.append(choice.listener.on_scheduled())
         parents = [span for span in dict.fromkeys(spans) if span.is_recording()]
         if not parents:
-            yield
-            return
+            return trace.INVALID_SPAN
         attributes = {
             "phalanx.batch.step": step.id,
             "phalanx.batch.sequences": len(plan.work),
@@ -159,45 +195,32 @@ class Engine:
             "phalanx.batch.prefill_tokens": plan.prefill_tokens,
         }
         links = [trace.Link(parent.get_span_context()) for parent in parents]
-        context = trace.set_span_in_context(parents[0])
-        with tracer.start_as_current_span("batch", context, attributes=attributes, links=links) as span:
-            for parent in parents[1:]:
-                parent.add_link(span.get_span_context())
-            carrier: dict[str, str] = {}
-            TraceContextTextMapPropagator().inject(carrier)
-            step.traceparent = carrier.get("traceparent", "")
-            yield
-
-    def _deliver(self, plan: Plan, result: pb.StepResult) -> list[Choice]:
-        """Returns the choices that finished. What has left the batch since the step was sent gets nothing."""
-        sequences = {work.admission: work.sequence for work in plan.work}
-
-        def recipient(admission: int) -> Choice | None:
-            sequence = sequences[admission]
-            return self._choices[sequence] if sequence.admission == admission else None
-
-        for admission, message in result.errors.items():
-            if choice := recipient(admission):
-                self._fail(choice, GenerationError(message))
-        if result.finite:
-            self.scheduler.commit(plan)
-        for admission, scored in result.prompt_logprobs.items():
-            if choice := recipient(admission):
-                choice.add_prompt_logprobs(scored)
-        alternatives, emitted = dict(result.alternatives), 0
-        finished: list[Choice] = []
-        tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
-        for index, (admission, token_id, logprob) in enumerate(tokens):
-            if (choice := recipient(admission)) and choice.finish_reason is None:
-                choice.add_token(
-                    Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ())
-                )
-                emitted += choice.deltas[-1].token is not None
-                if choice.finish_reason is not None:
-                    finished.append(choice)
-        metrics.OUTPUT_TOKENS.inc(emitted)
-        return finished
+        span = tracer.start_span("batch", trace.set_span_in_context(parents[0]), attributes=attributes, links=links)
+        for parent in parents[1:]:
+            parent.add_link(span.get_span_context())
+        carrier: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(carrier, trace.set_span_in_context(span))
+        step.traceparent = carrier.get("traceparent", "")
+        return span
 
     def _fail(self, choice: Choice, error: RequestError) -> None:
         self.remove(choice)
         choice.listener.on_error(error)
+
+
+def _deliver(result: pb.StepResult, recipients: dict[int, Choice]) -> list[Choice]:
+    """Returns the choices that finished."""
+    for admission, scored in result.prompt_logprobs.items():
+        if choice := recipients.get(admission):
+            choice.add_prompt_logprobs(scored)
+    alternatives, emitted = dict(result.alternatives), 0
+    finished: list[Choice] = []
+    tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
+    for index, (admission, token_id, logprob) in enumerate(tokens):
+        if (choice := recipients.get(admission)) and choice.finish_reason is None:
+            choice.add_token(Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ()))
+            emitted += choice.deltas[-1].token is not None
+            if choice.finish_reason is not None:
+                finished.append(choice)
+    metrics.OUTPUT_TOKENS.inc(emitted)
+    return finished

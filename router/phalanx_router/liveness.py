@@ -41,8 +41,9 @@ class Liveness:
     def is_probe_due(self) -> bool:
         return not self._has_proof or time.monotonic() - self._passed_at >= self._interval_seconds
 
-    def observe(self, result: pb.StepResult) -> None:
-        self._has_proof = result.finite and not result.errors
+    def doubt(self) -> None:
+        """Only a probe gives proof again: a good step that was already on its way does not."""
+        self._has_proof = False
 
     async def probe(self, step_id: int, timeout_seconds: float) -> None:
         """Raises FatalError unless the shards give the logprobs that they first gave."""

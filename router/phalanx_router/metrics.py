@@ -1,10 +1,10 @@
 """Prometheus metrics. Label values come from fixed sets, never from a request."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
+from phalanx.internal.shard_pb2 import StepResult
 from phalanx_router.scheduling.scheduler import Plan
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -59,18 +59,16 @@ PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
 PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "Time since a liveness prefill last passed.")
 
 
-def observe_step(plan: Plan, failed: bool, clock: Sequence[float]) -> None:
-    """`clock` has the time at which each phase began, and the time at the end."""
+def observe_step(plan: Plan, result: StepResult, failed: bool, phase_seconds: Sequence[float]) -> None:
     kind = "prefill" if plan.prefill_tokens else "decode"
     STEPS_ENDED.labels(kind, "failed" if failed else "ok").inc()
-    STEP_SECONDS.labels(kind).observe(clock[-1] - clock[0])
-    for phase, (start, end) in zip(("plan", "run", "deliver", "release"), pairwise(clock), strict=True):
-        STEP_PHASE_SECONDS.labels(kind, phase).observe(end - start)
+    STEP_SECONDS.labels(kind).observe(sum(phase_seconds))
+    for phase, seconds in zip(("plan", "run", "deliver", "release"), phase_seconds, strict=True):
+        STEP_PHASE_SECONDS.labels(kind, phase).observe(seconds)
     BATCH_SEQUENCES.observe(len(plan.work))
     BATCH_TOKENS.observe(sum([work.num_tokens for work in plan.work]))
     if plan.admitted:
         BATCH_ADMISSIONS.observe(len(plan.admitted))
-    if plan.drafts:
-        DRAFT_TOKENS.inc(sum(map(len, plan.drafts.values())))
-    if plan.preempted:
-        PREEMPTIONS.inc(len(plan.preempted))
+    for draft in result.drafts.values():
+        DRAFT_TOKENS.inc(draft.guessed)
+        ACCEPTED_DRAFT_TOKENS.observe(draft.right)

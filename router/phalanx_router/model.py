@@ -92,7 +92,8 @@ class Model:
             max_top_logprobs=options.max_top_n_tokens,
         )
         liveness = Liveness(shards, self.info.vocab_size, options.liveness_interval)
-        self.engine = Engine(shards, scheduler, liveness, options.step_timeout)
+        runs_ahead = shard.device == "cuda" if options.run_ahead == "auto" else options.run_ahead == "on"
+        self.engine = Engine(shards, scheduler, liveness, options.step_timeout, runs_ahead)
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, shards, options.validation_workers)
@@ -174,7 +175,6 @@ def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
         max_prefill_tokens=options.max_batch_prefill_tokens or _DEFAULT_PREFILL_TOKENS[shards.info.device],
         max_waiting_steps=options.max_waiting_tokens,
         prefix_cache=idle_blocks > 0,
-        speculates=options.speculate > 0,
     )
     scheduler = Scheduler(pool, policy)
     metrics.QUEUED_SEQUENCES.set_function(lambda: len(scheduler.waiting))

@@ -33,6 +33,7 @@ class RouterOptions:
     max_waiting_tokens: int
     prefix_cache_tokens: int | None
     speculate: int
+    run_ahead: str
     watermark_gamma: float
     watermark_delta: float
     liveness_interval: float

@@ -41,9 +41,15 @@ class ShardGroup:
         return ShardGroup(channels, infos)
 
     async def run(self, command: pb.Command, timeout_seconds: float) -> pb.StepResult:
-        """Returns rank 0's result, which counts as finite only if every rank's is."""
+        self.send(command)
+        return await self.receive(command.step.id, timeout_seconds)
+
+    def send(self, command: pb.Command) -> None:
         for queue in self._commands:
             queue.put_nowait(command)
+
+    async def receive(self, step_id: int, timeout_seconds: float) -> pb.StepResult:
+        """Rank 0's result for the oldest unanswered step, which counts as finite only if every rank's is."""
         results: list[pb.StepResult] = []
         try:
             async with asyncio.timeout(timeout_seconds):
@@ -55,7 +61,7 @@ class ShardGroup:
             silent = [str(rank) for rank in range(len(results), self.size) if self._results[rank].empty()]
             problem = f"no answer from shard {', '.join(silent)} within {timeout_seconds:g} s (--step-timeout)"
             raise FatalError(problem) from None
-        if any(result.step_id != command.step.id for result in results):
+        if any(result.step_id != step_id for result in results):
             raise FatalError("the shards answered different steps")
         results[0].finite = all(result.finite for result in results)
         return results[0]

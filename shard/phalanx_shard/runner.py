@@ -39,9 +39,9 @@ class Runner:
     def step(self, step: pb.Step) -> pb.StepResult:
         self._apply_changes(step)
         sequences = [self._sequences[admission] for admission in step.admissions]
-        drafts = {admission: list(draft.token_ids) for admission, draft in step.drafts.items()}
+        draft_limits = dict(step.draft_limits)
         chunks = [
-            sequence.advance(count, drafts.get(sequence.admission, []))
+            sequence.advance(count, draft_limits.get(sequence.admission, 0))
             for sequence, count in zip(sequences, step.token_counts, strict=True)
         ]
         hidden = self._forward(Batch.of(chunks, self._kernels.device))
@@ -87,6 +87,8 @@ class Runner:
         for sequence in sequences:
             end = first + len(sequence.draft) + 1
             accepted = sequence.accept(token_ids[first:end])
+            if sequence.draft:
+                result.drafts[sequence.admission].CopyFrom(pb.Draft(guessed=len(sequence.draft), right=accepted - 1))
             for token in drawn[first : first + accepted]:
                 _report(sequence, token, result)
             first = end

@@ -4,6 +4,7 @@ from array import array
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.batch import Chunk
+from phalanx_shard.drafts import Drafter
 from phalanx_shard.sampling.grammar import Constraint, Grammars
 
 
@@ -15,17 +16,18 @@ class SequenceState:
         self.computed_tokens = admission.computed_tokens
         self.blocks = array("i", admission.blocks)
         self.draft: list[int] = []
+        self._drafter = Drafter()
         self.settings = admission.sampling
         self.wants_prompt_logprobs = admission.prompt_logprobs
         grammar = self.settings.grammar
         self.constraint = Constraint(grammars, grammar, self.prompt_tokens) if grammar else None
 
-    def advance(self, num_tokens: int, draft: list[int]) -> Chunk:
-        """Count the next tokens as computed, and return them with the draft."""
-        self.draft = draft
+    def advance(self, num_tokens: int, draft_limit: int) -> Chunk:
+        """Count the next tokens as computed, and return them with a draft."""
+        self.draft = self._drafter.propose(self.token_ids, draft_limit) if draft_limit else []
         first = self.computed_tokens
         self.computed_tokens += num_tokens
-        return Chunk(self.token_ids[first : self.computed_tokens] + draft, first, self.blocks)
+        return Chunk(self.token_ids[first : self.computed_tokens] + self.draft, first, self.blocks)
 
     def accept(self, sampled: list[int]) -> int:
         """Append the tokens that plain decoding would have sampled too, and return how many those are.
@@ -35,6 +37,8 @@ class SequenceState:
         right = next((index for index, guess in enumerate(self.draft) if guess != sampled[index]), len(self.draft))
         self.token_ids += sampled[: right + 1]
         self.computed_tokens += right
+        if self.draft:
+            self._drafter.learn(len(self.draft), right)
         return right + 1
 
     @property

@@ -1,10 +1,12 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 
 import pytest
 
 from tests.support.checkpoints import TOKENIZER_SIZE
-from tests.support.servers import Server, answer_of
+from tests.support.servers import Server, answer_of, wait_until
 
 SAMPLED = {
     "max_new_tokens": 48,
@@ -79,3 +81,46 @@ def test_speculation_changes_nothing(request, model, num_shards):
     speculated, (accepted, drafted) = answers("--speculate", 5, "--max-batch-total-tokens", 320)
     assert 20 < accepted < drafted
     assert answers() == (speculated, [0, 0])
+
+
+@pytest.mark.parametrize(
+    "narrower", [("--quantize", "int8"), ("--kv-cache-dtype", "float16"), ("--dtype", "bfloat16")], ids=" ".join
+)
+def test_narrower_numbers_keep_the_promise(tiny_llama, narrower):
+    rng = random.Random(0)
+    requests = [(rng.choices(range(3, TOKENIZER_SIZE), k=rng.randint(40, 90)), seed) for seed in range(9)]
+    cramped = ["--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 320, "--speculate", 3]
+    with Server("--model-id", tiny_llama, *narrower, *cramped) as server:
+        alone = [answer_of(together(server, [request])[0]) for request in requests]
+        assert list(map(answer_of, together(server, requests))) == alone
+        assert server.metric("phalanx_preemptions_total") > 0
+
+
+def test_running_ahead_gives_the_serial_tokens_under_stops_and_cancellations(tiny_llama):
+    rng = random.Random(0)
+    narrow = {"logit_bias": dict.fromkeys((40, 41, 42), 30), "temperature": 1.0}  # repetitive, so drafts are made
+    kinds = [SAMPLED, narrow, narrow | {"stop": "FGH"}, narrow | {"stop_token_ids": [42]}, {"regex": "(ab|c){9}"}]
+    kinds += [{"max_new_tokens": 0, "prompt_logprobs": True}, {"top_logprobs": 2}]
+    requests = [
+        (
+            rng.choices(range(3, TOKENIZER_SIZE), k=rng.randint(1, 90)),
+            rng.choice(kinds) | {"seed": seed, "max_new_tokens": rng.randint(0, 80)},
+            rng.choice([1000, 1000, rng.randint(1, 20)]),  # the caller leaves after so many tokens
+        )
+        for seed in range(80)
+    ]
+
+    def answers(mode):
+        def read(prompt, options, patience):
+            with closing(server.client.generate_stream(prompt, **options)) as stream:
+                return list(islice((token for reply in stream for token in reply.tokens), patience))
+
+        cramped = ["--max-batch-prefill-tokens", 40, "--max-batch-total-tokens", 320, "--speculate", 4]
+        with Server("--model-id", tiny_llama, "--num-shard", 2, "--run-ahead", mode, *cramped) as server:
+            with ThreadPoolExecutor(12) as pool:
+                tokens = list(pool.map(lambda request: read(*request), requests))
+            wait_until(lambda: server.metric("phalanx_cache_blocks", state="held") == 0)
+            assert server.metric("phalanx_preemptions_total") and server.metric("phalanx_accepted_draft_tokens_sum")
+        return tokens
+
+    assert answers("on") == answers("off")

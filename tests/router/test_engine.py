@@ -182,3 +182,23 @@ async def test_a_reader_that_stalls_is_cancelled_and_holds_nobody_up(router, mon
     assert ids_of(await start(router, [6], 20)) == continuation([6], 20)
     await eventually(task.cancelled)
     await router.model.drain()
+
+
+async def test_running_ahead_sends_a_step_before_the_last_has_come_back(tokenizer_directory):
+    async with fake_router(tokenizer_directory, run_ahead="on") as router:
+        router.shards[1].gate.clear()
+        task = start(router, [5], 10)
+        await eventually(lambda: len(router.shard.steps) == 1 + 2)
+        router.shards[1].gate.set()
+        assert ids_of(await task) == continuation([5], 10)
+        assert len(router.shard.steps) == 1 + 10  # and none past the limit
+
+
+async def test_a_failed_step_is_followed_by_a_probe_when_running_ahead(tokenizer_directory):
+    async with fake_router(tokenizer_directory, run_ahead="on") as router:
+        router.shard.poison = 66
+        healthy, poisoned = start(router, [5], 50), start(router, [66] * 100, 5)
+        assert await code_of(poisoned) == grpc.StatusCode.INTERNAL
+        assert ids_of(await healthy) == continuation([5], 50)
+        assert await router.is_healthy()
+        assert router.shard.probes > 1

@@ -94,6 +94,7 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         sequence.computed_tokens += count
         if sequence.token_ids[0] == self.poison:
             result.errors[sequence.id], result.finite = "the model's output was not finite", False
+            sequence.token_ids.append(0)  # since the next step may be on its way
         elif sequence.computed_tokens == len(sequence.token_ids):
             if self.script:
                 token = self.script[(len(sequence.token_ids) - sequence.prompt_tokens) % len(self.script)]

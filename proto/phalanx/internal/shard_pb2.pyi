@@ -90,14 +90,14 @@ class Open(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., tokenizer_path: _Optional[str] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent", "drafts")
-    class DraftsEntry(_message.Message):
+    __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent", "draft_limits")
+    class DraftLimitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: Draft
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Draft, _Mapping]] = ...) -> None: ...
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
@@ -106,7 +106,7 @@ class Step(_message.Message):
     GROWN_ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     GROWN_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
-    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_LIMITS_FIELD_NUMBER: _ClassVar[int]
     id: int
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -115,14 +115,8 @@ class Step(_message.Message):
     grown_admissions: _containers.RepeatedScalarFieldContainer[int]
     grown_blocks: _containers.RepeatedScalarFieldContainer[int]
     traceparent: str
-    drafts: _containers.MessageMap[int, Draft]
-    def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., drafts: _Optional[_Mapping[int, Draft]] = ...) -> None: ...
-
-class Draft(_message.Message):
-    __slots__ = ("token_ids",)
-    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    draft_limits: _containers.ScalarMap[int, int]
+    def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., draft_limits: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs")
@@ -192,7 +186,7 @@ class Watermark(_message.Message):
     def __init__(self, gamma: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("step_id", "finite", "admissions", "token_ids", "logprobs", "alternatives", "prompt_logprobs", "errors")
+    __slots__ = ("step_id", "finite", "admissions", "token_ids", "logprobs", "alternatives", "prompt_logprobs", "errors", "drafts")
     class AlternativesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +208,13 @@ class StepResult(_message.Message):
         key: int
         value: str
         def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class DraftsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Draft
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Draft, _Mapping]] = ...) -> None: ...
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     FINITE_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -222,6 +223,7 @@ class StepResult(_message.Message):
     ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     finite: bool
     admissions: _containers.RepeatedScalarFieldContainer[int]
@@ -230,7 +232,16 @@ class StepResult(_message.Message):
     alternatives: _containers.MessageMap[int, Alternatives]
     prompt_logprobs: _containers.MessageMap[int, PromptLogprobs]
     errors: _containers.ScalarMap[int, str]
-    def __init__(self, step_id: _Optional[int] = ..., finite: bool = ..., admissions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., alternatives: _Optional[_Mapping[int, Alternatives]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    drafts: _containers.MessageMap[int, Draft]
+    def __init__(self, step_id: _Optional[int] = ..., finite: bool = ..., admissions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., alternatives: _Optional[_Mapping[int, Alternatives]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., drafts: _Optional[_Mapping[int, Draft]] = ...) -> None: ...
+
+class Draft(_message.Message):
+    __slots__ = ("guessed", "right")
+    GUESSED_FIELD_NUMBER: _ClassVar[int]
+    RIGHT_FIELD_NUMBER: _ClassVar[int]
+    guessed: int
+    right: int
+    def __init__(self, guessed: _Optional[int] = ..., right: _Optional[int] = ...) -> None: ...
 
 class Alternatives(_message.Message):
     __slots__ = ("token_ids", "logprobs")

@@ -2,9 +2,12 @@
 
 Decoding sequences always take part. Prompts share a budget of tokens. A preempted sequence goes back to the queue
 with its emitted tokens as part of its prompt, and nothing else tells it from a new one.
+
+A step may be planned before the one before it has come back. So planning goes by counts, never by the latest tokens.
 """
 
 from bisect import bisect_left, insort
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count, islice
 from operator import attrgetter
@@ -24,7 +27,6 @@ class Policy:
     max_prefill_tokens: int
     max_waiting_steps: int
     prefix_cache: bool
-    speculates: bool = False
 
 
 class Work(NamedTuple):
@@ -41,7 +43,7 @@ class Plan:
     grown: list[tuple[int, int]] = field(default_factory=list)  # (admission, block)
     released: list[int] = field(default_factory=list)  # admissions
     preempted: list[Sequence] = field(default_factory=list)
-    drafts: dict[Work, list[int]] = field(default_factory=dict)
+    draft_limits: dict[Work, int] = field(default_factory=dict)
     prefill_tokens: int = 0
 
 
@@ -77,53 +79,56 @@ class Scheduler:
             sequence.admission, sequence.blocks, sequence.is_prefilling = None, [], True
 
     def plan(self) -> Plan:
+        """A plan with no work is not to be sent: every sequence is waiting for a step that is still running."""
         plan = Plan()
         self._plan_decodes(plan)
         self._plan_prefills(plan)
-        if self._policy.speculates:
-            self._plan_drafts(plan)
-        plan.released, self._released = self._released, []
+        self._plan_drafts(plan)
+        if plan.work:
+            plan.released, self._released = self._released, []
         return plan
 
     def commit(self, plan: Plan) -> None:
-        """Offer a finished step's full blocks to the prefix cache. Failed sequences must be removed first."""
+        """Offer a finished step's full blocks to the prefix cache, after its tokens have been appended.
+
+        Failed sequences must be removed first.
+        """
         if not self._policy.prefix_cache:
             return
         size = self._policy.tokens_per_block
         for sequence, admission, first_token, num_tokens in plan.work:
-            while sequence.admission == admission and sequence.published_blocks < (first_token + num_tokens) // size:
+            computed_tokens = min(first_token + num_tokens, len(sequence.token_ids) - 1)
+            while sequence.admission == admission and sequence.published_blocks < computed_tokens // size:
                 index = sequence.published_blocks
                 self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
                 sequence.published_blocks += 1
 
-    def settle_drafts(self, plan: Plan) -> list[int]:
-        """Once a step's tokens have been appended, count the accepted drafts as computed. Returns how many each had."""
-        counts = []
-        for (sequence, admission, first_token, num_tokens), draft in plan.drafts.items():
-            if sequence.admission == admission and sequence.drafter is not None:
-                counts.append(len(sequence.token_ids) - (first_token + num_tokens + 1))
-                sequence.computed_tokens += counts[-1]
-                sequence.drafter.learn(len(draft), counts[-1])
-        return counts
+    def settle_drafts(self, plan: Plan, right_tokens: Mapping[int, int]) -> None:
+        """Take back the positions that a finished step could have computed and did not. The keys are admissions."""
+        for work, limit in plan.draft_limits.items():
+            if work.sequence.admission == work.admission:
+                work.sequence.computed_tokens -= limit - right_tokens.get(work.admission, 0)
 
     def _plan_drafts(self, plan: Plan) -> None:
         """Drafts get the tokens and blocks that are left over, so they never hold up or preempt real work."""
         size, budget = self._policy.tokens_per_block, self._policy.max_prefill_tokens - plan.prefill_tokens
         for work in plan.work:
             sequence = work.sequence
-            if sequence.drafter is None or sequence.is_prefilling or sequence in plan.admitted:
+            if not sequence.max_draft_tokens or sequence.is_prefilling or sequence in plan.admitted:
                 continue
-            room = (len(sequence.blocks) + self.pool.num_available) * size - sequence.computed_tokens
-            if draft := sequence.drafter.propose(sequence.token_ids, min(budget, room)):
-                while len(sequence.blocks) * size < sequence.computed_tokens + len(draft):
+            # A draft that is right throughout yields one token more.
+            end = min((len(sequence.blocks) + self.pool.num_available) * size, sequence.max_tokens - 1)
+            if (limit := min(sequence.max_draft_tokens, budget, end - sequence.computed_tokens)) > 0:
+                sequence.computed_tokens += limit
+                while len(sequence.blocks) * size < sequence.computed_tokens:
                     self._grow(sequence, plan)
-                plan.drafts[work] = draft
-                budget -= len(draft)
+                plan.draft_limits[work] = limit
+                budget -= limit
 
     def _plan_decodes(self, plan: Plan) -> None:
         # Preemption shortens the list from its end, so it never takes a sequence that is already in the plan.
         for sequence in self.running:
-            if sequence.is_prefilling:
+            if sequence.is_prefilling or sequence.computed_tokens + 1 >= sequence.max_tokens:
                 continue
             if sequence.computed_tokens == len(sequence.blocks) * self._policy.tokens_per_block:
                 self._grow(sequence, plan)
@@ -175,8 +180,10 @@ class Scheduler:
         waiting while another is computing the block that it needs next.
         """
         policy, available = self._policy, self.pool.num_available
-        coming = {self._reusable_hash(sequence, sequence.published_blocks) for sequence in started}
         seats = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
+        if not seats or not self.waiting:
+            return {}
+        coming = {self._reusable_hash(sequence, sequence.published_blocks) for sequence in self.running}
         admissible = {}
         for sequence in islice(self.waiting, seats):
             cached = self._find_cached(sequence)

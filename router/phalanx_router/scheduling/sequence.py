@@ -4,20 +4,19 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from phalanx_router.scheduling.drafts import Drafter
-
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     token_ids: list[int]  # the prompt, then every token emitted so far
+    max_tokens: int  # the length at which it ends, if it does not stop before
     reads_cache: bool = True
-    drafter: Drafter | None = None
+    max_draft_tokens: int = 0
     arrival: int = 0
     passed_over_steps: int = 0
 
     # The rest describes the current admission, and is lost on preemption.
     admission: int | None = None
-    computed_tokens: int = 0  # those of steps that are still running included
+    computed_tokens: int = 0  # steps that are still running included, as if all their drafts were right
     cached_tokens: int = 0  # how many of them were found in the prefix cache
     is_prefilling: bool = True
     blocks: list[int] = field(default_factory=list)

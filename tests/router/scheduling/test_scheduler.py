@@ -1,32 +1,38 @@
 import random
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.budget import Claim, share_budget
-from phalanx_router.scheduling.drafts import Drafter
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.scheduling.sequence import Sequence
+from phalanx_shard.drafts import Drafter
 
 BLOCK = 4
+
+
+def next_token(token_ids):
+    return sum(token_ids[-3:]) % 3
 
 
 class Simulation:
     """Runs plans on a cache of token histories, so that any wrongly shared or reused block shows."""
 
-    def __init__(self, blocks=100, idle=100, batch=8, budget=16, waiting=20, speculate=0):
-        self.speculate = speculate
-        self.policy = Policy(BLOCK, batch, budget, waiting, prefix_cache=idle > 0, speculates=speculate > 0)
+    def __init__(self, blocks=100, idle=100, batch=8, budget=16, waiting=20, speculate=0, ahead=0):
+        self.speculate, self.ahead = speculate, ahead
+        self.policy = Policy(BLOCK, batch, budget, waiting, prefix_cache=idle > 0)
         self.pool = BlockPool(range(3, 3 + blocks), idle)
         self.scheduler = Scheduler(self.pool, self.policy)
         self.targets = {}  # the length at which each live sequence ends
         self.cache = {}
-        self.tables = {}  # what the shards have been told
+        self.admitted = {}  # what the shards have been told
+        self.sent = deque()
 
     def add(self, prompt, new_tokens=1, **options):
-        sequence = Sequence(list(prompt), **options)
-        self.targets[sequence] = len(prompt) + new_tokens
-        sequence.drafter = Drafter(self.speculate, self.targets[sequence])
+        sequence = Sequence(list(prompt), len(prompt) + new_tokens, max_draft_tokens=self.speculate, **options)
+        self.targets[sequence] = sequence.max_tokens
         self.scheduler.add(sequence)
         return sequence
 
@@ -36,31 +42,15 @@ class Simulation:
 
     def step(self, meanwhile=lambda: None):
         plan = self.scheduler.plan()
-        assert plan.work, "a step must make progress"
+        assert plan.work or self.sent, "a step must make progress"
         assert len(plan.work) <= len(self.scheduler.running) <= self.policy.max_batch_size
-        assert plan.prefill_tokens + sum(map(len, plan.drafts.values())) <= self.policy.max_prefill_tokens
+        assert plan.prefill_tokens + sum(plan.draft_limits.values()) <= self.policy.max_prefill_tokens
         assert all(waiter.passed_over_steps <= self.policy.max_waiting_steps for waiter in self.scheduler.waiting)
-        for admission in plan.released:
-            del self.tables[admission]
-        self.tables |= {sequence.admission: list(sequence.blocks) for sequence in plan.admitted}
-        for admission, block in plan.grown:
-            self.tables[admission].append(block)
-        for work in plan.work:
-            self._compute(work, plan.drafts.get(work, []))
+        if plan.work:
+            self.sent.append((plan, self._run(plan)))
         meanwhile()
-        self.scheduler.commit(plan)
-        for work in plan.work:
-            ids = work.sequence.token_ids
-            if work.sequence.admission == work.admission and work.first_token + work.num_tokens == len(ids):
-                for guess in [*plan.drafts.get(work, []), None]:
-                    ids.append(sum(ids[-3:]) % 3)
-                    if ids[-1] != guess:
-                        break
-        self.scheduler.settle_drafts(plan)
-        for sequence, target in list(self.targets.items()):
-            assert len(sequence.token_ids) <= target
-            if len(sequence.token_ids) == target:
-                self.remove(sequence)
+        while len(self.sent) > (self.ahead if plan.work else 0):
+            self._deliver(*self.sent.popleft())
         held = {block for sequence in self.scheduler.running for block in sequence.blocks}
         assert len(held) == self.pool.num_held == self.pool.capacity - self.pool.num_available
         return plan
@@ -68,13 +58,48 @@ class Simulation:
     def finish(self):
         return [self.step() for _ in iter(lambda: self.scheduler.has_work, False)]
 
-    def _compute(self, work, draft):
-        table, ids = self.tables[work.admission], work.sequence.token_ids + draft
-        for position in range(work.first_token + work.num_tokens + len(draft)):
-            slot = (table[position // BLOCK], position % BLOCK)
-            if position >= work.first_token:
+    def _run(self, plan):
+        for admission in plan.released:
+            del self.admitted[admission]
+        for sequence in plan.admitted:
+            self.admitted[sequence.admission] = SimpleNamespace(
+                ids=[*sequence.token_ids], table=[*sequence.blocks], computed=sequence.cached_tokens, drafter=Drafter()
+            )
+        for admission, block in plan.grown:
+            self.admitted[admission].table.append(block)
+        return {work.admission: self._compute(work, plan.draft_limits.get(work, 0)) for work in plan.work}
+
+    def _compute(self, work, draft_limit):
+        """Returns the new tokens."""
+        state = self.admitted[work.admission]
+        draft = state.drafter.propose(state.ids, draft_limit)
+        ids, known = state.ids + draft, len(state.ids)
+        for position in range(state.computed + work.num_tokens + len(draft)):
+            slot = (state.table[position // BLOCK], position % BLOCK)
+            if position >= state.computed:
                 self.cache[slot] = ids[: position + 1]
             assert self.cache[slot] == ids[: position + 1]
+        state.computed += work.num_tokens
+        if state.computed == known:
+            for guess in [*draft, None]:
+                state.ids.append(next_token(state.ids))
+                if state.ids[-1] != guess:
+                    break
+            state.computed = len(state.ids) - 1
+            state.drafter.learn(len(draft) or 1, state.computed - known if draft else 1)
+        return state.ids[known:]
+
+    def _deliver(self, plan, tokens):
+        for work in plan.work:
+            for token in tokens[work.admission] if work.sequence.admission == work.admission else ():
+                assert token == next_token(work.sequence.token_ids)
+                work.sequence.token_ids.append(token)
+        self.scheduler.settle_drafts(plan, {admission: len(new) - 1 for admission, new in tokens.items()})
+        self.scheduler.commit(plan)
+        for sequence, target in list(self.targets.items()):
+            assert len(sequence.token_ids) <= target
+            if len(sequence.token_ids) == target:
+                self.remove(sequence)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -88,6 +113,7 @@ def test_no_block_leaks_and_nobody_starves(seed):
         budget=rng.randint(1, 20),
         waiting=rng.randint(0, 5),
         speculate=rng.choice([0, 9]),
+        ahead=rng.choice([0, 1]),
     )
     stems = [rng.choices(range(3), k=blocks * BLOCK) for _ in range(2)]
 
@@ -104,7 +130,7 @@ def test_no_block_leaks_and_nobody_starves(seed):
 
     # However many come after them, these end within a bound that depends only on their own sizes.
     watched = [arrive() for _ in range(8)]
-    for _ in range(2 * sum(simulation.targets.values())):
+    for _ in range(3 * sum(simulation.targets.values())):
         while len(simulation.targets) < 12:
             arrive()
         simulation.step(meanwhile=maybe_cancel)
@@ -137,8 +163,9 @@ def test_the_youngest_is_preempted_and_resumes():
     assert len(older.token_ids) == len(younger.token_ids) == 16
 
 
-def test_prompts_that_arrive_together_compute_their_common_prefix_once():
-    simulation = Simulation()
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_prompts_that_arrive_together_compute_their_common_prefix_once(ahead):
+    simulation = Simulation(ahead=ahead)
     sequences = [simulation.add([*range(40), 100 + index]) for index in range(8)]
     assert sum(plan.prefill_tokens for plan in simulation.finish()) == 40 + 8
     assert [sequence.cached_tokens for sequence in sequences] == [0] + [40] * 7

@@ -36,6 +36,7 @@ class Replay:
         self._rows = [np.zeros(rows, np.int32) for _ in range(3)]
         self._block_table = np.zeros((sequences, blocks), np.int32)
         token_ids, positions, sequence_of_row, table = map(torch.from_numpy, [*self._rows, self._block_table])
+        unread = torch.empty(0)
         with self._workers.recording() as launches:
-            self._output = self._forward(Batch(token_ids, positions, sequence_of_row, table, chunks=()))
+            self._output = self._forward(Batch(token_ids, positions, sequence_of_row, unread, table, chunks=()))
         self._program = Program(launches)

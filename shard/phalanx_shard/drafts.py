@@ -1,4 +1,8 @@
-"""Guessing a sequence's next tokens from its own past: what followed the last few tokens before?"""
+"""Guessing a sequence's next tokens from its own past: what followed the last few tokens before?
+
+This happens in the shards, since a router that runs a step ahead has not seen the last tokens yet. Guesses follow
+from the ids alone, so every rank makes the same.
+"""
 
 _KEY_TOKENS = 3
 _FIRST_DRAFT_TOKENS = 2
@@ -8,9 +12,7 @@ _LONGEST_PAUSE_STEPS = 64
 class Drafter:
     """Drafts grow while they are accepted whole, and pause for twice as long after each complete miss."""
 
-    def __init__(self, max_draft_tokens: int, max_sequence_tokens: int) -> None:
-        self._max_draft_tokens = max_draft_tokens
-        self._max_sequence_tokens = max_sequence_tokens
+    def __init__(self) -> None:
         self._follower: dict[tuple[int, ...], int] = {}  # a key -> the position after its latest occurrence
         self._indexed_tokens = _KEY_TOKENS
         self._distance = 0  # how far back the text that is being copied lies
@@ -31,12 +33,9 @@ class Drafter:
         if not self._distance or token_ids[source - _KEY_TOKENS : source] != key:
             source = self._follower.get(tuple(key), length)
             self._distance = length - source
-        # Accepting all the drafts yields one token more.
-        count = min(most, self._draft_tokens, self._max_draft_tokens, self._max_sequence_tokens - length - 1)
-        return token_ids[source : source + max(0, count)]
+        return token_ids[source : source + min(most, self._draft_tokens)]
 
     def learn(self, drafted: int, accepted: int) -> None:
-        grown = min(2 * self._draft_tokens, self._max_draft_tokens)
-        self._draft_tokens = grown if accepted == drafted else max(_FIRST_DRAFT_TOKENS, accepted)
+        self._draft_tokens = max(_FIRST_DRAFT_TOKENS, 2 * drafted if accepted == drafted else accepted)
         self._pause_steps = 0 if accepted else min(2 * self._pause_steps or 1, _LONGEST_PAUSE_STEPS)
         self._steps_to_wait = self._pause_steps

@@ -1,11 +1,11 @@
-from phalanx_router.scheduling.drafts import Drafter
+from phalanx_shard.drafts import Drafter
 
 
 def decode(prompt, answer, max_draft_tokens=8):
     """Each step's draft length, for a model that is bent on this answer."""
-    drafter, ids, left, drafted = Drafter(max_draft_tokens, len(prompt) + len(answer)), list(prompt), list(answer), []
+    drafter, ids, left, drafted = Drafter(), list(prompt), list(answer), []
     while left:
-        draft = drafter.propose(ids, most=100)
+        draft = drafter.propose(ids, most=min(max_draft_tokens, len(left) - 1))
         right = next((index for index, guess in enumerate(draft) if guess != left[index]), len(draft))
         if draft:
             drafter.learn(len(draft), right)
