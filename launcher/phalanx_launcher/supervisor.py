@@ -1,107 +1,144 @@
-"""Starting the router and its shards, and stopping them all when one of them ends or a signal comes."""
+"""Starting the router and its shards, restarting whichever fails, and stopping them in order."""
 
 import asyncio
-import json
 import logging
 import signal
-import socket
-import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from phalanx.internal.errors import FatalError
+from phalanx_launcher.restarts import RestartBudget
 from phalanx_launcher.settings import Values
+from phalanx_launcher.workers import GRACE_SECONDS, Message, Worker
 
 logger = logging.getLogger(__name__)
 
-# For the router to give its requests their errors, and for any child to flush its spans.
-_GRACE_SECONDS = 4.0
-
-
-@dataclass(eq=False)
-class Worker:
-    """A child process. `processes` describes its end of the lifeline."""
-
-    name: str
-    process: asyncio.subprocess.Process
-    lifeline: socket.socket
-    ended: asyncio.Task[int]
-    was_stopped: bool = False
-
-    @staticmethod
-    async def start(name: str, values: Values) -> "Worker":
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # In a process group of its own, so that Ctrl-C reaches only the launcher, which stops things in order.
-            process = await asyncio.create_subprocess_exec(
-                sys.executable,
-                "-P",
-                "-m",
-                "phalanx_launcher.processes",
-                *name.split(),
-                stdin=theirs.fileno(),
-                process_group=0,
-            )
-        ours.sendall(json.dumps(values).encode() + b"\n")
-        logger.info(f"started {name}", extra={"pid": process.pid})
-        return Worker(name, process, ours, asyncio.create_task(process.wait()))
-
-    def signal(self, number: signal.Signals) -> None:
-        with suppress(ProcessLookupError):
-            self.process.send_signal(number)
-
-    async def stop(self) -> None:
-        self.was_stopped = not self.ended.done()
-        self.lifeline.shutdown(socket.SHUT_WR)
-        await asyncio.wait([self.ended], timeout=_GRACE_SECONDS)
-        self.signal(signal.SIGKILL)
-        await self.ended
-
-    def failure(self) -> str | None:
-        with suppress(OSError):
-            if report := self.lifeline.recv(1 << 16, socket.MSG_DONTWAIT):
-                return f"{self.name} failed: {report.decode(errors='replace')}"
-        status = self.ended.result()
-        # SIGTERM can reach a child that is too young to handle it.
-        if self.was_stopped or status in (0, -signal.SIGTERM):
-            return None
-        if status > 0:
-            return f"{self.name} exited with status {status}"
-        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        return f"{self.name} was killed by {signal.Signals(-status).name}{hint}"
+# The router hears of a shard's death a moment before the launcher does, but the shard knows better why.
+_DYING_SECONDS = 0.5
 
 
 async def supervise(router_values: Values, shard_values: Sequence[Values]) -> None:
-    """Returns after an orderly stop, and raises FatalError with the first cause after any other."""
-    signals: asyncio.Queue[None] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    shards = [await Worker.start(f"shard {values['rank']}", values) for values in shard_values]
-    router = await Worker.start("router", router_values)
-    workers = [*shards, router]
+    """Returns after an orderly stop, and raises FatalError with the cause after any other."""
+    await _Supervisor(router_values, shard_values).run()
 
-    if await _wait(workers, signals, timeout_seconds=None):
+
+class _Supervisor:
+    def __init__(self, router_values: Values, shard_values: Sequence[Values]) -> None:
+        self._router_values, self._shard_values = dict(router_values), shard_values
+        self._budget = RestartBudget(router_values["max_restarts"], router_values["restart_window"])
+        self._shards: list[Worker] = []
+        self._router: Worker | None = None
+        self._generation = 0  # how often the shards have been replaced
+        self._complaint: asyncio.Future[str] = asyncio.Future()  # the router's, about this generation
+        self._has_served = self._is_stopping = False
+
+    async def run(self) -> None:
+        signals: asyncio.Queue[None] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        await self._start_shards()
+        router = await self._start_router(restarts=0)
+        jobs = [
+            asyncio.create_task(job) for job in (self._keep_shards(), self._keep_router(router), self._drain(signals))
+        ]
+        try:
+            for job in await _first_of(jobs):
+                job.result()
+        except FatalError as error:
+            if self._router is not None:
+                self._router.tell({"given_up": str(error)})  # for its requests' errors
+                await _first_of([self._router.down], GRACE_SECONDS)
+            raise
+        finally:
+            for job in jobs:
+                job.cancel()
+            await asyncio.gather(*jobs, return_exceptions=True)
+            await asyncio.gather(*(worker.stop() for worker in [*self._shards, self._router] if worker))
+
+    async def _drain(self, signals: asyncio.Queue[None]) -> None:
+        """Shards are still restarted meanwhile, so that the last requests can finish."""
+        await signals.get()
         logger.info("stopping; a second signal skips the draining")
-        router.signal(signal.SIGTERM)
-        await _wait(workers, signals, router_values["graceful_termination_timeout"] + _GRACE_SECONDS)
-    dead_shards = [shard for shard in shards if shard.ended.done()]
-    if dead_shards:
-        router.signal(signal.SIGTERM)  # one that has yet to meet its shards would wait for ever
-        await asyncio.wait([router.ended], timeout=_GRACE_SECONDS)
-    await asyncio.gather(*(worker.stop() for worker in workers))
+        self._is_stopping = True
+        if self._router is not None and not self._router.down.done():
+            self._router.signal(signal.SIGTERM)
+            limit = self._router_values["graceful_termination_timeout"] + GRACE_SECONDS
+            with suppress(TimeoutError):
+                await asyncio.wait_for(signals.get(), limit)
 
-    # One death brings others, and the first shard to go knows best why.
-    for worker in [*dead_shards, *workers]:
-        if failure := worker.failure():
-            raise FatalError(failure)
-    if dead_shards:
-        raise FatalError(f"{dead_shards[0].name} was stopped from outside")
+    async def _start_shards(self) -> None:
+        self._shards = []
+        for values in self._shard_values:
+            self._shards.append(await Worker.start(f"shard {values['rank']}", values))
+
+    async def _keep_shards(self) -> None:
+        """The whole group is replaced, since the other ranks may be stuck in a collective with the one that failed."""
+        while True:
+            cause = await self._wait_for_shards_to_fail()
+            await asyncio.gather(*(shard.kill() for shard in self._shards))
+            await self._pause_for_restart("shards", cause)
+            await self._start_shards()
+            self._generation += 1
+            self._complaint = asyncio.Future()
+            if self._router is not None:
+                self._router.tell({"generation": self._generation})
+
+    async def _wait_for_shards_to_fail(self) -> str:
+        downs = [shard.down for shard in self._shards]
+        await _first_of([*downs, self._complaint])
+        await _first_of(downs, _DYING_SECONDS)
+        # One death brings others, whose reports are only of a lost peer.
+        failed = min(
+            (shard for shard in self._shards if shard.down.done()), key=attrgetter("has_reported"), default=None
+        )
+        if failed is None or failed.is_frozen:
+            await asyncio.gather(*(shard.log_stacks() for shard in self._shards))
+        if failed is None:
+            return self._complaint.result()
+        cause = failed.down.result() or f"{failed.name} was stopped from outside"
+        if failed.has_reported and not self._has_served:  # the same files and settings would fail again
+            raise FatalError(cause)
+        return cause
+
+    async def _start_router(self, restarts: int) -> Worker:
+        generation = self._generation
+        values = {**self._router_values, "generation": generation, "router_restarts": restarts}
+        self._router = await Worker.start("router", values, self._hear_router)
+        if self._generation > generation:
+            self._router.tell({"generation": self._generation})
+        return self._router
+
+    async def _keep_router(self, router: Worker) -> None:
+        """The shards stay as they are, and the new router takes them over."""
+        restarts = 0
+        while (cause := await asyncio.shield(router.down)) is not None:
+            if router.gave_up or self._is_stopping or (router.has_reported and not self._has_served):
+                raise FatalError(cause)
+            await router.kill()
+            await self._pause_for_restart("router", cause)
+            restarts += 1
+            router = await self._start_router(restarts)
+
+    def _hear_router(self, message: Message) -> None:
+        self._router_values |= message.get("ports", {})  # the next router keeps those that were picked as free
+        if message.get("ready"):
+            self._has_served = True
+            self._budget.note_ready()
+        self._budget.refund(message.get("explained_crashes", 0))
+        if message.get("replace") == self._generation and not self._complaint.done():
+            self._complaint.set_result(message["cause"])
+
+    async def _pause_for_restart(self, what: str, cause: str) -> None:
+        seconds = self._budget.spend(cause, time.monotonic())
+        logger.warning(f"restarting the {what}: {cause}", extra={"pause_seconds": seconds})
+        await asyncio.sleep(seconds)
 
 
-async def _wait(workers: Sequence[Worker], signals: asyncio.Queue[None], timeout_seconds: float | None) -> bool:
-    """Wait for a worker to end or a signal to come, and say whether a signal came."""
-    signalled = asyncio.create_task(signals.get())
-    events: list[asyncio.Task[object]] = [signalled, *(worker.ended for worker in workers)]
-    await asyncio.wait(events, timeout=timeout_seconds, return_when=asyncio.FIRST_COMPLETED)
-    return not signalled.cancel()
+async def _first_of(
+    futures: Iterable[asyncio.Future[Any]], timeout_seconds: float | None = None
+) -> set[asyncio.Future[Any]]:
+    done, _ = await asyncio.wait(futures, timeout=timeout_seconds, return_when=asyncio.FIRST_COMPLETED)
+    return done

@@ -130,7 +130,12 @@ class Call:
     def on_preempted(self) -> None:
         self._observation.note("preempted")
 
+    def on_replay(self, cause: str) -> None:
+        self._observation.begin_replay(cause)
+
     def on_delta(self, delta: Delta) -> None:
+        if self._observation.replay_span is not None:
+            self._observation.end_replay()
         if self._observation.phase == "prefill":
             self._observation.enter("decode")
         if delta.finish_reason is not None:

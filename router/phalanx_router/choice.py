@@ -22,6 +22,9 @@ class Listener(Protocol):
 
     def on_preempted(self) -> None: ...
 
+    def on_replay(self, cause: str) -> None:
+        """The shards have failed, and the next token will come from new ones."""
+
     def on_delta(self, delta: Delta) -> None: ...
 
     def on_error(self, error: RequestError) -> None: ...

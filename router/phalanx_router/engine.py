@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import deque
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -18,12 +18,15 @@ from phalanx_router.liveness import Liveness
 from phalanx_router.requests import Token
 from phalanx_router.scheduling.scheduler import Plan, Scheduler
 from phalanx_router.scheduling.sequence import Sequence
+from phalanx_router.scheduling.suspects import Suspects
 from phalanx_router.shards import ShardGroup
 
 tracer = trace.get_tracer("phalanx.router")
 
 # The first step may have to compile kernels and set up collectives.
 _FIRST_STEP_SECONDS = 600
+# Ranks that a dead router left in a collective may never answer.
+_OPENING_SECONDS = 30
 # A probe that takes longer makes health bad for now; only --step-timeout gives up on it.
 _HEALTH_WAIT_SECONDS = 10
 
@@ -36,57 +39,82 @@ class _Sent(NamedTuple):
 
 
 class Engine:
+    """`start` and `run` raise FatalError when the shards fail. `suspend` then readies it to start on new ones."""
+
     def __init__(
-        self, shards: ShardGroup, scheduler: Scheduler, liveness: Liveness, step_timeout: float, runs_ahead: bool
+        self,
+        shards: ShardGroup,
+        scheduler: Scheduler,
+        liveness: Liveness,
+        opening: pb.Open,
+        step_timeout: float,
+        runs_ahead: bool,
     ) -> None:
         self.scheduler = scheduler
         self._shards = shards
         self._liveness = liveness
+        self._opening = opening
         self._step_timeout = step_timeout
+        self._runs_ahead = runs_ahead
         self._choices: dict[Sequence, Choice] = {}
+        self._suspects = Suspects()
         self._step_ids = itertools.count(1)
         self._wake = asyncio.Event()
-        self._runs_ahead = runs_ahead
         self._sent: deque[_Sent] = deque()  # steps whose results have yet to come
         self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
-        self._ended: UnavailableError | None = None
+        self._is_up = False
+        self._end_cause: str | None = None
         metrics.RUNNING_TOKEN_LIMIT.set_function(lambda: self.running_token_limit)
-        shards.lost.add_done_callback(lambda _: self._wake.set())
 
-    async def start(self, opening: pb.Open) -> None:
-        """Clear whatever an earlier router left in the shards, and take the first probe."""
-        await self._shards.run(pb.Command(open=opening), _FIRST_STEP_SECONDS)
+    async def start(self) -> None:
+        """Clear whatever an earlier router left in the shards, and probe them."""
+        self._shards.lost.add_done_callback(lambda _: self._wake.set())
+        await self._shards.run(pb.Command(open=self._opening), max(_OPENING_SECONDS, self._step_timeout))
         await self._liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
+        self._is_up = self._end_cause is None
 
-    async def run(self) -> None:
-        """Runs until it is cancelled or the shards fail. Either way, every request that it holds gets an error."""
-        cause = "the server is shutting down"
-        try:
-            while not self._shards.lost.done():
-                if not self.scheduler.has_work and self._verdict is None:
-                    self._wake.clear()
-                    await self._collect()
-                    await self._wake.wait()
-                    continue
-                if self._liveness.is_probe_due:
-                    await self._collect()
-                    await self._liveness.probe(next(self._step_ids), self._step_timeout)
-                self._give_verdict(True)
-                has_sent = self._send_step()
-                await self._collect(keep=int(has_sent and self._runs_ahead))
-            raise self._shards.lost.result()
-        except Exception as error:
-            cause = str(error)
-            raise
-        finally:
-            self._ended = UnavailableError(cause)
-            self._give_verdict(False)
-            for choice in list(self._choices.values()):
-                self._fail(choice, UnavailableError(cause))
+    async def run(self) -> NoReturn:
+        while not self._shards.lost.done():
+            if not self.scheduler.has_work and self._verdict is None:
+                self._wake.clear()
+                await self._collect()
+                await self._wake.wait()
+                continue
+            if self._liveness.is_probe_due:
+                await self._collect()
+                await self._liveness.probe(next(self._step_ids), self._step_timeout)
+            self._give_verdict(True)
+            has_sent = self._send_step()
+            await self._collect(keep=int(has_sent and self._runs_ahead))
+        raise self._shards.lost.result()
+
+    def suspend(self, cause: str) -> int:
+        """Queue all that was running. Returns how many crashes have just been traced to a request, which fails."""
+        self._is_up = False
+        self._give_verdict(False)
+        in_flight = [choice.sequence for sent in self._sent for choice in self._recipients(sent.plan).values()]
+        while self._sent:
+            self._sent.popleft().span.end()
+        guilty = self._suspects.blame(dict.fromkeys(in_flight))
+        for sequence, crashes in guilty.items():
+            metrics.POISONOUS_REQUESTS.inc()
+            problem = f"this request crashed the shards {crashes} times, also when it ran alone: {cause}"
+            self._fail(self._choices[sequence], GenerationError(problem))
+        for sequence in self.scheduler.requeue_all():
+            metrics.REPLAYS.inc()
+            self._choices[sequence].listener.on_replay(cause)
+        return sum(guilty.values())
+
+    def end(self, cause: str) -> None:
+        """Fail every request that it holds, and all later ones."""
+        self._is_up, self._end_cause = False, cause
+        self._give_verdict(False)
+        for choice in list(self._choices.values()):
+            self._fail(choice, UnavailableError(cause))
 
     def add(self, choice: Choice) -> None:
-        if self._ended is not None:
-            raise UnavailableError(*self._ended.args)
+        if self._end_cause is not None:
+            raise UnavailableError(self._end_cause)
         self._choices[choice.sequence] = choice
         self.scheduler.add(choice.sequence)
         self._wake.set()
@@ -94,6 +122,7 @@ class Engine:
     def remove(self, choice: Choice) -> None:
         if self._choices.pop(choice.sequence, None) is not None:
             self.scheduler.remove(choice.sequence)
+            self._suspects.forget(choice.sequence)
 
     @property
     def running_token_limit(self) -> int:
@@ -102,8 +131,8 @@ class Engine:
         return sum(sequence.max_tokens for sequence in running)
 
     async def is_alive(self) -> bool:
-        """A running step passed the check before it was sent, and ends the engine if it takes too long."""
-        if self._ended is not None:
+        """A running step passed the check before it was sent, and fails the shards if it takes too long."""
+        if not self._is_up:
             return False
         if self._sent or not self._liveness.is_probe_due:
             return True
@@ -120,7 +149,7 @@ class Engine:
 
     def _send_step(self) -> bool:
         started = time.perf_counter()
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(only=self._suspects.isolated())
         for sequence in plan.preempted:
             metrics.PREEMPTIONS.inc()
             self._choices[sequence].listener.on_preempted()

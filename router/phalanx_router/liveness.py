@@ -56,7 +56,7 @@ class Liveness:
                 self._check(await self._shards.run(pb.Command(step=step), timeout_seconds))
         except FatalError as error:
             metrics.PROBES.labels("failed").inc()
-            raise FatalError(f"the liveness check failed: {error}") from error
+            raise type(error)(f"the liveness check failed: {error}") from error
         metrics.PROBES.labels("passed").inc()
         self._has_proof, self._passed_at = True, time.monotonic()
 

@@ -54,6 +54,11 @@ PREEMPTIONS = Counter("phalanx_preemptions", "Sequences sent back to the queue b
 CACHE_BLOCKS = Gauge("phalanx_cache_blocks", "KV blocks: held by sequences, idle in the prefix cache, free.", ["state"])
 
 SHARD_UP = Gauge("phalanx_shard_up", "Whether the stream to a shard is open.", ["rank"])
+RESTARTS = Counter("phalanx_restarts", "Restarts by the launcher, of the shards or the router.", ["process"])
+RECOVERY_SECONDS = _seconds("recovery", "From a failure of the shards until new ones passed their probe.")
+REPLAYS = Counter("phalanx_replays", "Sequences that had to be computed again because the shards failed.")
+POISONOUS_REQUESTS = Counter("phalanx_poisonous_requests", "Requests that failed for crashing the shards.")
+LOOP_LAG_SECONDS = _seconds("event_loop_lag", "How late the router's event loop ran a timer.")
 PROBES = Counter("phalanx_liveness_probes", "Liveness prefills, by result.", ["result"])
 PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
 PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "Time since a liveness prefill last passed.")

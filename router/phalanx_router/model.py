@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
 from phalanx_router import metrics
 from phalanx_router.engine import Engine
@@ -19,10 +20,12 @@ from phalanx_router.liveness import Liveness
 from phalanx_router.model_card import pipeline_tag
 from phalanx_router.options import RouterOptions
 from phalanx_router.pacer import Pacer
+from phalanx_router.recovery import Recovery
 from phalanx_router.requests import GenerateRequest, Prompt
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.shards import ShardGroup
+from phalanx_router.supervision import Supervision
 from phalanx_router.text.tokenizer import Tokenizer
 from phalanx_router.text.validation import Validator, ValidChoice
 
@@ -30,6 +33,8 @@ Result = TypeVar("Result")
 
 # On a CPU a step's length is felt by every running stream; a GPU needs many tokens to be busy.
 _DEFAULT_PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}
+# Shards size their cache from free memory, and after a restart it still has to hold the longest request.
+_SURE_CACHE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,16 @@ class ModelInfo:
 
 
 class Model:
-    def __init__(self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions) -> None:
+    def __init__(
+        self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions, supervision: Supervision
+    ) -> None:
         shard = shards.info
         scheduler = _new_scheduler(shards, options)
-        cache_tokens = scheduler.pool.capacity * shard.tokens_per_block
-        cache_tokens = min(cache_tokens, options.max_batch_total_tokens or cache_tokens)
-        limits = resolve_limits(options, shard.context_tokens, cache_tokens)
+        cache_tokens = _cache_tokens(shards, options)
+        is_chosen = options.max_batch_total_tokens is not None or options.max_total_tokens is not None
+        sure_tokens = cache_tokens if is_chosen else int(cache_tokens * _SURE_CACHE_SHARE)
+        limits = resolve_limits(options, shard.context_tokens, sure_tokens)
+        self._shards = shards
         self.tokenizer = tokenizer
         self.options = options
         self.pacer = Pacer()
@@ -93,7 +102,13 @@ class Model:
         )
         liveness = Liveness(shards, self.info.vocab_size, options.liveness_interval)
         runs_ahead = shard.device == "cuda" if options.run_ahead == "auto" else options.run_ahead == "on"
-        self.engine = Engine(shards, scheduler, liveness, options.step_timeout, runs_ahead)
+        opening = pb.Open(
+            vocab_size=self.info.vocab_size,
+            tokenizer_path=None if options.disable_grammar_support else str(tokenizer.path.absolute()),
+            eos_ids=sorted(tokenizer.eos_ids),
+        )
+        self.engine = Engine(shards, scheduler, liveness, opening, options.step_timeout, runs_ahead)
+        self._recovery = Recovery(shards, self.engine, supervision, options.recovery_timeout, self._adopt_new_shards)
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, shards, options.validation_workers)
@@ -101,22 +116,29 @@ class Model:
         self._drained: asyncio.Event | None = None
 
     @staticmethod
-    async def load(shards: ShardGroup, options: RouterOptions) -> "Model":
+    async def load(shards: ShardGroup, options: RouterOptions, supervision: Supervision) -> "Model":
+        await shards.connect()
         directory = Path(shards.info.model_path)
         tokenizer = await asyncio.to_thread(
             Tokenizer, options.tokenizer_path or directory, directory, options.tokenizer_config_path
         )
-        model = Model(shards, tokenizer, options)
-        tokenizer_path = None if options.disable_grammar_support else str(tokenizer.path.absolute())
-        eos_ids = sorted(tokenizer.eos_ids)
-        await model.engine.start(
-            pb.Open(vocab_size=model.info.vocab_size, tokenizer_path=tokenizer_path, eos_ids=eos_ids)
-        )
+        model = Model(shards, tokenizer, options, supervision)
+        await model._recovery.start()
         return model
 
     async def run(self) -> None:
         async with aclosing(self._grammars):
-            await self.engine.run()
+            await self._recovery.run()
+
+    def _adopt_new_shards(self) -> None:
+        """The probe shows whether they compute the same model."""
+        shards, blocks = self._shards, _usable_blocks(self._shards, self.options)
+        if len(blocks) < blocks_for(self.info.max_total_tokens):
+            room = len(blocks) * shards.info.tokens_per_block
+            raise FatalError(f"the new shards' cache holds {room} tokens, fewer than --max-total-tokens")
+        self.engine.scheduler.pool.reset(blocks)
+        cache_tokens = _cache_tokens(shards, self.options)
+        self.info = replace(self.info, kernels=shards.info.kernels, max_batch_total_tokens=cache_tokens)
 
     async def is_ready(self) -> bool:
         return self._drained is None and await self.engine.is_alive()
@@ -163,10 +185,17 @@ class Model:
         return await asyncio.get_running_loop().run_in_executor(self._workers, job)
 
 
+def _cache_tokens(shards: ShardGroup, options: RouterOptions) -> int:
+    room = (shards.num_blocks - RESERVED_BLOCKS) * shards.info.tokens_per_block
+    return min(room, options.max_batch_total_tokens or room)
+
+
+def _usable_blocks(shards: ShardGroup, options: RouterOptions) -> range:
+    return range(RESERVED_BLOCKS, RESERVED_BLOCKS + blocks_for(_cache_tokens(shards, options)))
+
+
 def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
-    blocks = range(RESERVED_BLOCKS, shards.num_blocks)
-    if options.max_batch_total_tokens is not None:
-        blocks = blocks[: blocks_for(options.max_batch_total_tokens)]
+    blocks = _usable_blocks(shards, options)
     idle_blocks = len(blocks) if options.prefix_cache_tokens is None else blocks_for(options.prefix_cache_tokens)
     pool = BlockPool(blocks, idle_blocks)
     policy = Policy(

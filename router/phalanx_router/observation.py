@@ -30,6 +30,7 @@ class Observation:
         self._span = tracer.start_span("request", caller, trace.SpanKind.SERVER, attributes)
         self.phase: str | None = None
         self.phase_span: trace.Span = trace.INVALID_SPAN
+        self.replay_span: trace.Span | None = None
         self._phase_started = 0.0
         self.enter("validate")
         metrics.REQUESTS_RECEIVED.labels(api).inc()
@@ -50,6 +51,17 @@ class Observation:
 
     def note(self, event: str) -> None:
         self._span.add_event(event)
+
+    def begin_replay(self, cause: str) -> None:
+        """The span lasts until the request's next token, through however many failures."""
+        if self.replay_span is None:
+            self.replay_span = tracer.start_span("replay", trace.set_span_in_context(self._span))
+        self.replay_span.set_attribute("phalanx.replay.cause", cause)
+
+    def end_replay(self) -> None:
+        if self.replay_span is not None:
+            self.replay_span.end()
+            self.replay_span = None
 
     def describe(self, model: str, request: GenerateRequest, choices: Sequence[Choice]) -> None:
         if not self._span.is_recording():
@@ -73,6 +85,7 @@ class Observation:
         self._span.set_attributes({f"gen_ai.{name}": value for name, value in attributes.items()})
 
     def end(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> None:
+        self.end_replay()
         self.enter(None)
         self._count(outcome, usage, choices)
         reasons = [choice.finish_reason.value for choice in choices if choice.finish_reason]

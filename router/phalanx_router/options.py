@@ -38,4 +38,5 @@ class RouterOptions:
     watermark_delta: float
     liveness_interval: float
     step_timeout: float
+    recovery_timeout: float
     graceful_termination_timeout: float

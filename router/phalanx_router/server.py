@@ -4,50 +4,78 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Callable
-from contextlib import aclosing, suppress
+import time
+from contextlib import aclosing
 
 import uvloop
 
+from phalanx.internal.errors import FatalError
+from phalanx_router import metrics
 from phalanx_router.listeners import listening
-from phalanx_router.model import Model, ModelInfo
+from phalanx_router.model import Model
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 from phalanx_router.shards import ShardGroup
+from phalanx_router.supervision import Supervision
 
 logger = logging.getLogger(__name__)
 
-OnReady = Callable[[ModelInfo, dict[str, int]], None]
+_LAG_INTERVAL_SECONDS = 0.5
 
 
-def serve(options: RouterOptions, on_ready: OnReady) -> None:
+def serve(options: RouterOptions, supervision: Supervision) -> None:
     """Returns after SIGTERM or SIGINT. Raises FatalError if the server cannot start or go on."""
-    uvloop.run(_serve(options, on_ready))
+    uvloop.run(_serve(options, supervision))
 
 
-async def _serve(options: RouterOptions, on_ready: OnReady) -> None:
+async def _serve(options: RouterOptions, supervision: Supervision) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     registry = Registry()
     async with listening(registry, options) as ports:
         logger.info("listening, and waiting for the shards", extra=ports)
-        serving = asyncio.create_task(_serve_model(registry, options, lambda info: on_ready(info, ports)))
-        stopping = asyncio.create_task(_drain_when_told(stop, registry, options.graceful_termination_timeout))
-        await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
-        stopping.cancel()
-        serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await serving
+        jobs = [
+            asyncio.create_task(_serve_model(registry, options, supervision, ports)),
+            asyncio.create_task(_drain_when_told(stop, registry, options.graceful_termination_timeout)),
+            asyncio.create_task(_fail_when_told(supervision)),
+            asyncio.create_task(_measure_lag()),
+        ]
+        cause = "the server is shutting down"
+        try:
+            for job in (await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED))[0]:
+                job.result()
+        except Exception as error:
+            cause = str(error)
+            raise
+        finally:
+            for model in registry:
+                model.engine.end(cause)
+            for job in jobs:
+                job.cancel()
+            await asyncio.gather(*jobs, return_exceptions=True)
 
 
-async def _serve_model(registry: Registry, options: RouterOptions, on_ready: Callable[[ModelInfo], None]) -> None:
-    async with aclosing(await ShardGroup.connect(options.master_shard_uds_path)) as shards:
-        model = await Model.load(shards, options)
+async def _serve_model(
+    registry: Registry, options: RouterOptions, supervision: Supervision, ports: dict[str, int]
+) -> None:
+    async with aclosing(ShardGroup(options.master_shard_uds_path)) as shards:
+        model = await Model.load(shards, options, supervision)
         registry.add(model)
         gc.freeze()  # or every full collection would walk all that was imported
-        on_ready(model.info)
+        supervision.report_serving(model.info, ports)
         await model.run()
+
+
+async def _fail_when_told(supervision: Supervision) -> None:
+    raise FatalError(await supervision.listen())
+
+
+async def _measure_lag() -> None:
+    while True:
+        due = time.monotonic() + _LAG_INTERVAL_SECONDS
+        await asyncio.sleep(_LAG_INTERVAL_SECONDS)
+        metrics.LOOP_LAG_SECONDS.observe(max(0, time.monotonic() - due))
 
 
 async def _drain_when_told(stop: asyncio.Event, registry: Registry, timeout_seconds: float) -> None:

@@ -11,41 +11,85 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import CHANNEL_OPTIONS, PROTOCOL_VERSION, socket_address
 from phalanx.internal.shard_pb2_grpc import ShardStub
 from phalanx_router import metrics
-from phalanx_router.errors import UnavailableError
+
+_RETRY_SECONDS = 0.05
+_PREPARE_GRAMMAR_SECONDS = 30
+_SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels")
+
+
+class ShardLostError(FatalError):
+    pass
+
+
+class _Streams:
+    """One connection to every rank. Each has a reader and a writer, since cancelling a gRPC read cancels the call."""
+
+    def __init__(self, stubs: list[ShardStub]) -> None:
+        self.lost: asyncio.Future[ShardLostError] = asyncio.get_running_loop().create_future()
+        self.commands: list[asyncio.Queue[pb.Command]] = [asyncio.Queue() for _ in stubs]
+        self.results: list[asyncio.Queue[pb.StepResult | None]] = [asyncio.Queue() for _ in stubs]
+        self._readers = [asyncio.create_task(self._read(stub, rank)) for rank, stub in enumerate(stubs)]
+
+    async def aclose(self) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        await asyncio.gather(*self._readers, return_exceptions=True)
+
+    async def _write(self, rank: int) -> AsyncIterator[pb.Command]:
+        while True:
+            yield await self.commands[rank].get()
+
+    async def _read(self, stub: ShardStub, rank: int) -> None:
+        cause = "it closed its stream"
+        metrics.SHARD_UP.labels(rank).set(1)
+        try:
+            async for result in stub.Run(self._write(rank)):
+                self.results[rank].put_nowait(result)
+        except grpc.aio.AioRpcError as error:
+            cause = error.details() or error.code().name
+        except asyncio.CancelledError:  # also how gRPC reports that the shard has taken another router
+            cause = "its stream was cancelled"
+        metrics.SHARD_UP.labels(rank).set(0)
+        if not self.lost.done():
+            self.lost.set_result(ShardLostError(f"lost shard {rank}: {cause}"))
+        for answers in self.results:
+            answers.put_nowait(None)
 
 
 class ShardGroup:
-    """Each stream has its own reader and writer, because cancelling a gRPC read would cancel the whole call."""
+    """Outlives the shards' processes: `connect` finds whichever ones listen on the sockets now."""
 
-    def __init__(self, channels: list[grpc.aio.Channel], infos: list[pb.ShardInfo]) -> None:
-        self.info = infos[0]
-        self.size = len(infos)
-        self.num_blocks = min(info.num_blocks for info in infos)
-        self.lost: asyncio.Future[FatalError] = asyncio.get_running_loop().create_future()
-        self._channels = channels
-        self._commands: list[asyncio.Queue[pb.Command]] = [asyncio.Queue() for _ in channels]
-        self._results: list[asyncio.Queue[pb.StepResult | None]] = [asyncio.Queue() for _ in channels]
-        self._readers = [asyncio.create_task(self._read(rank)) for rank in range(self.size)]
+    info: pb.ShardInfo  # rank 0's
+    size: int
+    num_blocks: int
 
-    @staticmethod
-    async def connect(master_path: Path) -> "ShardGroup":
+    def __init__(self, master_path: Path) -> None:
+        self._master_address = socket_address(master_path)
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._streams = _Streams([])
+
+    @property
+    def lost(self) -> asyncio.Future[ShardLostError]:
+        return self._streams.lost
+
+    async def connect(self) -> None:
         """Wait for the shards, however long they take to load."""
-        channels = [grpc.aio.insecure_channel(socket_address(master_path), CHANNEL_OPTIONS)]
-        master = await _describe(channels[0], rank=0)
-        channels += [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for address in master.peer_addresses[1:]]
-        infos = [await _describe(channel, rank) for rank, channel in enumerate(channels)]
+        await self._streams.aclose()
+        while not (infos := await self._describe_all()):
+            await asyncio.sleep(_RETRY_SECONDS)
         for info in infos:
-            for name in ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels"):
-                if (theirs := getattr(info, name)) != (expected := getattr(master, name)):
+            for name in _SAME_ON_ALL_RANKS:
+                if (theirs := getattr(info, name)) != (expected := getattr(infos[0], name)):
                     raise FatalError(f"shard {info.rank} has {name} {theirs}, but shard 0 has {expected}")
-        return ShardGroup(channels, infos)
+        self.info, self.size, self.num_blocks = infos[0], len(infos), min(info.num_blocks for info in infos)
+        self._streams = _Streams([self._stub(address) for address in self._addresses(self.info)])
 
     async def run(self, command: pb.Command, timeout_seconds: float) -> pb.StepResult:
         self.send(command)
         return await self.receive(command.step.id, timeout_seconds)
 
     def send(self, command: pb.Command) -> None:
-        for queue in self._commands:
+        for queue in self._streams.commands:
             queue.put_nowait(command)
 
     async def receive(self, step_id: int, timeout_seconds: float) -> pb.StepResult:
@@ -53,12 +97,12 @@ class ShardGroup:
         results: list[pb.StepResult] = []
         try:
             async with asyncio.timeout(timeout_seconds):
-                for answers in self._results:
+                for answers in self._streams.results:
                     if (result := await answers.get()) is None:
                         raise self.lost.result()
                     results.append(result)
         except TimeoutError:
-            silent = [str(rank) for rank in range(len(results), self.size) if self._results[rank].empty()]
+            silent = [str(rank) for rank in range(len(results), self.size) if self._streams.results[rank].empty()]
             problem = f"no answer from shard {', '.join(silent)} within {timeout_seconds:g} s (--step-timeout)"
             raise FatalError(problem) from None
         if any(result.step_id != step_id for result in results):
@@ -67,47 +111,43 @@ class ShardGroup:
         return results[0]
 
     async def prepare_grammar(self, grammar: str) -> str:
-        """Returns what is wrong with it, if anything."""
+        """Returns what is wrong with it, if anything. A shard that misses this compiles it when it is first used."""
+        request = pb.PrepareGrammarRequest(grammar=grammar)
         try:
-            reply = await ShardStub(self._channels[0]).PrepareGrammar(pb.PrepareGrammarRequest(grammar=grammar))
-        except grpc.aio.AioRpcError as error:
-            raise UnavailableError(f"lost shard 0: {error.details()}") from error
+            reply = await self._stub(self._master_address).PrepareGrammar(request, timeout=_PREPARE_GRAMMAR_SECONDS)
+        except grpc.aio.AioRpcError:
+            return ""
         return str(reply.error)
 
     async def aclose(self) -> None:
-        for reader in self._readers:
-            reader.cancel()
-        for channel in self._channels:
+        await self._streams.aclose()
+        for channel in self._channels.values():
             await channel.close()
 
-    async def _write(self, rank: int) -> AsyncIterator[pb.Command]:
-        while True:
-            yield await self._commands[rank].get()
+    def _addresses(self, master: pb.ShardInfo) -> list[str]:
+        return [self._master_address, *master.peer_addresses[1:]]
 
-    async def _read(self, rank: int) -> None:
-        cause = "it closed its stream"
-        metrics.SHARD_UP.labels(rank).set(1)
+    def _stub(self, address: str) -> ShardStub:
+        if address not in self._channels:
+            self._channels[address] = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        return ShardStub(self._channels[address])
+
+    async def _describe_all(self) -> list[pb.ShardInfo]:
+        """Empty if a shard died meanwhile. Rank 0 is asked again last, in case the group was replaced in between."""
         try:
-            async for result in ShardStub(self._channels[rank]).Run(self._write(rank)):
-                self._results[rank].put_nowait(result)
+            addresses = self._addresses(await self._describe(self._master_address, rank=0))
+            return [await self._describe(addresses[rank], rank) for rank in reversed(range(len(addresses)))][::-1]
+        except ShardLostError:
+            return []
+
+    async def _describe(self, address: str, rank: int) -> pb.ShardInfo:
+        try:
+            info: pb.ShardInfo = await self._stub(address).Describe(pb.DescribeRequest(), wait_for_ready=True)
         except grpc.aio.AioRpcError as error:
-            cause = error.details() or error.code().name
-        except asyncio.CancelledError:  # also how gRPC reports that the shard has taken another router
-            cause = "its stream was cancelled"
-        metrics.SHARD_UP.labels(rank).set(0)
-        if not self.lost.done():
-            self.lost.set_result(FatalError(f"lost shard {rank}: {cause}"))
-        for answers in self._results:
-            answers.put_nowait(None)
-
-
-async def _describe(channel: grpc.aio.Channel, rank: int) -> pb.ShardInfo:
-    try:
-        info: pb.ShardInfo = await ShardStub(channel).Describe(pb.DescribeRequest(), wait_for_ready=True)
-    except grpc.aio.AioRpcError as error:
-        raise FatalError(f"shard {rank} did not start: {error.details()}") from error
-    if info.protocol_version != PROTOCOL_VERSION:
-        raise FatalError(f"shard {rank} speaks protocol {info.protocol_version}, and this router {PROTOCOL_VERSION}")
-    if info.rank != rank:
-        raise FatalError(f"expected shard {rank} but found shard {info.rank}; check --master-shard-uds-path")
-    return info
+            kind = FatalError if error.code() == grpc.StatusCode.FAILED_PRECONDITION else ShardLostError
+            raise kind(f"shard {rank} did not start: {error.details()}") from error
+        if (version := info.protocol_version) != PROTOCOL_VERSION:
+            raise FatalError(f"shard {rank} speaks protocol {version}, and this router {PROTOCOL_VERSION}")
+        if info.rank != rank:
+            raise FatalError(f"expected shard {rank} but found shard {info.rank}; check --master-shard-uds-path")
+        return info

@@ -19,6 +19,7 @@ from phalanx_router.model import Model
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 from phalanx_router.shards import ShardGroup
+from phalanx_router.supervision import Supervision
 from tests.support.checkpoints import EOS, SPECIALS, TOKENIZER_SIZE
 from tests.support.options import options
 
@@ -51,6 +52,7 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         self.gate.set()
         self.script = None  # tokens to answer with, in place of the sum
         self.poison = None  # a sequence that starts with this token gives NaN
+        self.crashes_on = lambda sequence: False
         self.logprob = -1.0
         self._cache = {}
 
@@ -65,12 +67,16 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         return pb.PrepareGrammarReply()
 
     async def Run(self, commands, context):
+        self.sequences, self._cache = {}, {}
         async for command in commands:
             if command.HasField("step"):
                 self.steps.append(command.step)
                 if command.step.admissions != [PROBE_ADMISSION]:
                     await self.gate.wait()
-            yield self._run(command.step)
+            result = self._run(command.step)
+            if any(self.crashes_on(self.sequences[admission]) for admission in command.step.admissions):
+                await context.abort(grpc.StatusCode.INTERNAL, "crashed")
+            yield result
 
     def _run(self, step):
         for admission in step.released:
@@ -106,6 +112,20 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
             result.logprobs.append(self.logprob)
 
 
+class PromptSupervision(Supervision):
+    """Fake shards are as good as new once they get a new stream."""
+
+    def __init__(self):
+        self.causes = []
+        self.gate = asyncio.Event()  # clear it to hold a recovery
+        self.gate.set()
+
+    async def replace_shards(self, generation, cause, explained_crashes):
+        self.causes.append(cause)
+        await asyncio.sleep(0.01)
+        await self.gate.wait()
+
+
 @asynccontextmanager
 async def fake_router(directory, num_blocks=200, **settings):
     async with AsyncExitStack() as stack:
@@ -133,10 +153,10 @@ async def fake_router(directory, num_blocks=200, **settings):
             stack.push_async_callback(servers[-1].stop, 0)
 
         chosen = options(RouterOptions, master_shard_uds_path=f"{sockets}/0", port=0, grpc_port=0, **settings)
-        registry = Registry()
+        registry, supervision = Registry(), PromptSupervision()
         ports = await stack.enter_async_context(listening(registry, chosen))
-        group = await stack.enter_async_context(aclosing(await ShardGroup.connect(chosen.master_shard_uds_path)))
-        model = await Model.load(group, chosen)
+        group = await stack.enter_async_context(aclosing(ShardGroup(chosen.master_shard_uds_path)))
+        model = await Model.load(group, chosen, supervision)
         registry.add(model)
         running = asyncio.create_task(model.run())
         address = f"127.0.0.1:{ports['grpc_port']}"
@@ -163,11 +183,13 @@ async def fake_router(directory, num_blocks=200, **settings):
                 model=model,
                 scheduler=model.engine.scheduler,
                 running=running,
+                supervision=supervision,
                 shard=shards[0],
                 shards=shards,
                 shard_servers=servers,
             )
         finally:
+            model.engine.end("the test is over")
             running.cancel()
             with suppress(asyncio.CancelledError, FatalError):
                 await running

@@ -9,8 +9,12 @@ from collections import OrderedDict
 
 class BlockPool:
     def __init__(self, numbers: range, max_idle_blocks: int) -> None:
-        self.capacity = len(numbers)
         self._max_idle_blocks = max_idle_blocks
+        self.reset(numbers)
+
+    def reset(self, numbers: range) -> None:
+        """Forget everything, as new shards have."""
+        self.capacity = len(numbers)
         # A shard's memory is touched only as blocks are used, so returned blocks go out before new ones.
         self._unused = numbers
         self._returned: list[int] = []

@@ -78,11 +78,23 @@ class Scheduler:
             self.pool.release(sequence.blocks)
             sequence.admission, sequence.blocks, sequence.is_prefilling = None, [], True
 
-    def plan(self) -> Plan:
-        """A plan with no work is not to be sent: every sequence is waiting for a step that is still running."""
+    def requeue_all(self) -> list[Sequence]:
+        """For when the shards have lost their sequences. Returns those that were running."""
+        running = list(self.running)
+        for sequence in running:
+            self._requeue(sequence)
+        self._released.clear()
+        return running
+
+    def plan(self, only: Sequence | None = None) -> Plan:
+        """A plan with no work is not to be sent. The next one will have some, at the latest once no step is running."""
         plan = Plan()
+        if only is not None:
+            plan.preempted = [sequence for sequence in self.running if sequence is not only]
+            for sequence in plan.preempted:
+                self._requeue(sequence)
         self._plan_decodes(plan)
-        self._plan_prefills(plan)
+        self._plan_prefills(plan, self.waiting if only is None else [only] * (only.admission is None))
         self._plan_drafts(plan)
         if plan.work:
             plan.released, self._released = self._released, []
@@ -142,15 +154,17 @@ class Scheduler:
                 sequence.blocks.append(self.pool.allocate())
                 plan.grown.append((sequence.admission, sequence.blocks[-1]))
                 return
-            youngest = self.running[-1]
-            self.remove(youngest)
-            insort(self.waiting, youngest, key=_ARRIVAL)
-            plan.preempted.append(youngest)
+            plan.preempted.append(self.running[-1])
+            self._requeue(self.running[-1])
 
-    def _plan_prefills(self, plan: Plan) -> None:
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        insort(self.waiting, sequence, key=_ARRIVAL)
+
+    def _plan_prefills(self, plan: Plan, waiting: list[Sequence]) -> None:
         policy = self._policy
         started = [sequence for sequence in self.running if sequence.is_prefilling]
-        cached_blocks = {} if plan.preempted else self._find_admissible(started)
+        cached_blocks = {} if plan.preempted else self._find_admissible(waiting, started)
         sequences = sorted([*started, *cached_blocks], key=_ARRIVAL)
         claims = []
         for sequence in sequences:
@@ -173,7 +187,7 @@ class Scheduler:
             sequence.blocks += [self.pool.allocate() for _ in range(self._blocks_for(sequence) - len(sequence.blocks))]
         plan.prefill_tokens = sum(grants)
 
-    def _find_admissible(self, started: list[Sequence]) -> dict[Sequence, list[int]]:
+    def _find_admissible(self, waiting: list[Sequence], started: list[Sequence]) -> dict[Sequence, list[int]]:
         """The head of the queue, as far as it fits, with each sequence's blocks in the prefix cache.
 
         Stopping at the first that does not fit keeps small requests from starving a large one. A sequence is left
@@ -181,11 +195,11 @@ class Scheduler:
         """
         policy, available = self._policy, self.pool.num_available
         seats = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
-        if not seats or not self.waiting:
+        if not seats or not waiting:
             return {}
         coming = {self._reusable_hash(sequence, sequence.published_blocks) for sequence in self.running}
         admissible = {}
-        for sequence in islice(self.waiting, seats):
+        for sequence in islice(waiting, seats):
             cached = self._find_cached(sequence)
             wanted = self._reusable_hash(sequence, len(cached))
             if wanted is not None and wanted in coming and sequence.reads_cache:
