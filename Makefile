@@ -6,7 +6,7 @@ CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test test-clients lint docs stubs
+.PHONY: install serve test test-clients chaos lint docs stubs
 
 install: $(VENV)/.installed
 
@@ -19,6 +19,9 @@ test: lint
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
 	$(CLIENTS_VENV)/bin/pytest tests/clients $(ARGS)
+
+chaos: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

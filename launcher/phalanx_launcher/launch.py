@@ -18,9 +18,11 @@ from phalanx_launcher.devices import place_shards
 from phalanx_launcher.download import ModelSource, locate
 from phalanx_launcher.settings import Values, options_from
 from phalanx_launcher.supervisor import supervise
+from phalanx_router.keys import gather_keys
 from phalanx_router.limits import resolve_limits
 from phalanx_router.options import RouterOptions
 from phalanx_router.ports import check_ports
+from phalanx_router.tls import load_tls
 from phalanx_shard.config import ModelConfig
 
 logger = logging.getLogger(__name__)
@@ -61,13 +63,20 @@ def shard(settings: Values) -> NoReturn:
 
 
 def _prepare_router(settings: Values) -> dict[str, Any]:
-    check_ports(options_from(RouterOptions, {**settings, "tokenizer_path": None}))
+    options = options_from(RouterOptions, {**settings, "tokenizer_path": None})
+    is_local = check_ports(options)
+    tls = load_tls(options)
+    key_file = settings["api_key_file"]
+    keys = gather_keys(options.api_key, None if key_file is None else Path(key_file))
+    if not is_local and not keys and not (tls and tls.client_authorities):
+        logger.warning(f"anyone who can reach {options.hostname} can use this server; see --api-key")
     traces.find_destination(settings["otlp_endpoint"])
     if settings["tokenizer_config_path"] is not None:
         read_json(Path(settings["tokenizer_config_path"]))
     name = settings["tokenizer_name"]
     return {
         **settings,
+        "api_key": keys,
         "tokenizer_path": str(locate(name, cache=settings["huggingface_hub_cache"]).directory) if name else None,
     }
 

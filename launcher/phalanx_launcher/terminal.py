@@ -21,6 +21,11 @@ _SHARED_OPTIONS = [
     click.option(
         "--address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The gRPC address."
     ),
+    click.option("--api-key", envvar="PHALANX_API_KEY", show_envvar=True, help="One of the server's keys."),
+    click.option("--tls", is_flag=True, help="Use TLS. Any of the next three implies it."),
+    click.option("--tls-ca", type=click.File("rb"), help="PEM authorities to trust in place of the system's."),
+    click.option("--tls-cert", type=click.File("rb"), help="This caller's PEM certificate, for mutual TLS."),
+    click.option("--tls-key", type=click.File("rb"), help="Its key."),
     click.option(
         "--max-new-tokens", type=click.IntRange(1, 2**31), help=f"[default: {_DEFAULT_NEW_TOKENS}, if they fit]"
     ),
@@ -41,9 +46,9 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("prompt")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, even if the model has a chat template.")
 @_with_shared_options
-def generate(prompt: str, address: str, raw: bool, **options: Any) -> None:
+def generate(prompt: str, raw: bool, **options: Any) -> None:
     """Stream a running server's answer to PROMPT, or to standard input if that is -."""
-    with _connected(address) as client:
+    with _connected(options) as client:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
         as_chat = client.info().has_chat_template and not raw
         _answer(client, [Message(role="user", content=text)] if as_chat else text, options)
@@ -52,13 +57,13 @@ def generate(prompt: str, address: str, raw: bool, **options: Any) -> None:
 @click.command()
 @click.option("--system", help="The system message.")
 @_with_shared_options
-def chat(address: str, system: str | None, **options: Any) -> None:
+def chat(system: str | None, **options: Any) -> None:
     """Hold a conversation with a running server. Ctrl-C drops an answer, /clear starts again, and Ctrl-D leaves."""
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     opening = [] if system is None else [Message(role="system", content=system)]
     history: list[Message] = []
-    with _connected(address) as client:
+    with _connected(options) as client:
         if not (info := client.info()).has_chat_template:
             raise click.ClickException(f"{info.model} has no chat template; use `phalanx generate`")
         click.secho(f"Chatting with {info.model}. /clear starts again, and Ctrl-D leaves.", dim=True, err=True)
@@ -85,9 +90,20 @@ def _typed_lines() -> Iterator[str]:
 
 
 @contextmanager
-def _connected(address: str) -> Iterator[Client]:
+def _connected(options: dict[str, Any]) -> Iterator[Client]:
+    """Takes the options that are about the connection out of `options`."""
+    address, api_key, wants_tls = options.pop("address"), options.pop("api_key"), options.pop("tls")
+    authorities, key, certificate = (
+        file and file.read() for file in (options.pop("tls_ca"), options.pop("tls_key"), options.pop("tls_cert"))
+    )
+    if (key is None) != (certificate is None):
+        raise click.UsageError("--tls-cert and --tls-key go together")
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise click.UsageError("--api-key must be printable ASCII")
+    has_tls = wants_tls or authorities is not None or key is not None
+    credentials = grpc.ssl_channel_credentials(authorities, key, certificate) if has_tls else None
     try:
-        with Client(address) as client:
+        with Client(address, api_key=api_key, credentials=credentials) as client:
             yield client
     except PhalanxError as error:
         where = f"the server at {address} is unavailable: " if error.code == grpc.StatusCode.UNAVAILABLE else ""

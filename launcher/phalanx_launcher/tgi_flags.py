@@ -23,7 +23,6 @@ _ROPE = "set rope_scaling in the model's config.json instead"
 _NO_RENDEZVOUS = "shards meet over their Unix sockets"
 
 FLAGS = {
-    "api_key": _Flag("there are no API keys, and the server would be open", refused=True),
     "lora_adapters": _Flag("adapters cannot be loaded", refused=True),
     "rope_scaling": _Flag(_ROPE, refused=True),
     "rope_factor": _Flag(_ROPE, refused=True),

@@ -26,7 +26,9 @@ def announce(values: Values, info: "ModelInfo", ports: dict[str, int]) -> None:
     host = _LOOPBACK_OF_WILDCARD.get(values["hostname"]) or values["hostname"]
     prompt = "Why is the sky blue?" if info.has_chat_template else "Once upon a time"
     command = [_program(), "generate", prompt, "--address", host_and_port(host, ports["grpc_port"])]
-    url = f"http://{host_and_port(host, ports['port'])}"
+    has_tls = values["tls_cert"] or values["ssl_dir"]
+    command += ["--tls"] * bool(has_tls) + ["--api-key", "YOUR-KEY"] * bool(values["api_key"])
+    url = f"{'https' if has_tls else 'http'}://{host_and_port(host, ports['port'])}"
     print(f"\nServing {info.model} at {url}. Open {url}/playground, or in another terminal try:")
     print(f"\n    {shlex.join(command)}\n", flush=True)
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, Self, TypedDict, Unpack, cast
 
 import grpc
@@ -19,6 +20,7 @@ class Message(TypedDict):
 
 
 Prompt = str | Sequence[int] | Sequence[Message]
+Metadata = tuple[tuple[str, str], ...]
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -33,6 +35,7 @@ class GenerateOptions(TypedDict, total=False):
     best_of: int
     top_logprobs: int
     prompt_logprobs: bool
+    priority: int
     json_schema: Mapping[str, Any] | str  # these four are the kinds of grammar
     json_object: bool
     regex: str
@@ -65,30 +68,42 @@ class PhalanxError(Exception):
 
 
 class Client:
-    """A prompt is text, token ids, or chat messages. One client may be shared between threads."""
+    """A prompt is text, token ids, or chat messages. One client may be shared between threads.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _channel_options(address))
+    For TLS, pass `grpc.ssl_channel_credentials(...)`.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        self._channel: grpc.Channel = _open(grpc, address, credentials)
+        self._metadata = _authorization(api_key)
         self._stub = TextGenerationStub(self._channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
         with _translated_errors():
-            return cast(pb.GenerateResponse, self._stub.Generate(**_call(prompt, options)))
+            return cast(pb.GenerateResponse, self._stub.Generate(**_call(prompt, options, self._metadata)))
 
     def generate_stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
     ) -> Generator[pb.GenerateStreamResponse, None, None]:
         """Closing the generator cancels the request."""
-        with _streaming(self._stub.GenerateStream(**_call(prompt, options))) as replies:
-            yield from replies
+        with _streaming(self._stub.GenerateStream(**_call(prompt, options, self._metadata))) as replies:
+            yield from filter(_has_content, replies)
 
     def tokenize(self, prompt: str | Sequence[Message], *, model: str = "") -> list[pb.Token]:
         with _translated_errors():
-            return list(self._stub.Tokenize(pb.TokenizeRequest(model=model, **_input(prompt))).tokens)
+            return list(
+                self._stub.Tokenize(pb.TokenizeRequest(model=model, **_input(prompt)), metadata=self._metadata).tokens
+            )
 
     def info(self, *, model: str = "") -> pb.InfoResponse:
         with _translated_errors():
-            return cast(pb.InfoResponse, self._stub.Info(pb.InfoRequest(model=model)))
+            return cast(pb.InfoResponse, self._stub.Info(pb.InfoRequest(model=model), metadata=self._metadata))
 
     def close(self) -> None:
         self._channel.close()
@@ -103,29 +118,43 @@ class Client:
 class AsyncClient:
     """Client, for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _channel_options(address))
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        self._channel: grpc.aio.Channel = _open(grpc.aio, address, credentials)
+        self._metadata = _authorization(api_key)
         self._stub = TextGenerationStub(self._channel)
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
         with _translated_errors():
-            return cast(pb.GenerateResponse, await self._stub.Generate(**_call(prompt, options)))
+            return cast(pb.GenerateResponse, await self._stub.Generate(**_call(prompt, options, self._metadata)))
 
     async def generate_stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         """Closing the generator, or cancelling the task that reads it, cancels the request."""
-        with _streaming(self._stub.GenerateStream(**_call(prompt, options))) as replies:
+        with _streaming(self._stub.GenerateStream(**_call(prompt, options, self._metadata))) as replies:
             async for reply in replies:
-                yield reply
+                if _has_content(reply):
+                    yield reply
 
     async def tokenize(self, prompt: str | Sequence[Message], *, model: str = "") -> list[pb.Token]:
         with _translated_errors():
-            return list((await self._stub.Tokenize(pb.TokenizeRequest(model=model, **_input(prompt)))).tokens)
+            return list(
+                (
+                    await self._stub.Tokenize(
+                        pb.TokenizeRequest(model=model, **_input(prompt)), metadata=self._metadata
+                    )
+                ).tokens
+            )
 
     async def info(self, *, model: str = "") -> pb.InfoResponse:
         with _translated_errors():
-            return cast(pb.InfoResponse, await self._stub.Info(pb.InfoRequest(model=model)))
+            return cast(pb.InfoResponse, await self._stub.Info(pb.InfoRequest(model=model), metadata=self._metadata))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -137,10 +166,20 @@ class AsyncClient:
         await self.close()
 
 
-def _channel_options(address: str) -> list[tuple[str, int]]:
+def _open(api: ModuleType, address: str, credentials: grpc.ChannelCredentials | None) -> Any:
     is_local = address.startswith(("127.", "localhost:", "[::1]:"))
     # A long prompt's logprobs pass gRPC's default of 4 MiB.
-    return [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(not is_local))]
+    options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(not is_local))]
+    return api.secure_channel(address, credentials, options) if credentials else api.insecure_channel(address, options)
+
+
+def _authorization(api_key: str | None) -> Metadata:
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+
+def _has_content(reply: pb.GenerateStreamResponse) -> bool:
+    """The others are keep-alives."""
+    return bool(reply.tokens) or reply.HasField("summary")
 
 
 @contextmanager
@@ -168,7 +207,7 @@ def _input(prompt: Sequence[Any]) -> dict[str, Any]:
     return {"token_ids": pb.TokenIds(ids=prompt)}
 
 
-def _call(prompt: Prompt, options: GenerateOptions) -> dict[str, Any]:
+def _call(prompt: Prompt, options: GenerateOptions, authorization: Metadata) -> dict[str, Any]:
     """The keyword arguments of the stub's method."""
     if unknown := options.keys() - GenerateOptions.__optional_keys__:
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
@@ -179,7 +218,7 @@ def _call(prompt: Prompt, options: GenerateOptions) -> dict[str, Any]:
     sampling = {name: fields.pop(name) for name in fields.keys() & set(pb.Sampling.DESCRIPTOR.fields_by_name)}
     grammar = _grammar({name: fields.pop(name, None) for name in pb.Grammar.DESCRIPTOR.fields_by_name})
     request = pb.GenerateRequest(**_input(prompt), sampling=pb.Sampling(**sampling), grammar=grammar, **fields)
-    return {"request": request, "timeout": timeout, "metadata": metadata}
+    return {"request": request, "timeout": timeout, "metadata": authorization + metadata}
 
 
 def _grammar(kinds: dict[str, Any]) -> pb.Grammar | None:

@@ -2,7 +2,7 @@
 
     with Call("grpc", headers) as call:
         await call.submit(registry.find(name), request)
-        async for deltas in call.stream(): ...
+        async for deltas in call.stream(keep_alive): ...
 
 However the block is left, the request's choices leave the engine and exactly one outcome is recorded.
 """
@@ -10,19 +10,22 @@ However the block is left, the request's choices leave the engine and exactly on
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
 from opentelemetry.trace import Span
 
 from phalanx_router.choice import Choice
-from phalanx_router.errors import RequestError
+from phalanx_router.errors import OverloadedError, RequestError
 from phalanx_router.model import Model
 from phalanx_router.observation import CANCELLED, OK, Observation
 from phalanx_router.requests import Delta, GenerateRequest, Timings, Usage
 
+# The batch never waits for a reader. One that takes nothing for so long, or falls so far behind, is cancelled.
 STALL_SECONDS = 60.0
+MAX_UNREAD_TOKENS = 1 << 15
+KEEP_ALIVE_SECONDS = 5.0
 
 
 class Call:
@@ -32,14 +35,16 @@ class Call:
         self.id = uuid.uuid4().hex
         self.choices: list[Choice] = []
         self._observation = Observation(self.id, api, headers)
-        self._seats = 0
+        self._headers = headers
+        self._caller = self._seats = 0
         self._unfinished = 0
-        # The batch never waits for a reader. A slow one costs this list, which the request's token limit bounds.
         self._unread: list[Delta] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self._writing_since: float | None = None
-        self._stall_check: asyncio.TimerHandle | None = None
+        self._is_quiet = self._is_keep_alive_due = False
+        self._queue_timer: asyncio.TimerHandle | None = None
+        self._stream_timer: asyncio.TimerHandle | None = None
         self.has_stalled = False
 
     def __enter__(self) -> Self:
@@ -49,10 +54,11 @@ class Call:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._leave_engine()
-        if self._stall_check is not None:
-            self._stall_check.cancel()
+        for timer in (self._queue_timer, self._stream_timer):
+            if timer is not None:
+                timer.cancel()
         if self._seats:
-            self.model.return_seats(self._seats)
+            self.model.door.return_seats(self._caller, self._seats)
         if isinstance(error, Exception):
             outcome = error.outcome if isinstance(error, RequestError) else RequestError.outcome
         else:
@@ -80,41 +86,50 @@ class Call:
     async def submit(self, model: Model, request: GenerateRequest) -> None:
         """Validate the request and queue it, or raise a RequestError."""
         self.model = model
+        caller = model.keys.caller(self._headers)
+        assert caller is not None, "the guards let nobody else through"
+        self._caller = caller
         self._take_seats(1)
         valid_choices = await model.validate(request)
         if self._error is not None:
             raise self._error
         if len(valid_choices) > 1:
             self._take_seats(len(valid_choices) - 1)
+        model.door.check_queue(caller, sum(len(valid.prompt_ids) for valid in valid_choices))
         self.choices = [
-            Choice(index, valid, request, model.tokenizer, self) for index, valid in enumerate(valid_choices)
+            Choice(index, valid, request, caller, model.tokenizer, self) for index, valid in enumerate(valid_choices)
         ]
         self._unfinished = len(self.choices)
         self._observation.describe(model.info.model, request, self.choices)
         self._observation.enter("queue")
         for choice in self.choices:
             model.engine.add(choice)
+        self._queue_timer = asyncio.get_running_loop().call_later(model.options.max_queue_time, self._end_waiting)
 
-    async def stream(self) -> AsyncIterator[list[Delta]]:
+    async def stream(self, keep_alive: Callable[[], Awaitable[None]]) -> AsyncIterator[list[Delta]]:
         """Yield whatever has come since the last time, until every choice has finished or one has failed.
 
         If passing it on takes too long, the caller has stopped reading, and the task is cancelled.
         """
-        self._check_for_stall(asyncio.current_task())
+        self._tend_stream(asyncio.current_task())
         while self._unread or self._unfinished:
             if self._unread:
                 deltas, self._unread = self._unread, []
                 self._writing_since = time.monotonic()
                 yield deltas
-                self._writing_since = None
             elif self._error is not None:
                 raise self._error
+            elif self._is_keep_alive_due:
+                self._writing_since = time.monotonic()
+                await keep_alive()
             else:
                 self._changed.clear()
                 await self._changed.wait()
+                continue
+            self._writing_since, self._is_quiet, self._is_keep_alive_due = None, False, False
 
     async def finish(self) -> None:
-        async for _ in self.stream():
+        async for _ in self.stream(keep_alive=lambda: asyncio.sleep(0)):
             pass
 
     def ranked(self, prompt_index: int = 0) -> list[Choice]:
@@ -151,15 +166,25 @@ class Call:
         self._leave_engine()
         self._changed.set()
 
-    def _check_for_stall(self, task: asyncio.Task[Any] | None) -> None:
+    def _end_waiting(self) -> None:
+        if self._observation.phase == "queue":
+            seconds = self.model.options.max_queue_time
+            self.on_error(OverloadedError(f"the request did not start within {seconds:g} s (--max-queue-time)"))
+
+    def _tend_stream(self, task: asyncio.Task[Any] | None) -> None:
         """One slow timer per call, since one for each write would be a cost on every token."""
-        if task and self._writing_since is not None and time.monotonic() - self._writing_since > STALL_SECONDS:
-            self.has_stalled = task.cancel()
-        else:
-            self._stall_check = asyncio.get_running_loop().call_later(STALL_SECONDS / 4, self._check_for_stall, task)
+        if task and self._writing_since is not None:
+            if time.monotonic() - self._writing_since > STALL_SECONDS or len(self._unread) > MAX_UNREAD_TOKENS:
+                self.has_stalled = task.cancel()
+                return
+        elif self._is_quiet:
+            self._is_keep_alive_due = True
+            self._changed.set()
+        self._is_quiet = True
+        self._stream_timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tend_stream, task)
 
     def _take_seats(self, count: int) -> None:
-        self.model.take_seats(count)
+        self.model.door.take_seats(self._caller, count)
         self._seats += count
 
     def _leave_engine(self) -> None:

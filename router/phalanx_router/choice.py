@@ -32,7 +32,13 @@ class Listener(Protocol):
 
 class Choice:
     def __init__(
-        self, index: int, valid: ValidChoice, request: GenerateRequest, tokenizer: Tokenizer, listener: Listener
+        self,
+        index: int,
+        valid: ValidChoice,
+        request: GenerateRequest,
+        caller: int,
+        tokenizer: Tokenizer,
+        listener: Listener,
     ) -> None:
         self.index = index
         self.valid = valid
@@ -42,6 +48,8 @@ class Choice:
             max_tokens=len(valid.prompt_ids) + valid.max_new_tokens,
             reads_cache=not request.prompt_logprobs,  # a cached block has no logits
             max_draft_tokens=valid.max_draft_tokens,
+            caller=caller,
+            priority=request.priority,
         )
         self.prompt_tokens = [Token(valid.prompt_ids[0])] if request.prompt_logprobs else []
         self.cached_tokens = 0

@@ -127,8 +127,7 @@ class Engine:
     @property
     def running_token_limit(self) -> int:
         """What the running sequences could grow to."""
-        running = list(self.scheduler.running)  # a copy, since metrics are also read from another thread
-        return sum(sequence.max_tokens for sequence in running)
+        return sum(sequence.max_tokens for sequence in self.scheduler.running)
 
     async def is_alive(self) -> bool:
         """A running step passed the check before it was sent, and fails the shards if it takes too long."""

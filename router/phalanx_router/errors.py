@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+RETRY_AFTER_SECONDS = 1  # for callers that meet an OverloadedError or an UnavailableError
+
 
 class RequestError(Exception):
     outcome = "failed"  # its label in metrics, logs and spans

@@ -1,22 +1,26 @@
 """The router's public ports."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 import grpc
-import prometheus_client
 import uvicorn
+from fastapi import FastAPI
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from phalanx.v1 import generation_pb2, generation_pb2_grpc
 from phalanx_router.api.grpc_generation import TextGenerationService
 from phalanx_router.api.grpc_health import HealthService
-from phalanx_router.api.http_app import new_app
+from phalanx_router.api.guards import GrpcGuard
+from phalanx_router.api.http_app import new_app, new_monitoring_app
+from phalanx_router.keys import Keys
 from phalanx_router.options import RouterOptions
 from phalanx_router.ports import bind, host_and_port
 from phalanx_router.registry import Registry
+from phalanx_router.tls import Tls, load_tls
 
 # By the time the listeners stop, every request has its answer or its error, and only has to be written out.
 _FAREWELL_SECONDS = 1
@@ -25,17 +29,16 @@ _FAREWELL_SECONDS = 1
 @asynccontextmanager
 async def listening(registry: Registry, options: RouterOptions) -> AsyncIterator[dict[str, int]]:
     """Yields the port that each listener got."""
+    keys, tls = Keys(options.api_key), load_tls(options)
+    listeners = {
+        "port": _http(new_app(registry, keys, options), bind(options.hostname, options.port, "--port"), tls),
+        "grpc_port": _grpc(registry, keys, tls, options),
+    }
+    if options.prometheus_port is not None:
+        listener = bind(options.hostname, options.prometheus_port, "--prometheus-port")
+        listeners["prometheus_port"] = _http(new_monitoring_app(registry, keys), listener, tls)
     async with AsyncExitStack() as stack:
-        ports = {
-            "port": await stack.enter_async_context(_http(registry, options)),
-            "grpc_port": await stack.enter_async_context(_grpc(registry, options)),
-        }
-        if options.prometheus_port is not None:
-            bind(options.hostname, options.prometheus_port, "--prometheus-port").close()
-            server, _ = prometheus_client.start_http_server(options.prometheus_port, options.hostname)
-            stack.callback(server.server_close)
-            ports["prometheus_port"] = server.server_port
-        yield ports
+        yield {name: await stack.enter_async_context(each) for name, each in listeners.items()}
 
 
 class _HttpServer(uvicorn.Server):
@@ -45,9 +48,9 @@ class _HttpServer(uvicorn.Server):
 
 
 @asynccontextmanager
-async def _http(registry: Registry, options: RouterOptions) -> AsyncIterator[int]:
+async def _http(app: FastAPI, listener: socket.socket, tls: Tls | None) -> AsyncIterator[int]:
     config = uvicorn.Config(
-        new_app(registry, options),
+        app,
         http="httptools",
         ws="none",
         lifespan="off",
@@ -59,8 +62,9 @@ async def _http(registry: Registry, options: RouterOptions) -> AsyncIterator[int
         timeout_keep_alive=650,
         timeout_graceful_shutdown=_FAREWELL_SECONDS,
     )
+    config.load()
+    config.ssl = None if tls is None else tls.context
     server = _HttpServer(config)
-    listener = bind(options.hostname, options.port, "--port")
     serving = asyncio.create_task(server.serve([listener]))
     try:
         yield listener.getsockname()[1]
@@ -70,15 +74,16 @@ async def _http(registry: Registry, options: RouterOptions) -> AsyncIterator[int
 
 
 @asynccontextmanager
-async def _grpc(registry: Registry, options: RouterOptions) -> AsyncIterator[int]:
+async def _grpc(registry: Registry, keys: Keys, tls: Tls | None, options: RouterOptions) -> AsyncIterator[int]:
     server = grpc.aio.server(
+        interceptors=[GrpcGuard(keys)] if keys else [],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
             ("grpc.max_receive_message_length", options.payload_limit),
             # gRPC cancels calls at random once a thousand await their handler. Refusing is the router's job.
             ("grpc.server.max_pending_requests", 1 << 20),
             ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
-        ]
+        ],
     )
     name = generation_pb2.DESCRIPTOR.services_by_name["TextGeneration"].full_name
     generation_pb2_grpc.add_TextGenerationServicer_to_server(TextGenerationService(registry), server)
@@ -87,7 +92,13 @@ async def _grpc(registry: Registry, options: RouterOptions) -> AsyncIterator[int
     reflection.enable_server_reflection([name, health_name, reflection.SERVICE_NAME], server)
     # gRPC would not say why it cannot bind.
     bind(options.hostname, options.grpc_port, "--grpc-port").close()
-    port = server.add_insecure_port(host_and_port(options.hostname, options.grpc_port))
+    address = host_and_port(options.hostname, options.grpc_port)
+    if tls is None:
+        port = server.add_insecure_port(address)
+    else:
+        is_mutual = tls.client_authorities is not None
+        credentials = grpc.ssl_server_credentials([(tls.key, tls.chain)], tls.client_authorities, is_mutual)
+        port = server.add_secure_port(address, credentials)
     await server.start()
     try:
         yield port

@@ -23,6 +23,7 @@ def _counts(name: str, meaning: str) -> Histogram:
 
 REQUESTS_RECEIVED = Counter("phalanx_requests_received", "Generation requests, counted on arrival.", ["api"])
 REQUESTS_ENDED = Counter("phalanx_requests_ended", "Generation requests, by how they ended.", ["api", "outcome"])
+UNAUTHENTICATED = Counter("phalanx_unauthenticated_calls", "Calls refused for want of an API key.", ["protocol"])
 REQUESTS_IN_FLIGHT = Gauge("phalanx_requests_in_flight", "Requests that have arrived and not ended.")
 REQUEST_SECONDS = _seconds("request", "From a successful request's arrival to its end.")
 PHASE_SECONDS = _seconds("request_phase", "Time that successful requests spent in each phase.", "phase")
@@ -59,6 +60,7 @@ RECOVERY_SECONDS = _seconds("recovery", "From a failure of the shards until new 
 REPLAYS = Counter("phalanx_replays", "Sequences that had to be computed again because the shards failed.")
 POISONOUS_REQUESTS = Counter("phalanx_poisonous_requests", "Requests that failed for crashing the shards.")
 LOOP_LAG_SECONDS = _seconds("event_loop_lag", "How late the router's event loop ran a timer.")
+LOOP_TASKS = Gauge("phalanx_event_loop_tasks", "Tasks in the router's event loop.")
 PROBES = Counter("phalanx_liveness_probes", "Liveness prefills, by result.", ["result"])
 PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
 PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "Time since a liveness prefill last passed.")

@@ -12,9 +12,10 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
 from phalanx_router import metrics
+from phalanx_router.door import Door
 from phalanx_router.engine import Engine
-from phalanx_router.errors import OverloadedError, UnavailableError
 from phalanx_router.grammar_checker import GrammarChecker
+from phalanx_router.keys import Keys
 from phalanx_router.limits import resolve_limits
 from phalanx_router.liveness import Liveness
 from phalanx_router.model_card import pipeline_tag
@@ -35,6 +36,7 @@ Result = TypeVar("Result")
 _DEFAULT_PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}
 # Shards size their cache from free memory, and after a restart it still has to hold the longest request.
 _SURE_CACHE_SHARE = 0.9
+_TOKENIZING_CALLER = -1  # all calls that only tokenize have one share of the seats between them
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,8 @@ class Model:
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, shards, options.validation_workers)
-        self._seats_taken = 0
-        self._drained: asyncio.Event | None = None
+        self.keys = Keys(options.api_key)
+        self.door = Door(scheduler.waiting, options, has_several_callers=len(self.keys) > 1)
 
     @staticmethod
     async def load(shards: ShardGroup, options: RouterOptions, supervision: Supervision) -> "Model":
@@ -141,26 +143,7 @@ class Model:
         self.info = replace(self.info, kernels=shards.info.kernels, max_batch_total_tokens=cache_tokens)
 
     async def is_ready(self) -> bool:
-        return self._drained is None and await self.engine.is_alive()
-
-    def take_seats(self, count: int) -> None:
-        """A request holds a seat for each of its choices, from before validation until it ends."""
-        if self._drained is not None:
-            raise UnavailableError("the server is shutting down")
-        if self._seats_taken + count > self.info.max_concurrent_requests:
-            raise OverloadedError(f"the server is at its limit of {self.info.max_concurrent_requests} requests")
-        self._seats_taken += count
-
-    def return_seats(self, count: int) -> None:
-        self._seats_taken -= count
-        if self._drained is not None and not self._seats_taken:
-            self._drained.set()
-
-    async def drain(self) -> None:
-        """Refuse new requests, and wait for the others to end."""
-        self._drained = asyncio.Event()
-        if self._seats_taken:
-            await self._drained.wait()
+        return self.door.is_open and await self.engine.is_alive()
 
     async def validate(self, request: GenerateRequest) -> list[ValidChoice]:
         choices = await self._in_worker(lambda: self._validator.validate(request))
@@ -175,11 +158,11 @@ class Model:
         return await self._in_seat(lambda: self._validator.tokenize_with_offsets(text))
 
     async def _in_seat(self, job: Callable[[], Result]) -> Result:
-        self.take_seats(1)
+        self.door.take_seats(_TOKENIZING_CALLER, 1)
         try:
             return await self._in_worker(job)
         finally:
-            self.return_seats(1)
+            self.door.return_seats(_TOKENIZING_CALLER, 1)
 
     async def _in_worker(self, job: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._workers, job)

@@ -17,9 +17,16 @@ class RouterOptions:
     cors_allow_origin: list[str]
     grpc_port: int
     prometheus_port: int | None
+    api_key: list[str]  # those of --api-key-file included
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    ssl_dir: Path | None
     payload_limit: int
     validation_workers: int
     max_concurrent_requests: int
+    max_queued_tokens: int
+    max_queue_time: float
     max_best_of: int
     max_client_batch_size: int
     disable_grammar_support: bool

@@ -80,6 +80,7 @@ class GenerateRequest:
     shown_special_tokens: Sequence[str] = ()  # those that stay in the text
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    priority: int = 0  # lower goes first
     stream: bool = False
 
 

@@ -32,6 +32,7 @@ async def _serve(options: RouterOptions, supervision: Supervision) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    metrics.LOOP_TASKS.set_function(lambda: len(asyncio.all_tasks()))
     registry = Registry()
     async with listening(registry, options) as ports:
         logger.info("listening, and waiting for the shards", extra=ports)
@@ -83,6 +84,6 @@ async def _drain_when_told(stop: asyncio.Event, registry: Registry, timeout_seco
     logger.info("draining")
     try:
         async with asyncio.timeout(timeout_seconds):
-            await asyncio.gather(*(model.drain() for model in registry))
+            await asyncio.gather(*(model.door.drain() for model in registry))
     except TimeoutError:
         logger.warning(f"requests were still running after {timeout_seconds:g} s (--graceful-termination-timeout)")

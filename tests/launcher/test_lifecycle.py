@@ -11,17 +11,9 @@ import psutil
 import pytest
 
 from phalanx import PhalanxError
-from tests.support import checkpoints
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
 
 CHILDREN = ["router", "shard 0", "shard 1"]
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    """Arguments for a server whose answers outlast any test."""
-    directory = checkpoints.write_llama(tmp_path_factory.mktemp("endless"), max_position_embeddings=100_000)
-    return ["--model-id", directory, "--num-shard", 2]
 
 
 def started_stream(server, **options):
@@ -29,22 +21,20 @@ def started_stream(server, **options):
     return next(stream), stream
 
 
-def test_sigterm_drains_and_exits_zero(endless):
+def test_sigterm_drains_even_through_a_crash_and_exits_zero(endless):
     with Server(*endless) as server:
-        shard = server.pid_of("shard 1")
-        _, stream = started_stream(server, max_new_tokens=3000)
-        os.kill(shard, signal.SIGSTOP)
-        os.kill(shard, signal.SIGTERM)  # as a service manager sends it to everyone
+        _, stream = started_stream(server, max_new_tokens=1000)
+        os.kill(server.pid_of("shard 0"), signal.SIGTERM)  # as a service manager sends it to everyone
+        os.kill(server.pid_of("shard 1"), signal.SIGKILL)
         server.popen.terminate()
-        server.wait_for("draining$")
-        wait_until(lambda: not server.is_healthy())
+        server.wait_for("^draining$")
+        assert not server.is_healthy()
         with pytest.raises(PhalanxError, match="UNAVAILABLE: the server is shutting down"):
             server.client.generate("hi")
-        os.kill(shard, signal.SIGCONT)
-        assert list(stream)[-1].summary.usage.output_tokens == 3000
+        assert list(stream)[-1].summary.usage.output_tokens == 1000
         assert server.wait() == 0
         assert not server.errors
-        assert all(is_gone(server.pid_of(name)) for name in CHILDREN)
+        assert all(is_gone(record["pid"]) for record in server.records("^started"))
 
 
 def test_draining_has_a_deadline(endless):
@@ -67,20 +57,6 @@ def test_nothing_outlives_the_launcher(endless, tmp_path, moment, number):
         wait_until(lambda: all(is_gone(launcher.pid_of(name)) for name in CHILDREN), seconds=20)
         assert launcher.wait() == (0 if number == signal.SIGTERM else -signal.SIGKILL)
         assert not directory.exists()
-
-
-@pytest.mark.parametrize(
-    ("number", "cause"), [(signal.SIGKILL, "shard 1 was killed by SIGKILL"), (signal.SIGSTOP, "no answer from shard")]
-)
-def test_a_dead_or_hung_shard_ends_requests_and_the_server(endless, number, cause):
-    with Server(*endless, "--step-timeout", 3) as server:
-        _, stream = started_stream(server)
-        os.kill(server.pid_of("shard 1"), number)
-        with pytest.raises(PhalanxError, match=r"UNAVAILABLE.*shard"):
-            list(stream)
-        assert server.wait() == 1
-        assert cause in server.errors[-1]
-        assert all(is_gone(server.pid_of(name)) for name in CHILDREN)
 
 
 def test_nothing_internal_listens_beyond_loopback(tiny_llama):
@@ -131,15 +107,17 @@ def test_a_new_router_takes_over_running_shards(endless, sockets):
             assert answer_of(second.client.generate("hi", max_new_tokens=50)) == expected
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("attention", "away from those at start"), ("nan", "not finite"), ("raise", "shard 1: a step failed with Runt")],
-)
-def test_the_liveness_check_catches_a_shard_that_goes_wrong(tiny_llama, sockets, fault, cause):
-    with separate_shards(tiny_llama, sockets), separate_router(sockets, "--liveness-interval", 0) as router:
+def test_the_liveness_check_catches_a_shard_that_goes_wrong(tiny_llama, sockets):
+    """Nobody restarts these shards, so the router goes on probing them."""
+    causes = {"attention": "away from those at start", "nan": "not finite", "raise": "shard 1: a step failed with Runt"}
+    flags = ["--liveness-interval", 0, "--recovery-timeout", 8]
+    with separate_shards(tiny_llama, sockets), separate_router(sockets, *flags) as router, ThreadPoolExecutor() as pool:
         assert router.is_healthy()
-        (sockets / "fault").write_text(fault)
-        with pytest.raises(PhalanxError, match=f"the liveness check failed: .*{cause}"):
-            router.client.generate("hi")
-        assert not router.is_healthy()
+        for fault, cause in causes.items():
+            (sockets / "fault").write_text(fault)
+            waiting = pool.submit(router.client.generate, "hi")
+            router.wait_for(f"the liveness check failed: .*{cause}")
+            assert not router.is_healthy()
+        with pytest.raises(PhalanxError, match=r"UNAVAILABLE: the shards did not recover within 8 s"):
+            waiting.result()
         assert router.wait() == 1

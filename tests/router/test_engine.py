@@ -7,31 +7,15 @@ import random
 import grpc
 import psutil
 import pytest
-from prometheus_client import REGISTRY
 
 from phalanx import PhalanxError
-from phalanx.internal.errors import FatalError
-from phalanx_router import call
-from phalanx_router.requests import GenerateRequest
-from tests.support.fake_shard import continuation, eventually, fake_router
-
-
-def start(router, prompt, count, **options):
-    return asyncio.create_task(router.client.generate(prompt, max_new_tokens=count, **options))
-
-
-def ids_of(reply):
-    return [token.id for token in reply.tokens]
+from tests.support.fake_shard import continuation, eventually, fake_router, ids_of, start, total
 
 
 async def code_of(awaitable):
     with pytest.raises(PhalanxError) as caught:
         await awaitable
     return caught.value.code
-
-
-def total(name):
-    return sum(sample.value for family in REGISTRY.collect() for sample in family.samples if sample.name == name)
 
 
 async def test_every_rank_gets_the_same_steps_and_each_sequence_once(router):
@@ -90,29 +74,6 @@ async def test_a_finite_step_is_proof_enough_and_a_failed_one_is_not(router):
     assert (await start(router, [66] * 100, 1)).summary.usage.cached_input_tokens == 0
 
 
-async def test_a_drifting_probe_ends_the_engine(tokenizer_directory):
-    async with fake_router(tokenizer_directory, liveness_interval=0) as router:
-        router.shard.logprob = -1.1
-        assert not await router.is_healthy()
-        assert await code_of(start(router, [5], 1)) == grpc.StatusCode.UNAVAILABLE
-        with pytest.raises(FatalError, match="liveness check failed"):
-            await router.running
-
-
-async def test_a_silent_rank_is_named_and_nobody_waits_for_ever(tokenizer_directory):
-    async with fake_router(tokenizer_directory, step_timeout=0.5) as router:
-        router.shards[1].gate.clear()
-        with pytest.raises(PhalanxError, match="no answer from shard 1 "):
-            await start(router, [5], 1)
-        assert not await router.is_healthy()
-
-
-async def test_a_shard_lost_while_idle_ends_the_engine(router):
-    await router.shard_servers[1].stop(0)
-    with pytest.raises(FatalError, match="lost shard 1"):
-        await router.running
-
-
 @pytest.mark.parametrize("how", ["cancel", "deadline", "close stream"])
 async def test_leaving_frees_every_choice_by_the_next_step(tokenizer_directory, how):
     async with fake_router(tokenizer_directory, max_batch_size=1) as router:
@@ -136,7 +97,7 @@ async def test_draining_finishes_running_requests_and_refuses_new_ones(router):
     router.shard.gate.clear()
     task = start(router, [5], 10)
     await eventually(lambda: router.scheduler.running)
-    draining = asyncio.create_task(router.model.drain())
+    draining = asyncio.create_task(router.model.door.drain())
     assert await code_of(start(router, [5], 1)) == grpc.StatusCode.UNAVAILABLE
     assert not await router.is_healthy()
     assert not draining.done()
@@ -167,21 +128,6 @@ async def test_mixed_endings_leave_nothing_behind(tokenizer_directory):
         assert (router.scheduler.pool.num_held, router.scheduler.has_work) == (0, False)
         assert psutil.Process().num_fds() <= descriptors
         await asyncio.gather(*(start(router, [5], 1) for _ in range(12)))
-
-
-async def test_a_reader_that_stalls_is_cancelled_and_holds_nobody_up(router, monkeypatch):
-    monkeypatch.setattr(call, "STALL_SECONDS", 0.1)
-
-    async def stall():
-        with call.Call("grpc", {}) as stalled:
-            await stalled.submit(router.model, GenerateRequest([[5]]))
-            async for _ in stalled.stream():
-                await asyncio.Event().wait()
-
-    task = asyncio.create_task(stall())
-    assert ids_of(await start(router, [6], 20)) == continuation([6], 20)
-    await eventually(task.cancelled)
-    await router.model.drain()
 
 
 async def test_running_ahead_sends_a_step_before_the_last_has_come_back(tokenizer_directory):

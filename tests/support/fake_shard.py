@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import grpc
 import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client import REGISTRY
 
 from phalanx import AsyncClient
 from phalanx.internal import shard_pb2 as pb
@@ -39,6 +40,18 @@ async def eventually(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+def start(router, prompt, count, **options):
+    return asyncio.create_task(router.client.generate(prompt, max_new_tokens=count, **options))
+
+
+def ids_of(reply):
+    return [token.id for token in reply.tokens]
+
+
+def total(name):
+    return sum(sample.value for family in REGISTRY.collect() for sample in family.samples if sample.name == name)
 
 
 class FakeShard(shard_pb2_grpc.ShardServicer):
@@ -117,11 +130,13 @@ class PromptSupervision(Supervision):
 
     def __init__(self):
         self.causes = []
+        self.explained_crashes = 0
         self.gate = asyncio.Event()  # clear it to hold a recovery
         self.gate.set()
 
     async def replace_shards(self, generation, cause, explained_crashes):
         self.causes.append(cause)
+        self.explained_crashes += explained_crashes
         await asyncio.sleep(0.01)
         await self.gate.wait()
 
@@ -170,12 +185,15 @@ async def fake_router(directory, num_blocks=200, **settings):
             """Make the shards answer with this text, and then end."""
             shards[0].script = shards[1].script = [*model.tokenizer.encode(text), EOS]
 
+        key = next(iter(chosen.api_key), None)
+        headers = {"authorization": f"Bearer {key}"} if key else {}
         try:
             yield SimpleNamespace(
-                client=await stack.enter_async_context(AsyncClient(address)),
+                client=await stack.enter_async_context(AsyncClient(address, api_key=key)),
                 http=await stack.enter_async_context(
-                    httpx.AsyncClient(base_url=f"http://127.0.0.1:{ports['port']}", timeout=60)
+                    httpx.AsyncClient(base_url=f"http://127.0.0.1:{ports['port']}", headers=headers, timeout=60)
                 ),
+                address=address,
                 channel=channel,
                 ports=ports,
                 is_healthy=is_healthy,

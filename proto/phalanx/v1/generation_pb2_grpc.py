@@ -68,6 +68,7 @@ class TextGenerationServicer(object):
 
     def GenerateStream(self, request, context):
         """Generates an answer piece by piece. The last message, and only that one, has a summary.
+        An empty message is a keep-alive, sent after 5 to 10 s of silence.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

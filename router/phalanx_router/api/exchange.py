@@ -14,11 +14,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from phalanx_router.call import Call
-from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError, TooLargeError
+from phalanx_router.errors import RETRY_AFTER_SECONDS, CallerLeftError, InvalidRequestError, RequestError, TooLargeError
 from phalanx_router.registry import Registry
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 
+_BODY_SECONDS = 120
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -34,7 +35,7 @@ def registry_of(request: Request) -> Registry:
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    retry = {"retry-after": "1"} if status in (429, 503) else {}
+    retry = {"retry-after": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else {}
     return Response(pydantic_core.to_json(value), status, {**retry, **(headers or {})}, "application/json")
 
 
@@ -54,10 +55,13 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
     limit: int = request.app.state.payload_limit
     body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise TooLargeError(f"the request is larger than {limit} bytes (--payload-limit)")
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise TooLargeError(f"the request is larger than {limit} bytes (--payload-limit)")
+    except TimeoutError:
+        raise InvalidRequestError("body", f"did not arrive within {_BODY_SECONDS} s") from None
     except ClientDisconnect as error:
         raise CallerLeftError from error
     try:
@@ -134,6 +138,9 @@ class Exchange(Response):
     async def write(self, events: Iterable[bytes]) -> None:
         if body := b"".join(events):
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def keep_alive(self) -> None:
+        await self.write([b": keep-alive\n\n"])
 
     async def _watch_for_disconnect(self) -> None:
         await self._request.receive()  # the body has been read, so nothing else can come

@@ -44,6 +44,10 @@ _FINISH_REASONS = {
     FinishReason.EOS_TOKEN: pb.FINISH_REASON_EOS_TOKEN,
     FinishReason.STOP_SEQUENCE: pb.FINISH_REASON_STOP_SEQUENCE,
 }
+_RETRY_AFTER = (
+    ("retry-after", str(errors.RETRY_AFTER_SECONDS)),
+    ("grpc-retry-pushback-ms", str(1000 * errors.RETRY_AFTER_SECONDS)),  # which gRPC's own retries obey
+)
 _FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
 # A status travels in a header, and clients refuse headers over 8 KiB.
 _MAX_STATUS_CHARACTERS = 600
@@ -64,7 +68,7 @@ class TextGenerationService(TextGenerationServicer):
         async with _errors_as_statuses(context):
             with Call("grpc", _headers(context)) as call:
                 await call.submit(self._registry.find(request.model), _request(request, stream=True))
-                async for deltas in call.stream():
+                async for deltas in call.stream(lambda: _write(context, pb.GenerateStreamResponse())):
                     is_last = deltas[-1].finish_reason is not None
                     reply = pb.GenerateStreamResponse(
                         text="".join([delta.text for delta in deltas]),
@@ -92,7 +96,8 @@ async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
         yield
     except errors.RequestError as error:
         status = _STATUS_OF_ERROR.get(type(error), grpc.StatusCode.INTERNAL)
-        await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS])
+        is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
+        await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
 
 
 async def _write(context: Context, reply: pb.GenerateStreamResponse) -> None:
@@ -129,6 +134,7 @@ def _request(request: pb.GenerateRequest, stream: bool) -> GenerateRequest:
         grammar=_grammar(request.grammar) if request.HasField("grammar") else None,
         top_logprobs=request.top_logprobs,
         prompt_logprobs=request.prompt_logprobs,
+        priority=request.priority,
         stream=stream,
     )
 

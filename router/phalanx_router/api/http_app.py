@@ -1,50 +1,45 @@
 """The HTTP application: every dialect's routes on one port."""
 
-from importlib import resources
 from typing import Any
 
-import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.utils import get_openapi
-from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from phalanx import __version__
+from phalanx_router.api import server_routes
 from phalanx_router.api.exchange import json_response
+from phalanx_router.api.guards import HttpGuard
 from phalanx_router.api.openai import routes as openai
 from phalanx_router.api.tgi import routes as tgi
 from phalanx_router.errors import RequestError
+from phalanx_router.keys import REFUSAL, Keys
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 
-_PLAYGROUND_POLICY = (
-    "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
-)
+_NO_TELEMETRY: Any = {
+    "tracing": False,
+    "metrics": False,
+    "logs": False,
+    "auto_configure": False,
+}  # calls trace themselves
 
 
-def new_app(registry: Registry, options: RouterOptions) -> FastAPI:
-    app = FastAPI(
-        title="Phalanx",
-        version=__version__,
-        openapi_url="/api-doc/openapi.json",
-        redoc_url=None,
-        exception_handlers={RequestError: _refuse, HTTPException: _no_such_route},
-        telemetry={
-            "tracing": False,
-            "metrics": False,
-            "logs": False,
-            "auto_configure": False,
-        },  # calls trace themselves
-    )
-    app.state.registry, app.state.payload_limit = registry, options.payload_limit
-    app.include_router(tgi.router)
-    app.include_router(openai.router)
-    app.get("/metrics", tags=["Server"], response_class=Response)(metrics)
-    app.get("/playground", tags=["Server"], response_class=HTMLResponse)(playground)
+def new_monitoring_app(registry: Registry, keys: Keys) -> FastAPI:
+    """Only the probes and the metrics."""
+    return _guarded_app(registry, keys, openapi_url=None)
+
+
+def new_app(registry: Registry, keys: Keys, options: RouterOptions) -> FastAPI:
+    app = _guarded_app(registry, keys, openapi_url="/api-doc/openapi.json")
+    app.state.payload_limit = options.payload_limit
+    for router in (tgi.router, openai.router, server_routes.pages):
+        app.include_router(router)
     app.openapi = lambda: _openapi(app)  # type: ignore[method-assign]
+    # Added last, so that it is outside the guard: a browser's preflight carries no key.
     if options.cors_allow_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -56,15 +51,20 @@ def new_app(registry: Registry, options: RouterOptions) -> FastAPI:
     return app
 
 
-async def metrics() -> Response:
-    """Prometheus metrics, under Phalanx's names and TGI's."""
-    return Response(prometheus_client.generate_latest(), media_type="text/plain; version=0.0.4")
-
-
-def playground() -> Response:
-    """A page for trying the model in a browser."""
-    page = resources.files(__package__).joinpath("playground.html").read_bytes()
-    return HTMLResponse(page, headers={"content-security-policy": _PLAYGROUND_POLICY})
+def _guarded_app(registry: Registry, keys: Keys, openapi_url: str | None) -> FastAPI:
+    app = FastAPI(
+        title="Phalanx",
+        version=__version__,
+        openapi_url=openapi_url,
+        redoc_url=None,
+        exception_handlers={RequestError: _refuse, HTTPException: _no_such_route},
+        telemetry=_NO_TELEMETRY,
+    )
+    app.state.registry = registry
+    app.include_router(server_routes.monitoring)
+    if keys:
+        app.add_middleware(HttpGuard, keys=keys, refusal=_no_key)
+    return app
 
 
 def _is_openai(request: Request) -> bool:
@@ -78,6 +78,12 @@ async def _refuse(request: Request, error: RequestError) -> Response:
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     body = openai.error_body(error.detail) if _is_openai(request) else {"error": error.detail, "error_type": "route"}
     return json_response(body, error.status_code, error.headers)
+
+
+def _no_key(request: Request) -> Response:
+    if _is_openai(request):
+        return json_response(openai.error_body(REFUSAL, code="invalid_api_key"), 401)
+    return json_response({"error": REFUSAL, "error_type": "authentication"}, 401)
 
 
 def _openapi(app: FastAPI) -> dict[str, Any]:

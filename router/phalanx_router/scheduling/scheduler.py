@@ -10,14 +10,12 @@ from bisect import bisect_left, insort
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count, islice
-from operator import attrgetter
 from typing import NamedTuple
 
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.budget import Claim, share_budget
-from phalanx_router.scheduling.sequence import Sequence
-
-_ARRIVAL = attrgetter("arrival")
+from phalanx_router.scheduling.queue import Queue
+from phalanx_router.scheduling.sequence import SENIORITY, Sequence
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,8 @@ class Plan:
 class Scheduler:
     def __init__(self, pool: BlockPool, policy: Policy) -> None:
         self.pool = pool
-        self.waiting: list[Sequence] = []  # both oldest first
-        self.running: list[Sequence] = []
+        self.waiting = Queue()
+        self.running: list[Sequence] = []  # oldest first
         self._policy = policy
         self._arrivals = count()
         self._admissions = count(1)
@@ -63,17 +61,18 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """The sequence, at the longest that it will get, must fit in the pool by itself."""
-        sequence.arrival = next(self._arrivals)
-        self.waiting.append(sequence)
+        sequence.arrive(next(self._arrivals))
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, for finishing, failing, cancelling and preempting alike.
 
         Safe while a step is running: the blocks can only be reused by later steps, and shards run steps in order.
         """
-        queue = self.waiting if sequence.admission is None else self.running
-        del queue[bisect_left(queue, sequence.arrival, key=_ARRIVAL)]
-        if sequence.admission is not None:
+        if sequence.admission is None:
+            self.waiting.remove(sequence)
+        else:
+            del self.running[bisect_left(self.running, sequence.seniority, key=SENIORITY)]
             self._released.append(sequence.admission)
             self.pool.release(sequence.blocks)
             sequence.admission, sequence.blocks, sequence.is_prefilling = None, [], True
@@ -94,7 +93,7 @@ class Scheduler:
             for sequence in plan.preempted:
                 self._requeue(sequence)
         self._plan_decodes(plan)
-        self._plan_prefills(plan, self.waiting if only is None else [only] * (only.admission is None))
+        self._plan_prefills(plan, only)
         self._plan_drafts(plan)
         if plan.work:
             plan.released, self._released = self._released, []
@@ -159,13 +158,13 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        insort(self.waiting, sequence, key=_ARRIVAL)
+        self.waiting.add(sequence)
 
-    def _plan_prefills(self, plan: Plan, waiting: list[Sequence]) -> None:
+    def _plan_prefills(self, plan: Plan, only: Sequence | None) -> None:
         policy = self._policy
         started = [sequence for sequence in self.running if sequence.is_prefilling]
-        cached_blocks = {} if plan.preempted else self._find_admissible(waiting, started)
-        sequences = sorted([*started, *cached_blocks], key=_ARRIVAL)
+        cached_blocks = {} if plan.preempted else self._find_admissible(started, only)
+        sequences = sorted([*started, *cached_blocks], key=SENIORITY)
         claims = []
         for sequence in sequences:
             if sequence in cached_blocks:
@@ -187,7 +186,7 @@ class Scheduler:
             sequence.blocks += [self.pool.allocate() for _ in range(self._blocks_for(sequence) - len(sequence.blocks))]
         plan.prefill_tokens = sum(grants)
 
-    def _find_admissible(self, waiting: list[Sequence], started: list[Sequence]) -> dict[Sequence, list[int]]:
+    def _find_admissible(self, started: list[Sequence], only: Sequence | None) -> dict[Sequence, list[int]]:
         """The head of the queue, as far as it fits, with each sequence's blocks in the prefix cache.
 
         Stopping at the first that does not fit keeps small requests from starving a large one. A sequence is left
@@ -195,8 +194,9 @@ class Scheduler:
         """
         policy, available = self._policy, self.pool.num_available
         seats = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
-        if not seats or not waiting:
+        if not seats or not self.waiting or (only is not None and only.admission is not None):
             return {}
+        waiting = self.waiting.in_turn(self.running) if only is None else [only]
         coming = {self._reusable_hash(sequence, sequence.published_blocks) for sequence in self.running}
         admissible = {}
         for sequence in islice(waiting, seats):
@@ -228,7 +228,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, cached: list[int], plan: Plan) -> None:
         self.remove(sequence)
-        insort(self.running, sequence, key=_ARRIVAL)
+        insort(self.running, sequence, key=SENIORITY)
         for block in cached:
             self.pool.share(block)
         sequence.admission, sequence.passed_over_steps = next(self._admissions), 0

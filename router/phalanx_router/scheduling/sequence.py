@@ -3,6 +3,11 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
+from operator import attrgetter
+
+SENIORITY = attrgetter("seniority")
+# A priority moves a sequence by so many places and no further, so a low one cannot starve.
+_PLACES_PER_PRIORITY = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -11,7 +16,10 @@ class Sequence:
     max_tokens: int  # the length at which it ends, if it does not stop before
     reads_cache: bool = True
     max_draft_tokens: int = 0
+    caller: int = 0  # which also scopes the prefix cache: a hit would show what another caller has sent
+    priority: int = 0
     arrival: int = 0
+    seniority: tuple[int, int] = (0, 0)  # lower is older; no two are equal
     passed_over_steps: int = 0
 
     # The rest describes the current admission, and is lost on preemption.
@@ -24,11 +32,15 @@ class Sequence:
 
     _block_hashes: list[bytes] = field(default_factory=list)
 
+    def arrive(self, arrival: int) -> None:
+        self.arrival, self.seniority = arrival, (arrival + _PLACES_PER_PRIORITY * self.priority, arrival)
+
     def block_hash(self, index: int, tokens_per_block: int) -> bytes:
-        """Names a full block by its own tokens and all those before them."""
+        """Names a full block by its caller, its own tokens and all those before them."""
         hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * tokens_per_block
             tokens = array("i", self.token_ids[start : start + tokens_per_block]).tobytes()
-            hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens).digest())
+            before = hashes[-1] if hashes else self.caller.to_bytes(32)
+            hashes.append(hashlib.sha256(before + tokens).digest())
         return hashes[index]

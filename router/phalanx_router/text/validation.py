@@ -20,6 +20,7 @@ MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids
 MAX_TOKENIZED_TOKENS = 1 << 17
 _GREEDY_BELOW = 1e-5
 _MAX_TEMPERATURE = 1e6
+_MAX_PRIORITY = 100
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Validator:
         sampling = self._check_sampling(request.sampling, request.top_logprobs)
         self._check_counts(request, greedy=sampling.temperature == 0)
         self._check_stops(request)
+        if abs(request.priority) > _MAX_PRIORITY:
+            raise InvalidRequestError("priority", f"must be from {-_MAX_PRIORITY} to {_MAX_PRIORITY}")
         if request.grammar is not None:
             sampling.grammar = self._check_grammar(request.grammar, request.ignore_eos)
         end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)

@@ -80,6 +80,7 @@ class SharedBody(_Fields):
     typical_p: float = 1.0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
+    priority: int = Field(default=0, description="From -100 to 100; lower goes first.")
     stop_token_ids: _TokenIds = []
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: _Schema | str | None = None

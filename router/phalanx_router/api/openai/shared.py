@@ -62,6 +62,7 @@ async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, st
         ignore_eos=body.ignore_eos,
         n=body.n,
         grammar=next(iter(grammars.values()), None),
+        priority=body.priority,
         stream=body.stream,
     )
     try:
@@ -126,7 +127,7 @@ async def stream(
     """Send a chunk for each of the choices that a delta turns into."""
     call, options, sent_tokens = exchange.call, body.stream_options, 0
     await exchange.start_stream()
-    async for deltas in call.stream():
+    async for deltas in call.stream(exchange.keep_alive):
         events = []
         for delta in deltas:
             sent_tokens += delta.token is not None

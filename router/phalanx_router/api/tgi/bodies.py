@@ -50,6 +50,7 @@ class Parameters(BaseModel):
     return_full_text: bool | None = None
     grammar: TgiGrammar | None = None
     adapter_id: str | None = None
+    priority: int | None = Field(default=None, description="From -100 to 100; lower goes first.")
 
 
 class GenerateBody(BaseModel):
@@ -86,5 +87,6 @@ def translate(inputs: str, given: Parameters, stream: bool) -> GenerateRequest:
         grammar=given.grammar.translated() if given.grammar else None,
         top_logprobs=given.top_n_tokens or 0,
         prompt_logprobs=bool(given.decoder_input_details),
+        priority=given.priority or 0,
         stream=stream,
     )

@@ -68,7 +68,7 @@ async def _generate(exchange: Exchange, stream: bool | None) -> Response | None:
     if stream:
         await exchange.start_stream(replies.stream_headers(call, body.inputs))
         indices = count(1)
-        async for deltas in call.stream():
+        async for deltas in call.stream(exchange.keep_alive):
             await exchange.write(
                 event(replies.stream_event(call, next(indices), delta, prefix, with_details)) for delta in deltas
             )
@@ -91,15 +91,6 @@ async def tokenize(request: Request) -> Response:
         {"id": id_, "text": body.inputs[start:stop], "start": start, "stop": stop} for id_, (start, stop) in tokens
     )
     return json_response(await asyncio.to_thread(lambda: list(described)))
-
-
-@router.get("/health")
-@router.get("/", include_in_schema=False)
-async def health(request: Request) -> Response:
-    """200 if the server takes requests and its shards pass the liveness check, otherwise 503."""
-    if await registry_of(request).is_ready():
-        return Response()
-    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
 
 @router.get("/info")

@@ -1,0 +1,55 @@
+"""Refusing work at once when there is too much of it, and keeping one caller from taking all the room."""
+
+import asyncio
+from collections import Counter
+
+from phalanx_router.errors import OverloadedError, UnavailableError
+from phalanx_router.options import RouterOptions
+from phalanx_router.scheduling.queue import Queue
+
+# A caller may hold this many times what it leaves free: 80% of the room alone, and 44% each if two push.
+_HELD_PER_FREE = 4
+
+
+class Door:
+    def __init__(self, queue: Queue, options: RouterOptions, has_several_callers: bool) -> None:
+        self._queue = queue
+        self._max_seats, self._max_queued_tokens = options.max_concurrent_requests, options.max_queued_tokens
+        self._has_several_callers = has_several_callers
+        self._seats: Counter[int] = Counter()  # by caller
+        self._drained: asyncio.Event | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._drained is None
+
+    def take_seats(self, caller: int, count: int) -> None:
+        """A request holds a seat for each of its choices, from before validation until it ends."""
+        if self._drained is not None:
+            raise UnavailableError("the server is shutting down")
+        self._check(self._seats, caller, count, self._max_seats, "requests (--max-concurrent-requests)")
+        self._seats[caller] += count
+
+    def return_seats(self, caller: int, count: int) -> None:
+        self._seats[caller] -= count
+        if self._drained is not None and not self._seats.total():
+            self._drained.set()
+
+    def check_queue(self, caller: int, num_tokens: int) -> None:
+        """An empty queue takes any request, or a long one could never be served."""
+        if self._queue:
+            self._check(
+                self._queue.tokens, caller, num_tokens, self._max_queued_tokens, "queued tokens (--max-queued-tokens)"
+            )
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others to end."""
+        self._drained = asyncio.Event()
+        if self._seats.total():
+            await self._drained.wait()
+
+    def _check(self, held: Counter[int], caller: int, wanted: int, limit: int, what: str) -> None:
+        if (free := limit - held.total() - wanted) < 0:
+            raise OverloadedError(f"the server is at its limit of {limit} {what}")
+        if self._has_several_callers and held[caller] and held[caller] + wanted > _HELD_PER_FREE * free:
+            raise OverloadedError(f"this API key is at its share of the server's {limit} {what}")

@@ -1,0 +1,24 @@
+"""The short form of `make chaos`."""
+
+import asyncio
+
+from tests.support import soak
+from tests.support.chaos import Chaos
+from tests.support.collector import Collector
+from tests.support.servers import Server, wait_until
+
+
+def test_load_leaves_nothing_behind_and_faults_change_no_answer(tiny_llama):
+    with Collector() as collector:
+        flags = ["--model-id", tiny_llama, "--num-shard", 2, "--speculate", 2]
+        with Server(*flags, *soak.FLAGS) as server:
+            outcomes, _ = soak.soak(server, 400, seed=0)
+            assert outcomes.keys() == {"ok", "invalid", "overloaded", "left"}
+        with Server(*flags, "--otlp-endpoint", f"127.0.0.1:{collector.grpc_port}") as server:
+            asyncio.run(Chaos(server, seed=0, new_tokens=120).run(num_faults=3))
+            assert server.metric("phalanx_restarts_total", process="shards") == 3
+            assert server.metric("phalanx_replays_total") > 0
+            assert server.records("killed by signal 9") and server.records("stacks of shard 0:\n.*hread")
+            [replay, *_] = wait_until(lambda: [span for span in collector.spans if span.name == "replay"])
+            assert "shard" in replay.attributes["phalanx.replay.cause"]
+            wait_until(lambda: any(span.name == "request" and span.id == replay.parent for span in collector.spans))

@@ -1,0 +1,75 @@
+import os
+import signal
+
+import pytest
+
+from phalanx import Client, PhalanxError
+from phalanx.internal.errors import FatalError
+from phalanx_launcher.restarts import RestartBudget
+from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
+
+# Loaded into every process of a server. A shard that finds the file named for its pid hangs in its next step.
+HANG_WHEN_TOLD = """
+import os, sys, threading
+
+if "shard" in sys.orig_argv:
+    from phalanx_shard.runner import Runner
+
+    def hang(runner, step, healthy=Runner.step):
+        if os.path.exists(f"{os.path.dirname(__file__)}/{os.getpid()}"):
+            threading.Event().wait()
+        return healthy(runner, step)
+
+    Runner.step = hang
+"""
+
+
+def test_the_budget_backs_off_and_covers_a_window():
+    budget = RestartBudget(max_restarts=4, window_seconds=100)
+    assert [budget.spend("a", now) for now in (0, 1, 2)] == [0, 0.25, 0.5]
+    budget.note_ready()
+    assert budget.spend("a", 50) == 0
+    with pytest.raises(FatalError, match="shard 1 died; giving up after 4 restarts within 100 s"):
+        budget.spend("shard 1 died", 99)
+    assert budget.spend("a", 100) == 0.25
+    budget.refund(2)
+    assert [budget.spend("a", 100) for _ in range(2)] == [0.5, 1]
+
+
+def test_a_shard_that_dies_at_every_start_uses_up_the_budget(tiny_llama):
+    with Process("serve", *FREE_PORTS, "--model-id", tiny_llama, "--num-shard", 2, "--max-restarts", 3) as launcher:
+        for index in range(4):
+            [started] = wait_until(lambda: launcher.records("^started shard 1$")[index:])  # noqa: B023
+            os.kill(started["pid"], signal.SIGKILL)
+        assert launcher.wait() == 1
+        assert launcher.errors[-1].startswith("shard 1 was killed by signal 9")
+        assert launcher.errors[-1].endswith("giving up after 3 restarts within 600 s (--max-restarts)")
+        assert all(is_gone(record["pid"]) for record in launcher.records("^started"))
+
+
+def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANG_WHEN_TOLD)
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+    with Server(*endless, "--max-restarts", 2, "--step-timeout", 3, environment=environment) as server:
+        expected = answer_of(server.client.generate("hi", max_new_tokens=400, ignore_eos=True))
+
+        os.kill(server.pid_of("router"), signal.SIGKILL)
+        [_, again] = wait_until(lambda: len(ready := server.records("^ready$")) == 2 and ready)
+        assert all(again[name] == server.ports[name] for name in ("port", "grpc_port", "prometheus_port"))
+        assert len(server.records("^loaded ")) == 2
+        assert server.metric("phalanx_restarts_total", process="router") == 1
+
+        with Client(server.address) as client:
+            (tmp_path / str(server.pid_of("shard 1"))).touch()
+            assert answer_of(client.generate("hi", max_new_tokens=400, ignore_eos=True)) == expected
+            assert server.records("^restarting the shards: no answer from shard")
+            assert "in hang" in server.wait_for("^stacks of shard 1")["message"]
+            assert "in step" in server.wait_for("^stacks of shard 0")["message"]
+
+            stream = client.generate_stream("hi", ignore_eos=True)
+            next(stream)
+            os.kill(server.records("^started shard 0$")[-1]["pid"], signal.SIGKILL)
+            with pytest.raises(PhalanxError, match=r"UNAVAILABLE: shard 0 was killed .* giving up after 2 restarts"):
+                list(stream)
+        assert server.wait() == 1
+        assert all(is_gone(record["pid"]) for record in server.records("^started"))
