@@ -1,0 +1,101 @@
+"""The kernel interface on an NVIDIA GPU: Triton kernels, and cuBLAS for products with unquantized weights."""
+
+from bisect import bisect_left
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.cuda import attention, interpreter, linear, rowwise, sampling
+from phalanx_shard.kernels.cuda import cache as paging
+from phalanx_shard.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    Kernels,
+    KVCache,
+    Logprobs,
+    NormSpec,
+    PackedWeight,
+)
+
+_MULTIPROCESSORS_WITHOUT_GPU = 16  # enough that the interpreter splits contexts too
+
+
+class CudaKernels(Kernels):
+    """Launches depend only on shapes and specs, and nothing passes to or from the host, so a CUDA graph can hold them.
+
+    `device` must be the current CUDA device, and every sequence of a batch must have at least one row.
+
+    A kernel is compiled when it is first launched. These steps, with logits, compile all that a model will need:
+
+    - one row, with a block table of at least 5 columns (small attention tiles, and the merge of split contexts);
+    - one sequence of 17 to 256 rows (large attention tiles);
+    - with int8 weights, also one of more than 256 rows. The product's tile changes above 16 and above 256 rows, which
+      for the output head are the rows of logits;
+    - `sample` and `logprobs` once each at the served vocabulary size, with any rows and settings.
+    """
+
+    name = "tuned"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        interpreter.repair()
+        self.device = device
+        self.dtype = dtype
+        self._multiprocessors = _MULTIPROCESSORS_WITHOUT_GPU
+        if device.type == "cuda":
+            self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._head_groups: dict[tuple[int, ...], attention.HeadGroups] = {}
+
+    def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
+        def moved(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+            return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+        return PackedWeight(
+            moved(weight, self.dtype if scales is None else torch.int8),
+            None if bias is None else moved(bias, self.dtype),
+            weight.shape[0],
+            weight.shape[1],
+            None if scales is None else moved(scales, torch.float32),
+        )
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        if weight.scales is None:
+            return functional.linear(x, weight.data, weight.bias)
+        return linear.int8_linear(x, weight)
+
+    def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
+        y = torch.empty(len(ids), table.in_features, dtype=self.dtype, device=self.device)
+        rowwise.embed(ids, table, first_id, y)
+        return y
+
+    def add_and_norm(self, x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
+        return rowwise.add_and_norm(x, residual, norm)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return rowwise.activate(x, activation, gated)
+
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
+        if spec.kv_head_of_query not in self._head_groups:  # never replaced, since a graph may hold its address
+            starts = [bisect_left(spec.kv_head_of_query, head) for head in range(spec.num_kv_heads + 1)]
+            self._head_groups[spec.kv_head_of_query] = attention.HeadGroups(
+                torch.tensor(starts, dtype=torch.int32, device=self.device),
+                max(end - start for start, end in pairwise(starts)),
+            )
+        return paging.allocate(spec, num_blocks, dtype, self.device)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch
+    ) -> Tensor:
+        return paging.rotate_and_cache(qkv, rotary, cache, spec, batch)
+
+    def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
+        groups = self._head_groups[spec.kv_head_of_query]
+        return attention.attend(queries, cache, spec, batch, groups, self._multiprocessors)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        return sampling.sample(logits, settings)
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, top_n: int) -> Logprobs:
+        return sampling.logprobs(logits, token_ids, top_n)

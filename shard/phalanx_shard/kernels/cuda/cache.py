@@ -1,0 +1,106 @@
+"""The layout of the KV cache, and the kernel that rotates a step's heads and writes to it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from phalanx.internal.protocol import TOKENS_PER_BLOCK
+from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.interface import AttentionSpec, KVCache
+
+_BLOCK = tl.constexpr(TOKENS_PER_BLOCK)
+_ELEMENTS_PER_PROGRAM = 1024
+
+
+def allocate(spec: AttentionSpec, num_blocks: int, dtype: torch.dtype, device: torch.device) -> KVCache:
+    """A head's tokens in a block are adjacent, since a program of attention reads one head."""
+    shape = (num_blocks, spec.num_kv_heads, TOKENS_PER_BLOCK, spec.head_size)
+    return KVCache(*(torch.empty(shape, dtype=dtype, device=device) for _ in range(2)))
+
+
+@triton.jit
+def slot_offset(
+    blocks: tl.tensor,
+    position: tl.tensor,
+    valid: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Where a head of a token starts in the keys or the values. `blocks` is its sequence's row of the table."""
+    block = tl.load(blocks + position // _BLOCK, valid, other=0).to(tl.int64)
+    return ((block * KV_HEADS + kv_head) * _BLOCK + position % _BLOCK) * HEAD_SIZE
+
+
+def rotate_and_cache(qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
+    # Not in place: a thread could then overwrite an element before the thread of its partner had read it.
+    queries = qkv.new_empty(len(qkv), spec.num_query_heads * spec.head_size)
+    dims = triton.next_power_of_2(spec.head_size)
+    heads = max(_ELEMENTS_PER_PROGRAM // dims, 1)
+    grid = (len(qkv), triton.cdiv(spec.num_query_heads + 2 * spec.num_kv_heads, heads))
+    _rotate_and_cache[grid](
+        qkv,
+        qkv.stride(0),
+        rotary,
+        queries,
+        cache.keys,
+        cache.values,
+        batch.positions,
+        batch.sequence_of_row,
+        batch.block_table,
+        batch.block_table.stride(0),
+        QUERY_HEADS=spec.num_query_heads,
+        KV_HEADS=spec.num_kv_heads,
+        HEAD_SIZE=spec.head_size,
+        ROTATED=0 if rotary is None else rotary.shape[1],
+        HEADS=heads,
+        DIMS=dims,
+    )
+    return queries
+
+
+@triton.jit(do_not_specialize=["positions", "sequence_of_row", "block_table", "table_stride"])
+def _rotate_and_cache(
+    qkv: tl.tensor,
+    qkv_stride: int,
+    rotary: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    sequence_of_row: tl.tensor,
+    block_table: tl.tensor,
+    table_stride: int,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """A program takes HEADS of one row's heads, whichever of query, key and value they are."""
+    row = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    dims = tl.arange(0, DIMS)[None, :]
+    inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (dims < HEAD_SIZE)
+    is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
+    position = tl.load(positions + row)
+
+    qkv += row * qkv_stride + heads * HEAD_SIZE
+    x = tl.load(qkv + dims, inside)
+    if rotary is not None:
+        HALF: tl.constexpr = ROTATED // 2
+        turns = ~is_value & (dims < ROTATED)
+        partner = tl.load(qkv + (dims + HALF) % ROTATED, turns).to(tl.float32)
+        cosines = rotary + position.to(tl.int64) * ROTATED + dims % HALF
+        cos, sin = tl.load(cosines), tl.load(cosines + HALF)
+        turned = x.to(tl.float32) * cos + partner * tl.where(dims < HALF, -sin, sin)
+        x = tl.where(turns, turned.to(x.dtype), x)
+
+    blocks = block_table + tl.load(sequence_of_row + row).to(tl.int64) * table_stride
+    kv_heads = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
+    slots = slot_offset(blocks, position, True, kv_heads, KV_HEADS, HEAD_SIZE) + dims
+    tl.store(queries + (row * QUERY_HEADS + heads) * HEAD_SIZE + dims, x, inside & is_query)
+    tl.store(keys + slots, x, inside & ~is_query & ~is_value)
+    tl.store(values + slots, x, inside & is_value)

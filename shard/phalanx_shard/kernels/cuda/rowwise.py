@@ -1,0 +1,129 @@
+"""The operations that treat each row alone: embedding, norms and activations. All compute in float32."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from phalanx_shard.kernels.interface import Activation, NormSpec, PackedWeight
+
+_COLUMNS_PER_PROGRAM = 1024
+
+
+def embed(ids: Tensor, table: PackedWeight, first_id: int, y: Tensor) -> None:
+    grid = (len(ids), triton.cdiv(table.in_features, _COLUMNS_PER_PROGRAM))
+    _embed[grid](
+        ids, table.data, table.scales, y, first_id, table.out_features, table.in_features, _COLUMNS_PER_PROGRAM
+    )
+
+
+@triton.jit(do_not_specialize=["ids", "first_id", "num_ids"])
+def _embed(
+    ids: tl.tensor,
+    table: tl.tensor,
+    scales: tl.tensor,
+    y: tl.tensor,
+    first_id: int,
+    num_ids: int,
+    width: int,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    entry = tl.load(ids + row).to(tl.int64) - first_id
+    known = (entry >= 0) & (entry < num_ids)
+    values = tl.load(table + entry * width + columns, known & (columns < width), other=0).to(tl.float32)
+    if scales is not None:
+        values *= tl.load(scales + entry, known, other=0)
+    tl.store(y + row * width + columns, values, columns < width)
+
+
+def add_and_norm(x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    y, total = x.new_empty(rows, width), x if residual is None else x.new_empty(rows, width)
+    columns = triton.next_power_of_2(width)
+    _add_and_norm[(rows,)](
+        x,
+        x.stride(0),
+        residual,
+        0 if residual is None else residual.stride(0),
+        norm.weight,
+        norm.bias,
+        float(norm.eps),
+        y,
+        total,
+        width,
+        SUBTRACT_MEAN=norm.subtract_mean,
+        COLUMNS=columns,
+        num_warps=min(max(columns // 512, 1), 16),
+    )
+    return y, total
+
+
+@triton.jit
+def _add_and_norm(
+    x: tl.tensor,
+    x_stride: int,
+    residual: tl.tensor,
+    residual_stride: int,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: float,
+    y: tl.tensor,
+    total: tl.tensor,
+    width: int,
+    SUBTRACT_MEAN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
+    inside = columns < width
+    values = tl.load(x + row * x_stride + columns, inside, other=0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + row * residual_stride + columns, inside, other=0).to(tl.float32)
+        rounded = values.to(total.dtype.element_ty)  # the norm is of the sum as the next layer sees it
+        tl.store(total + row * width + columns, rounded, inside)
+        values = rounded.to(tl.float32)
+    if SUBTRACT_MEAN:
+        values = tl.where(inside, values - tl.sum(values) / width, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / width + eps)
+    values *= tl.load(weight + columns, inside).to(tl.float32)
+    if bias is not None:
+        values += tl.load(bias + columns, inside).to(tl.float32)
+    tl.store(y + row * width + columns, values, inside)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    rows, width = len(x), x.shape[1] // 2 if gated else x.shape[1]
+    y = x.new_empty(rows, width)
+    grid = (rows, triton.cdiv(width, _COLUMNS_PER_PROGRAM))
+    _activate[grid](x, x.stride(0), y, width, activation.name, gated, _COLUMNS_PER_PROGRAM)
+    return y
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor,
+    x_stride: int,
+    y: tl.tensor,
+    width: int,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    values = tl.load(x + row * x_stride + columns, inside).to(tl.float32)
+    if ACTIVATION == "SILU":
+        values *= tl.sigmoid(values)
+    elif ACTIVATION == "GELU":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    elif ACTIVATION == "GELU_TANH":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 sqrt(2 / pi).
+        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    else:
+        tl.static_assert(ACTIVATION == "RELU")
+        values = tl.where(values < 0, 0.0, values)  # unlike a maximum, this passes NaN on
+    if GATED:
+        values *= tl.load(x + row * x_stride + width + columns, inside).to(tl.float32)
+    tl.store(y + row * width + columns, values, inside)

@@ -1,0 +1,281 @@
+"""The Triton kernels against the reference ones: on a GPU if there is one, or with TRITON_INTERPRET=1 on the CPU.
+
+The reference always runs on the CPU in float32, on inputs that have been rounded to the precision under test.
+"""
+
+import math
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if not (INTERPRETED or torch.cuda.is_available()):
+    pytest.skip("needs a GPU; tests/shard/kernels/test_triton.py runs these interpreted", allow_module_level=True)
+
+from phalanx.internal.protocol import NULL_BLOCK, blocks_for  # noqa: E402
+from phalanx_shard.batch import Batch, Chunk  # noqa: E402
+from phalanx_shard.kernels.cuda.backend import CudaKernels  # noqa: E402
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, NormSpec  # noqa: E402
+from phalanx_shard.kernels.reference import ReferenceKernels  # noqa: E402
+from phalanx_shard.layers.quantization import quantize_int8  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on infinities in the interpreter
+
+CPU = torch.device("cpu")
+DEVICE = CPU if INTERPRETED else torch.device("cuda", 0)
+ON_GPU = pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")
+HALVES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]  # the interpreter has no bfloat16
+TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+REFERENCE = ReferenceKernels(CPU, torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[torch.float32, *HALVES], ids=str)
+def tuned(request):
+    return CudaKernels(DEVICE, request.param)
+
+
+@pytest.fixture(params=HALVES, ids=str)
+def tuned_half(request):
+    return CudaKernels(DEVICE, request.param)
+
+
+def randn(kernels, *shape):
+    return torch.randn(shape).to(kernels.dtype).float()
+
+
+def moved(kernels, x):
+    """A matrix becomes a column slice, with NaN on both sides."""
+    if x is None:
+        return None
+    x = x.to(DEVICE, kernels.dtype)
+    return x if x.dim() == 1 else torch.nn.functional.pad(x, (16, 16), value=math.nan)[:, 16:-16]
+
+
+def assert_matches(kernels, actual, expected, precision=None):
+    tolerance = max(TOLERANCES[kernels.dtype], TOLERANCES[precision or kernels.dtype])
+    assert actual.dtype == kernels.dtype
+    assert_close(actual.float().cpu(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "depth", "has_bias"),
+    [
+        (1, 1, 1, False),
+        (5, 33, 300, True),
+        (67, 95, 144, False),
+        (261, 130, 77, True),
+        *(pytest.param(rows, 6144, 4096, False, marks=ON_GPU) for rows in (1, 200, 700)),
+    ],
+)
+@pytest.mark.parametrize("quantized", [False, True])
+def test_linear(tuned, rows, outputs, depth, has_bias, quantized):
+    x, bias = randn(tuned, rows, depth), randn(tuned, outputs) if has_bias else None
+    weight = (torch.randn(depth, outputs) / depth**0.5).to(tuned.dtype).T
+    weight, scales = quantize_int8(weight) if quantized else (weight, None)
+    actual = tuned.linear(moved(tuned, x), tuned.pack(weight, bias, scales))
+    assert_matches(tuned, actual, REFERENCE.linear(x, REFERENCE.pack(weight, bias, scales)))
+
+
+@pytest.mark.parametrize(("width", "quantized"), [(19, False), (1040, True)])
+def test_embed(tuned, width, quantized):
+    table, scales = quantize_int8(torch.randn(45, width)) if quantized else (randn(tuned, 45, width), None)
+    ids = torch.tensor([0, 9, 10, 31, 54, 55, 2**31 - 1], dtype=torch.int32)
+    actual = tuned.embed(ids.to(DEVICE), tuned.pack(table, None, scales), 10)
+    assert_matches(tuned, actual, REFERENCE.embed(ids, REFERENCE.pack(table, None, scales), 10))
+
+
+@pytest.mark.parametrize("width", [77, 4096])
+@pytest.mark.parametrize("subtract_mean", [False, True])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_add_and_norm(tuned, width, subtract_mean, has_residual):
+    x = (torch.randn(3, width) * torch.tensor([[1e-3], [1], [500]]) + 2e-3).to(tuned.dtype).float()
+    residual = x.flip(1).abs() if has_residual else None
+    norm = NormSpec(randn(tuned, width), randn(tuned, width) if subtract_mean else None, 1e-5, subtract_mean)
+    norm_there = replace(norm, weight=moved(tuned, norm.weight), bias=moved(tuned, norm.bias))
+    actual = tuned.add_and_norm(moved(tuned, x), moved(tuned, residual), norm_there)
+    for part, expected in zip(actual, REFERENCE.add_and_norm(x, residual, norm), strict=True):
+        assert_matches(tuned, part, expected)
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("gated", [False, True])
+def test_activate(tuned, activation, gated):
+    x = (torch.randn(3, 2062) * torch.tensor([[0.01], [2], [40]])).to(tuned.dtype).float()
+    assert_matches(tuned, tuned.activate(moved(tuned, x), activation, gated), REFERENCE.activate(x, activation, gated))
+
+
+def attend_in_steps(kernels, spec, steps, inputs, rotary, cache_dtype, first_block=1):
+    """A step maps sequences to their (first position, rows). None is a padding row. Returns the other rows."""
+    lengths = {name: first + rows for step in steps for name, (first, rows) in step.items()}
+    counts = [blocks_for(length) for length in lengths.values()]
+    shuffled = torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(1)) + first_block
+    *owned, unwritten = (part.tolist() for part in shuffled.split([*counts, 1]))
+    blocks = dict(zip(lengths, owned, strict=True)) | {None: [NULL_BLOCK]}
+    if spec.alibi_slopes is not None:
+        spec = replace(spec, alibi_slopes=spec.alibi_slopes.to(kernels.device))
+    cache = kernels.new_cache(spec, first_block + len(shuffled), cache_dtype)
+    for part in cache:
+        part[NULL_BLOCK] = part[first_block:] = math.nan
+
+    outputs, is_tuned = [], isinstance(kernels, CudaKernels)
+    for step, qkv in zip(steps, inputs, strict=True):
+        chunks = [Chunk([0] * rows, first, blocks[name] + 5 * unwritten) for name, (first, rows) in step.items()]
+        batch = Batch.of(chunks, kernels.device)
+        if is_tuned:
+            batch, qkv = replace(batch, chunks=None), moved(kernels, qkv)
+        table = None if rotary is None else rotary.to(kernels.device)
+        queries = kernels.rotate_and_cache(qkv, table, cache, spec, batch)
+        outputs.append(kernels.attend(queries, cache, spec, batch))
+    return torch.cat(outputs)
+
+
+def check_attention(tuned, spec, steps, rotated=None, cache_dtype=None, first_block=1):
+    width = (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size
+    inputs = [randn(tuned, sum(rows for _, rows in step.values()), width) for step in steps]
+    longest = max(first + rows for step in steps for first, rows in step.values())
+    angles = 3 * torch.randn(longest, (spec.head_size if rotated is None else rotated) // 2)
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if angles.numel() else None
+    actual = attend_in_steps(tuned, spec, steps, inputs, rotary, cache_dtype or tuned.dtype, first_block)
+    assert_matches(tuned, actual, attend_in_steps(REFERENCE, spec, steps, inputs, rotary, torch.float32), cache_dtype)
+
+
+RAGGED = [
+    {"a": (0, 1), "b": (0, 45), "c": (0, 3)},
+    {"c": (3, 2), "b": (45, 22), "d": (0, 1), "a": (1, 1)},
+    {"b": (67, 1), "a": (2, 1), None: (0, 1)},
+]
+SPECS = {  # and how many dimensions are rotated, if not all
+    "grouped": (AttentionSpec(64, (0, 0, 0, 1, 1, 1), 0.125), None),
+    "uneven": (AttentionSpec(10, (0, 1, 1, 1, 2), 0.3), 6),
+    "one large group": (AttentionSpec(16, (0,) * 19, 0.2), 0),
+    "window": (AttentionSpec(80, (0, 0, 0, 0), 0.11, window=7), 32),
+    "soft cap": (AttentionSpec(256, (0, 0), 0.1, soft_cap=3.0), None),
+    "alibi": (AttentionSpec(96, (0, 1), 0.1, alibi_slopes=torch.tensor([0.5, 0.01])), 0),
+}
+
+
+@pytest.mark.parametrize(("spec", "rotated"), SPECS.values(), ids=SPECS)
+def test_attention(tuned_half, spec, rotated):
+    check_attention(tuned_half, spec, RAGGED, rotated)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype"),
+    [(torch.float32, torch.float32), (torch.float32, HALVES[-1]), (HALVES[-1], torch.float32)],
+    ids=str,
+)
+def test_attention_with_float32(dtype, cache_dtype):
+    spec = AttentionSpec(10, (0, 1, 1), 0.3, window=40, soft_cap=4.0, alibi_slopes=torch.tensor([0.3, 0.1, 0.01]))
+    check_attention(CudaKernels(DEVICE, dtype), spec, RAGGED, cache_dtype=cache_dtype)
+
+
+@pytest.mark.parametrize("window", [0, 530])
+def test_split_contexts(tuned_half, window):
+    """Splits begin at 512 keys for large tiles, so the second step has rows on both sides of that edge."""
+    steps = [
+        {"long": (0, 500)},
+        {"short": (0, 2), "long": (500, 110)},
+        {"long": (610, 1), "short": (2, 3), None: (0, 1)},
+    ]
+    check_attention(tuned_half, AttentionSpec(16, (0, 0), 0.25, window=window), steps, rotated=0)
+
+
+@ON_GPU
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_attention_at_full_size(tuned, head_size):
+    spec = AttentionSpec(head_size, tuple(head // 4 for head in range(8)), head_size**-0.5)
+    steps = [
+        {"long": (0, 9000)} | {index: (0, 1 + 7 * index) for index in range(40)},
+        {"long": (9000, 1)},
+        {index: (1 + 7 * index, 1) for index in range(40)} | {"long": (9001, 70)},
+    ]
+    check_attention(tuned, spec, steps)
+
+
+@ON_GPU
+def test_cache_beyond_two_billion_elements(tuned_half):
+    if torch.cuda.mem_get_info(DEVICE)[0] < 10 << 30:
+        pytest.skip("needs 10 GB of free memory")
+    check_attention(tuned_half, AttentionSpec(128, (0, 0, 1, 1), 0.09), RAGGED, first_block=2**31 // (2 * 32 * 128))
+
+
+PLAIN = Draw(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0, uniform=0.5)
+DRAWS = [
+    {"temperature": 0, "top_k": 3},
+    {"temperature": 1e-5},
+    {"temperature": 1.7},
+    {"top_k": 1},
+    {"top_k": 17},
+    {"top_k": 10**6},
+    {"top_p": 0.0},
+    {"top_p": 0.8},
+    {"min_p": 0.05},
+    {"min_p": 1.0},
+    {"typical_p": 0.6},
+    {"typical_p": 1e-9},
+    {"temperature": 0.7, "top_k": 200, "top_p": 0.95, "min_p": 0.001, "typical_p": 0.9},
+]
+
+
+@pytest.fixture
+def sampler():
+    return CudaKernels(DEVICE, torch.float16)  # logits are float32 whatever the activations are
+
+
+def sample(kernels, logits, changes):
+    settings = torch.tensor([PLAIN._replace(**row) for row in changes], dtype=torch.float32, device=kernels.device)
+    padded = torch.nn.functional.pad(logits.to(kernels.device), (1, 2), value=math.nan)
+    return [part.cpu() for part in kernels.sample(padded[:, 1:-2], settings)]
+
+
+@pytest.mark.parametrize(("vocab", "ties"), [(1003, False), (8300, True), pytest.param(128256, True, marks=ON_GPU)])
+def test_sample(sampler, vocab, ties):
+    logits = 4 * torch.randn(len(DRAWS), vocab)
+    logits = logits.bfloat16().float() if ties else logits
+    logits[:, ::5] = -math.inf
+    changes = [row | {"uniform": torch.rand(()).item()} for row in DRAWS]
+    tokens, scores = sample(sampler, logits, changes)
+    expected_tokens, expected_scores = sample(REFERENCE, logits, changes)
+    assert_close(scores.log_softmax(dim=1), expected_scores.log_softmax(dim=1), atol=1e-4, rtol=1e-4)
+    assert_close(tokens, expected_tokens)
+
+
+def test_draws_follow_the_distribution(sampler):
+    probabilities = torch.zeros(25000)
+    probabilities[[1, 8191, 16384, 20000]] = torch.tensor([0.1, 0.2, 0.3, 0.4])
+    expected = {0: 1, 0.099: 1, 0.101: 8191, 0.299: 8191, 0.301: 16384, 0.601: 20000, 1 - 2**-24: 20000}
+    tokens, _ = sample(sampler, probabilities.log().repeat(len(expected), 1), [{"uniform": cut} for cut in expected])
+    assert tokens.tolist() == list(expected.values())
+
+
+def test_ties_are_kept_and_greedy_takes_the_first(sampler):
+    logits = torch.zeros(2, 9000)
+    logits[:, [700, 8192 + 3, 8192 + 700]] = 2
+    tokens, scores = sample(sampler, logits, [{"temperature": 0}, {"top_k": 1}])
+    assert tokens.tolist() == [700, 8195]
+    assert torch.equal(scores[1].isfinite(), logits[1] == 2)
+
+
+@pytest.mark.parametrize("changes", [DRAWS[0], DRAWS[-1]], ids=["greedy", "filtered"])
+def test_bad_rows_show_in_their_own_logprobs_only(sampler, changes):
+    logits = torch.randn(5, 1003)
+    logits[0, 7], logits[1], logits[2, 9], logits[3] = math.nan, math.nan, math.inf, -math.inf
+    tokens, _ = sample(sampler, logits, [changes] * 5)
+    assert all(0 <= token < 1003 for token in tokens.tolist())
+    assert sampler.logprobs(logits.to(DEVICE), tokens.to(DEVICE), 2).chosen.isfinite().tolist() == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("top_n", [0, 20])
+def test_logprobs(sampler, top_n):
+    logits, tokens = 5 * torch.randn(3, 9100), torch.tensor([0, 9002, 8500], dtype=torch.int32)
+    logits[2, :8400] = -math.inf
+    actual = sampler.logprobs(logits.to(DEVICE)[:, :9003], tokens.to(DEVICE), top_n)
+    assert_close(actual, REFERENCE.logprobs(logits[:, :9003], tokens, top_n), check_device=False)

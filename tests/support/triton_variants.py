@@ -1,0 +1,115 @@
+"""Compile the Triton kernels for a GPU that is not there: `python -m tests.support.triton_variants 90`.
+
+The backend runs on tensors without contents, under a driver that names the chip and launches nothing. So Triton
+itself works out the variants, from the backend's own launches. Prints a line of JSON for each.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.cuda.backend import CudaKernels
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
+
+META = torch.device("meta")
+HIDDEN, INNER, VOCAB = 4096, 14336, 128256  # Llama-3-8B
+
+# (rows, sequences, columns of the block table)
+WARM_UP = [(1, 1, 5), (17, 1, 1), (257, 1, 9)]  # as CudaKernels prescribes
+SERVICE = [(1, 1, 1), (2, 2, 4096), (16, 16, 16), (33, 32, 7), (256, 256, 256), (300, 1, 1024), (8192, 77, 255)]
+
+
+def grouped(head_size, query_heads, kv_heads, **options):
+    return AttentionSpec(head_size, tuple(head * kv_heads // query_heads for head in range(query_heads)), 0.1, **options)
+
+
+SPECS = [  # and how many dimensions are rotated
+    (grouped(128, 32, 8), 128),
+    (replace(grouped(64, 9, 3), alibi_slopes=torch.empty(9, device=META)), 0),
+    (grouped(80, 32, 32), 32),
+    (grouped(256, 16, 8, window=4096, soft_cap=50.0), 256),
+]
+
+
+def step(kernels, rows, sequences, columns):
+    """Call every kernel, with each option that makes a variant."""
+
+    def empty(*shape, dtype=kernels.dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    def integers(*shape):
+        """Slices of a buffer, whose alignment changes with the step."""
+        return empty(rows + torch.Size(shape).numel(), dtype=torch.int32)[rows:].view(shape)
+
+    batch = Batch(*(integers(rows) for _ in range(3)), integers(sequences + 1), integers(sequences, columns), ())
+    for spec, rotated in SPECS:
+        cache = kernels.new_cache(spec, 100_000, kernels.dtype)
+        qkv = empty(rows, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
+        rotary = empty(8192, rotated, dtype=torch.float32) if rotated else None
+        kernels.attend(kernels.rotate_and_cache(qkv, rotary, cache, spec, batch), cache, spec, batch)
+
+    x, vector = empty(rows, HIDDEN), empty(HIDDEN)
+    quantized = kernels.pack(empty(VOCAB, HIDDEN, dtype=torch.int8), empty(VOCAB), empty(VOCAB, dtype=torch.float32))
+    kernels.linear(x, quantized)
+    for table in (quantized, kernels.pack(empty(VOCAB, HIDDEN), None)):
+        kernels.embed(batch.token_ids, table, 0)
+    kernels.add_and_norm(x, x, NormSpec(vector, None, 1e-5, subtract_mean=False))
+    kernels.add_and_norm(x, None, NormSpec(vector, vector, 1e-5, subtract_mean=True))
+    for activation in Activation:
+        kernels.activate(empty(rows, 2 * INNER), activation, gated=activation % 2 == 0)
+
+    logits = empty(sequences, VOCAB + rows, dtype=torch.float32)[:, rows:]
+    kernels.sample(logits, empty(rows + sequences, 6, dtype=torch.float32)[rows:])
+    kernels.logprobs(logits, integers(sequences), top_n=rows % 3)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"shared_bytes": kernel.metadata.shared, "registers": registers, "spilled_bytes": stack}
+
+
+def compile_only(capability):
+    """From now on a launch only compiles. Returns the dictionary that collects the compiled kernels."""
+    target, compiled, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+
+    def record(function, *arguments, grid, warmup, **options):
+        assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = record
+    return compiled
+
+
+def main(capability):
+    compiled = compile_only(capability)
+    for dtype in (torch.bfloat16, torch.float16):
+        kernels = CudaKernels(META, dtype)
+        for phase, steps in (("warm-up", WARM_UP), ("service", SERVICE)):
+            known = len(compiled)
+            for sizes in steps:
+                step(kernels, *sizes)
+            for kernel in list(compiled.values())[known:]:
+                constants = [str(value) for value in kernel.src.constants.values()]
+                variant = {"kernel": kernel.name, "dtype": str(dtype), "phase": phase, "constants": " ".join(constants)}
+                print(json.dumps(variant | resources(kernel) | {"tf32": ".tf32" in kernel.asm["ptx"]}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
