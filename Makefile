@@ -6,7 +6,7 @@ CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test test-clients chaos lint docs stubs
+.PHONY: install serve test test-clients chaos test-gpu bench-gpu lint docs stubs
 
 install: $(VENV)/.installed
 
@@ -22,6 +22,15 @@ test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+# These two install nothing. They use the machine's own Python and torch, on the source where it lies.
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/proto:$(CURDIR)/router:$(CURDIR)/shard:$(CURDIR)/launcher
+
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu --confcutdir tests/gpu $(ARGS)
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

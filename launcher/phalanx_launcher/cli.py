@@ -50,6 +50,12 @@ def shard(**settings: Any) -> None:
     _launch("shard", settings)
 
 
+@main.command(cls=SettingsCommand)
+def doctor(**settings: Any) -> None:
+    """Report on this machine, say whether a model fits, and run the self-check."""
+    _launch("doctor", settings)
+
+
 main.add_command(generate)
 main.add_command(chat)
 main.add_command(bench)

@@ -16,6 +16,18 @@ def count_gpus() -> int:
     return 0 if failed else count.value
 
 
+def describe_driver() -> str:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver"
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    status = driver.cuInit(0)
+    trouble = f", but starting it gives CUDA error {status}" if status else ""
+    return f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}{trouble}"
+
+
 def place_shards(device: str, num_shards: int | None) -> tuple[str, int]:
     gpus = 0 if device == "cpu" else count_gpus()
     if not gpus:

@@ -10,7 +10,7 @@ from phalanx_launcher.settings import SETTINGS, Setting
 
 _PREAMBLE = """# Settings
 
-`phalanx serve` takes all of these; `phalanx router` and `phalanx shard` take those that concern them. A flag beats
+`phalanx serve` takes all of these; `router`, `shard` and `doctor` take those that concern them. A flag beats
 its environment variable. Values that Kubernetes injects for services (`tcp://...`) are not taken for settings.
 `make docs` writes this page from `launcher/phalanx_launcher/settings.py`.
 """

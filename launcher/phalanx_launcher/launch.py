@@ -15,6 +15,7 @@ from phalanx.internal.model_files import read_json
 from phalanx.internal.sockets import claimed
 from phalanx_launcher import processes, traces
 from phalanx_launcher.devices import place_shards
+from phalanx_launcher.doctor import examine
 from phalanx_launcher.download import ModelSource, locate
 from phalanx_launcher.settings import Values, options_from
 from phalanx_launcher.supervisor import supervise
@@ -62,6 +63,10 @@ def shard(settings: Values) -> NoReturn:
     processes.run("shard", values)
 
 
+def doctor(settings: Values) -> NoReturn:
+    raise SystemExit(0 if examine(lambda: _prepare_shards(settings)[0]) else 1)
+
+
 def _prepare_router(settings: Values) -> dict[str, Any]:
     options = options_from(RouterOptions, {**settings, "tokenizer_path": None})
     is_local = check_ports(options)
@@ -91,8 +96,8 @@ def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, Mode
         if settings["kernels"] == "tuned":
             raise FatalError("--disable-custom-kernels does not go with --kernels tuned")
         settings = {**settings, "kernels": "reference"}
-    if device != "cpu" and settings["kernels"] == "tuned":
-        raise FatalError("there are no tuned kernels for GPUs; use --kernels reference")
+    if settings["cuda_graphs"] and (device == "cpu" or settings["kernels"] == "reference"):
+        logger.warning("--cuda-graphs has no effect: graphs need a GPU and the tuned kernels")
     source = locate(settings["model_id"], settings["revision"], settings["huggingface_hub_cache"])
     config = ModelConfig(source.directory)
     config.check_num_shards(num_shards)

@@ -65,13 +65,23 @@ class _Origin(click.types.StringParamType):
         return value.removesuffix("/")
 
 
+class _Sizes(click.types.StringParamType):
+    name = "sizes"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", value):
+            self.fail(f"{value} is neither 0 nor sizes below 10000 such as 1,2,4,8.", param, ctx)
+        return sorted({int(size) for size in value.split(",")} - {0})
+
+
 def _one_of(*choices: str) -> "click.ParamType[Any, Any]":
     return click.Choice(choices, case_sensitive=False)
 
 
 _TEXT, _SWITCH, _PORT = click.STRING, click.BOOL, click.IntRange(0, 65535)
 _POSITIVE, _NATURAL = click.IntRange(min=1), click.IntRange(min=0)
-_SHARD, _ROUTER, _ALL = "serve shard", "serve router", "serve router shard"
+_SHARD, _ROUTER, _ALL = "serve shard doctor", "serve router", "serve router shard doctor"
+_SERVING = "serve router shard"
 
 # fmt: off
 SETTINGS: dict[str, list[Setting]] = {
@@ -103,10 +113,14 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("device", _one_of("auto", "cpu", "cuda"), "auto", _SHARD,
                 "Where shards run; auto is cuda if a GPU is visible."),
         Setting("kernels", _one_of("auto", "tuned", "reference"), "auto", _SHARD,
-                "The reference kernels are plain torch. auto is tuned on a CPU and reference on a GPU."),
+                "The reference kernels are plain torch. auto is the tuned ones if they pass the self-check at start; "
+                "tuned makes a failed check fatal."),
         Setting("disable_custom_kernels", _SWITCH, False, _SHARD, "The same as --kernels reference."),
         Setting("cuda_memory_fraction", _Number(0, 1, min_open=True), 1.0, _SHARD,
-                "The share of each GPU's memory that the cache is sized within."),
+                "The share of each GPU's memory that its shard may take."),
+        Setting("cuda_graphs", _Sizes(), None, _SHARD,
+                "The batch sizes to record CUDA graphs for, with commas between; 0 is none.",
+                unset="1, 2, 4, 8 and on to the largest decode step, or 512"),
         Setting("compute_dtype", _one_of("auto", "float32", "bfloat16"), "auto", _SHARD,
                 "What matrix products multiply. On a CPU, auto is bfloat16 if the weights are, the processor is "
                 "faster at it, and --kv-cache-dtype is auto; otherwise float32. On a GPU it is --dtype."),
@@ -114,7 +128,8 @@ SETTINGS: dict[str, list[Setting]] = {
                 "The type of cached keys and values; auto is --compute-dtype."),
         Setting("shard_threads", _POSITIVE, None, _SHARD, "Compute threads per shard.",
                 unset="the usable cores, shared evenly"),
-        Setting("shard_uds_path", _TEXT, None, _SHARD, "Shard RANK listens on the Unix socket at this path plus -RANK.",
+        Setting("shard_uds_path", _TEXT, None, "serve shard",
+                "Shard RANK listens on the Unix socket at this path plus -RANK.",
                 unset="in a new private directory; `shard` requires it"),
         Setting("master_shard_uds_path", _TEXT, None, "router", "The socket of shard 0, with its -0.",
                 unset="required"),
@@ -166,18 +181,18 @@ SETTINGS: dict[str, list[Setting]] = {
                 "Threads that check and tokenize requests, and processes that try out grammars."),
     ],
     "Batching": [
-        Setting("max_batch_size", _POSITIVE, 256, _ROUTER, "The most sequences that run at once."),
-        Setting("max_batch_prefill_tokens", _POSITIVE, None, _ROUTER,
+        Setting("max_batch_size", _POSITIVE, 256, _ALL, "The most sequences that run at once."),
+        Setting("max_batch_prefill_tokens", _POSITIVE, None, _ALL,
                 "The most prompt tokens in a step. Longer prompts are computed in chunks.",
                 unset="256 on a CPU, 8192 on a GPU"),
         Setting("max_batch_total_tokens", click.IntRange(min=2), None, _ALL, "How many tokens the KV cache holds.",
-                unset="half of free memory, or 80% of a GPU's"),
+                unset="half of free memory, or what the worst step leaves of a GPU's"),
         Setting("max_waiting_tokens", _NATURAL, 20, _ROUTER,
                 "The most steps for which a waiting request that fits may be passed over."),
         Setting("prefix_cache_tokens", _NATURAL, None, _ROUTER,
                 "How many tokens of finished requests are kept for later ones to reuse; 0 turns the prefix cache off.",
                 unset="all that fit"),
-        Setting("speculate", click.IntRange(0, 64), 0, _ROUTER,
+        Setting("speculate", click.IntRange(0, 64), 0, _ALL,
                 "Guess up to this many tokens per step from a request's own text. Answers do not change."),
         Setting("run_ahead", _one_of("auto", "on", "off"), "auto", _ROUTER,
                 "Plan and send each step while the one before it runs; auto is on for GPUs. Answers do not change."),
@@ -205,10 +220,10 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("log_level", _LogLevel(["debug", "info", "warning", "error"]), "info", _ALL,
                 "The least severe messages that are logged."),
         Setting("json_output", _SWITCH, False, _ALL, "Log one JSON object per line."),
-        Setting("otlp_endpoint", _TEXT, None, _ALL,
+        Setting("otlp_endpoint", _TEXT, None, _SERVING,
                 "Export traces here: by HTTP if it ends in /v1/traces or its port is 4318, otherwise by gRPC.",
                 unset="OTEL_EXPORTER_OTLP_ENDPOINT, or no export"),
-        Setting("otlp_service_name", _TEXT, None, _ALL, "The service that spans are from.",
+        Setting("otlp_service_name", _TEXT, None, _SERVING, "The service that spans are from.",
                 unset="OTEL_SERVICE_NAME, or phalanx.router and phalanx.shard"),
     ],
 }

@@ -30,7 +30,6 @@ FLAGS = {
     "ngrok": _Flag(_NO_TUNNEL, refused=True, is_switch=True),
     "ngrok_authtoken": _Flag(_NO_TUNNEL),
     "ngrok_edge": _Flag(_NO_TUNNEL),
-    "cuda_graphs": _Flag("there are no CUDA graphs"),
     "trust_remote_code": _Flag("no code from a checkpoint is ever run", is_switch=True),
     "waiting_served_ratio": _Flag("waiting requests join any step that has room"),
     "enable_prefill_logprobs": _Flag("prompt logprobs are always available", is_switch=True),

@@ -1,8 +1,10 @@
 """The length limits that follow from the settings, the model and the cache."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS
 from phalanx_router.options import RouterOptions
 
 
@@ -28,3 +30,15 @@ def resolve_limits(options: RouterOptions, context_tokens: int, cache_tokens: in
             f"--max-input-length {options.max_input_length} leaves no room for an answer within {name}: {max_total}"
         )
     return Limits(options.max_input_length or max_total - 1, max_total)
+
+
+def check_step_limits(options: RouterOptions, sized_for: Mapping[str, int]) -> None:
+    """A GPU has kept only the memory that its own settings need, and a router that runs apart may have others."""
+    planned = {
+        "--max-batch-size": options.max_batch_size,
+        "--max-batch-prefill-tokens": options.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS["cuda"],
+        "--speculate": options.speculate,
+    }
+    for flag, most in sized_for.items():
+        if planned[flag] > most:
+            raise FatalError(f"the router has {flag} {planned[flag]}, but the shards have kept memory for {most}")

@@ -61,6 +61,7 @@ REPLAYS = Counter("phalanx_replays", "Sequences that had to be computed again be
 POISONOUS_REQUESTS = Counter("phalanx_poisonous_requests", "Requests that failed for crashing the shards.")
 LOOP_LAG_SECONDS = _seconds("event_loop_lag", "How late the router's event loop ran a timer.")
 LOOP_TASKS = Gauge("phalanx_event_loop_tasks", "Tasks in the router's event loop.")
+FALLBACK = Gauge("phalanx_fallback", "Whether the kernels or the graphs failed the self-check at start.", ["part"])
 PROBES = Counter("phalanx_liveness_probes", "Liveness prefills, by result.", ["result"])
 PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
 PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "Time since a liveness prefill last passed.")

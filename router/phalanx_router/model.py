@@ -10,13 +10,13 @@ from typing import TypeVar
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
-from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
+from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, RESERVED_BLOCKS, blocks_for
 from phalanx_router import metrics
 from phalanx_router.door import Door
 from phalanx_router.engine import Engine
 from phalanx_router.grammar_checker import GrammarChecker
 from phalanx_router.keys import Keys
-from phalanx_router.limits import resolve_limits
+from phalanx_router.limits import check_step_limits, resolve_limits
 from phalanx_router.liveness import Liveness
 from phalanx_router.model_card import pipeline_tag
 from phalanx_router.options import RouterOptions
@@ -32,8 +32,6 @@ from phalanx_router.text.validation import Validator, ValidChoice
 
 Result = TypeVar("Result")
 
-# On a CPU a step's length is felt by every running stream; a GPU needs many tokens to be busy.
-_DEFAULT_PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}
 # Shards size their cache from free memory, and after a restart it still has to hold the longest request.
 _SURE_CACHE_SHARE = 0.9
 _TOKENIZING_CALLER = -1  # all calls that only tokenize have one share of the seats between them
@@ -52,6 +50,8 @@ class ModelInfo:
     kv_cache_dtype: str
     compute_dtype: str
     kernels: str
+    cuda_graphs: list[int]
+    fallbacks: list[str]
     num_shards: int
     vocab_size: int
     has_chat_template: bool
@@ -69,6 +69,7 @@ class Model:
         self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions, supervision: Supervision
     ) -> None:
         shard = shards.info
+        _check_shards(shard, options)
         scheduler = _new_scheduler(shards, options)
         cache_tokens = _cache_tokens(shards, options)
         is_chosen = options.max_batch_total_tokens is not None or options.max_total_tokens is not None
@@ -91,6 +92,8 @@ class Model:
             kv_cache_dtype=shard.kv_cache_dtype,
             compute_dtype=shard.compute_dtype,
             kernels=shard.kernels,
+            cuda_graphs=list(shard.cuda_graphs),
+            fallbacks=list(shard.fallbacks),
             num_shards=shards.size,
             vocab_size=min(shard.vocab_size, tokenizer.vocab_size),
             has_chat_template=tokenizer.template is not None,
@@ -139,8 +142,15 @@ class Model:
             room = len(blocks) * shards.info.tokens_per_block
             raise FatalError(f"the new shards' cache holds {room} tokens, fewer than --max-total-tokens")
         self.engine.scheduler.pool.reset(blocks)
-        cache_tokens = _cache_tokens(shards, self.options)
-        self.info = replace(self.info, kernels=shards.info.kernels, max_batch_total_tokens=cache_tokens)
+        _check_shards(shards.info, self.options)
+        self.info = replace(
+            self.info,
+            kernels=shards.info.kernels,
+            compute_dtype=shards.info.compute_dtype,
+            cuda_graphs=list(shards.info.cuda_graphs),
+            fallbacks=list(shards.info.fallbacks),
+            max_batch_total_tokens=_cache_tokens(shards, self.options),
+        )
 
     async def is_ready(self) -> bool:
         return self.door.is_open and await self.engine.is_alive()
@@ -168,6 +178,12 @@ class Model:
         return await asyncio.get_running_loop().run_in_executor(self._workers, job)
 
 
+def _check_shards(shard: pb.ShardInfo, options: RouterOptions) -> None:
+    check_step_limits(options, shard.sized_for)
+    for part in ("kernels", "graphs"):
+        metrics.FALLBACK.labels(part).set(part in shard.fallbacks)
+
+
 def _cache_tokens(shards: ShardGroup, options: RouterOptions) -> int:
     room = (shards.num_blocks - RESERVED_BLOCKS) * shards.info.tokens_per_block
     return min(room, options.max_batch_total_tokens or room)
@@ -184,7 +200,7 @@ def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
     policy = Policy(
         tokens_per_block=shards.info.tokens_per_block,
         max_batch_size=options.max_batch_size,
-        max_prefill_tokens=options.max_batch_prefill_tokens or _DEFAULT_PREFILL_TOKENS[shards.info.device],
+        max_prefill_tokens=options.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[shards.info.device],
         max_waiting_steps=options.max_waiting_tokens,
         prefix_cache=idle_blocks > 0,
     )

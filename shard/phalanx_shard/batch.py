@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx_shard.transfers import upload
+
 
 class Chunk(NamedTuple):
     """One sequence's part of a step."""
@@ -41,6 +43,6 @@ class Batch:
             sequence_of_row += [index] * len(tokens)
             first_rows.append(len(token_ids))
             table[index, : len(blocks)] = blocks
-        rows = torch.from_numpy(np.array([token_ids, positions, sequence_of_row], np.int32)).to(device).unbind()
-        starts = torch.tensor(first_rows, dtype=torch.int32, device=device)
-        return Batch(rows[0], rows[1], rows[2], starts, torch.from_numpy(table).to(device), chunks)
+        parts = (token_ids, positions, sequence_of_row, first_rows, table)
+        ids, places, owners, starts, block_table = (upload(part, np.int32, device) for part in parts)
+        return Batch(ids, places, owners, starts, block_table, chunks)

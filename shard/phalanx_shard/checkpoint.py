@@ -3,7 +3,7 @@
 import math
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,6 +13,17 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import weight_files
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Weights(Protocol):
+    """What a model is built from: a Checkpoint, or made-up tensors."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor: ...
 
 
 class Checkpoint(ExitStack):

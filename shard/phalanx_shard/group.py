@@ -8,6 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
+# The router watches for stalls. This only has to outlast the slowest rank's loading.
+_PATIENCE = timedelta(hours=2)
+
 
 class GroupAbortedError(Exception):
     """This rank stopped waiting for its peers, so what it has computed since is garbage."""
@@ -37,6 +40,12 @@ class Group:
         """Give every rank rank 0's int32 vector. All pass one of the same length, which may be overwritten."""
         return ids
 
+    def ranks_where(self, condition: bool) -> list[int]:
+        """Tell every rank on which of them a condition holds."""
+        votes = torch.zeros(1, self.size)
+        votes[0, self.rank] = condition
+        return [rank for rank, vote in enumerate(self.all_reduce(votes)[0].tolist()) if vote]
+
     def abort(self) -> None:
         """From another thread: stop waiting for peers, if this kind of group can."""
 
@@ -51,13 +60,15 @@ class TorchGroup(Group):
         super().__init__(rank, size)
         # All ranks are on this host, so nothing needs to listen beyond loopback.
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        self._store = distributed.FileStore(str(meeting_path), size)  # type: ignore[attr-defined]
+        self._store.set_timeout(_PATIENCE)
+        self._votes_held = 0
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=distributed.FileStore(str(meeting_path), size),  # type: ignore[attr-defined]
+            store=self._store,
             rank=rank,
             world_size=size,
-            # The router watches for stalls. This only has to outlast the slowest rank's loading.
-            timeout=timedelta(hours=2),
+            timeout=_PATIENCE,
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -75,3 +86,9 @@ class TorchGroup(Group):
     def broadcast(self, ids: Tensor) -> Tensor:
         distributed.broadcast(ids, src=0)
         return ids
+
+    def ranks_where(self, condition: bool) -> list[int]:
+        # Not a collective: after an error on one rank, it could be paired with a peer's forward pass.
+        self._votes_held += 1
+        self._store.set(f"vote {self._votes_held} {self.rank}", "yes" if condition else "no")
+        return [rank for rank in range(self.size) if self._store.get(f"vote {self._votes_held} {rank}") == b"yes"]

@@ -1,6 +1,5 @@
 """Putting a rank together: device, kernels, group, weights and cache."""
 
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,19 +14,24 @@ from phalanx.internal.protocol import (
     blocks_for,
     socket_address,
 )
-from phalanx_shard.checkpoint import Checkpoint
+from phalanx_shard.backends import Backend, name_of
+from phalanx_shard.building import build_model
+from phalanx_shard.checkpoint import Checkpoint, Weights
 from phalanx_shard.config import ModelConfig
-from phalanx_shard.group import Group, TorchGroup
+from phalanx_shard.footprint import Footprint
+from phalanx_shard.gpu import Gpu
 from phalanx_shard.kernels.interface import Kernels
-from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.rank import Rank
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.resources import Cores, Resources
 from phalanx_shard.runner import Runner
+from phalanx_shard.self_check.kernels import check_kernels
+from phalanx_shard.self_check.verdict import SelfCheck
+from phalanx_shard.warm_up import WarmUp
 
-# The share of free memory that the cache may take. A host has other tenants; a GPU needs room for activations.
-_CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}
+# The share of a host's free memory that the cache may take, since a host has other tenants.
+_HOST_CACHE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,34 +41,63 @@ class LoadedShard:
     info: pb.ShardInfo
     device: torch.device
     cores: Cores
+    gpu: Gpu | None
 
     def claim_thread(self) -> None:
         """Prepare the calling thread to run steps."""
         self.cores.pin(0)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        if self.gpu is not None:
+            self.gpu.claim_thread()
 
 
 def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
     config = ModelConfig(options.model_path)
-    device = _choose_device(options)
-    cores = Resources().cores(options.rank, options.num_shard, options.shard_threads)
-
     with Checkpoint(options.model_path) as checkpoint:
-        dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-        if device.type == "cpu" and options.kernels != "reference":
-            compute_dtype = _cpu_compute_dtype(options, dtype)
-            kernels, group = _tuned_cpu_backend(options, meeting_path, cores, compute_dtype)
-        else:
-            kernels, group = _reference_backend(options, meeting_path, cores, device, dtype)
-            compute_dtype = kernels.dtype
-            cores = Cores(cores.count)  # torch's own threads would inherit the one core of a pinned thread
-        family = importlib.import_module(f"phalanx_shard.models.{config.family.module}")
-        model: Decoder = family.build(Rank(config, checkpoint, kernels, group, dtype, options.quantize == "int8"))
+        return assemble(options, meeting_path, config, checkpoint)
 
-    cache_dtype = compute_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
-    num_blocks = _count_blocks(options, device, block_bytes=model.allocate_cache(1, cache_dtype))
-    model.allocate_cache(num_blocks, cache_dtype)
+
+def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, weights: Weights) -> LoadedShard:
+    gpu = Gpu(options.rank, options.cuda_memory_fraction) if options.device == "cuda" else None
+    dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    backend = Backend(options, meeting_path, gpu, dtype)
+    check = SelfCheck(backend.group, gpu, failure_is_fatal=options.kernels == "tuned")
+
+    def build(kernels: Kernels) -> Decoder:
+        return build_model(Rank(config, weights, kernels, backend.group, dtype, options.quantize == "int8"))
+
+    def build_tuned() -> tuple[Kernels, Decoder]:
+        kernels = backend.tuned_kernels()
+        model = build(kernels)
+        check_kernels(kernels, model, config, dtype, backend.cache_dtype)
+        return kernels, model
+
+    def build_best() -> tuple[Kernels, Decoder]:
+        if options.kernels != "reference" and (built := check.attempt("kernels", build_tuned)):
+            return built
+        if gpu is not None:
+            gpu.release_unused()
+        kernels = backend.switch_to_reference()
+        return kernels, build(kernels)
+
+    if gpu is None:
+        kernels, model = build_best()
+        num_blocks = _allocate_host_cache(options, model, backend.cache_dtype)
+        runner = Runner(model, kernels, backend.group)
+    else:
+        footprint = Footprint.of(config, options, dtype)
+        if footprint.weight_bytes + footprint.cache_bytes > gpu.allowed_bytes:
+            raise FatalError(footprint.refusal(options, gpu.allowed_bytes))
+        try:
+            kernels, model = build_best()
+            runner = Runner(model, kernels, backend.group)
+            warm_up = WarmUp(options, config, gpu, model, runner, check)
+            # The reference attention loops over sequences on the host, which a graph cannot hold.
+            num_blocks = warm_up.run(backend.cache_dtype, footprint, with_graphs=kernels.name == "tuned")
+        except torch.OutOfMemoryError as error:
+            step_bytes = max(footprint.step_bytes, gpu.allowed_bytes - footprint.weight_bytes)
+            refusal = footprint._replace(step_bytes=step_bytes).refusal(options, gpu.allowed_bytes)
+            raise FatalError(f"the GPU ran out of memory; {refusal}") from error
+
     info = pb.ShardInfo(
         protocol_version=PROTOCOL_VERSION,
         rank=options.rank,
@@ -78,79 +111,32 @@ def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
         model_id=options.model_id,
         revision=options.revision,
         architecture=config.architecture,
-        device=device.type,
-        dtype=options.quantize or _name(dtype),
-        kv_cache_dtype=_name(cache_dtype),
-        compute_dtype=_name(compute_dtype),
+        device=options.device,
+        dtype=options.quantize or name_of(dtype),
+        kv_cache_dtype=name_of(backend.cache_dtype),
+        compute_dtype=name_of(backend.compute_dtype),
         kernels=kernels.name,
+        cuda_graphs=runner.graphs.sizes if runner.graphs else [],
+        fallbacks=check.fallbacks,
+        sized_for={} if gpu is None else _step_limits(options),
     )
-    return LoadedShard(Runner(model, kernels, group), model, info, device, cores)
+    return LoadedShard(runner, model, info, backend.device, backend.cores, gpu)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _step_limits(options: ShardOptions) -> dict[str, int]:
+    return {
+        "--max-batch-size": options.max_batch_size,
+        "--max-batch-prefill-tokens": options.prefill_tokens,
+        "--speculate": options.speculate,
+    }
 
 
-def _choose_device(options: ShardOptions) -> torch.device:
-    if options.device == "cpu":
-        return torch.device("cpu")
-    if options.rank >= torch.cuda.device_count():
-        raise FatalError(
-            f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, and rank {options.rank} needs its own. "
-            "Install a CUDA build of torch that suits the driver, or use --device cpu"
-        )
-    torch.cuda.set_device(options.rank)
-    return torch.device("cuda", options.rank)
-
-
-def _cpu_compute_dtype(options: ShardOptions, weight_dtype: torch.dtype) -> torch.dtype:
-    from phalanx_shard.kernels.cpu import pairs
-
-    if options.compute_dtype == "bfloat16" and not (pairs.AVAILABLE and weight_dtype == torch.bfloat16):
-        raise FatalError("--compute-dtype bfloat16 needs bfloat16 weights and a processor with AVX-512 BF16")
-    if options.compute_dtype != "auto":
-        return torch.bfloat16 if options.compute_dtype == "bfloat16" else torch.float32
-    # Whoever asks for a wider cache is after precision.
-    suits = pairs.IS_FASTER and weight_dtype == torch.bfloat16 and options.kv_cache_dtype == "auto"
-    return torch.bfloat16 if suits else torch.float32
-
-
-def _tuned_cpu_backend(
-    options: ShardOptions, meeting_path: Path, cores: Cores, compute_dtype: torch.dtype
-) -> tuple[Kernels, Group]:
-    # Imported here so that the other back ends do not pay for loading LLVM.
-    from phalanx_shard.kernels.cpu.backend import CpuKernels
-    from phalanx_shard.kernels.cpu.collectives import SharedMemoryGroup
-
-    torch.set_num_threads(1)  # its OpenMP threads would spin on the cores that ours need
-    kernels = CpuKernels(cores, bfloat16_products=compute_dtype == torch.bfloat16)
-    if options.num_shard == 1:
-        return kernels, Group()
-    return kernels, SharedMemoryGroup(options.rank, options.num_shard, meeting_path, kernels)
-
-
-def _reference_backend(
-    options: ShardOptions, meeting_path: Path, cores: Cores, device: torch.device, dtype: torch.dtype
-) -> tuple[Kernels, Group]:
-    torch.set_num_threads(cores.count)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every key length, which is every step
-    kernels = ReferenceKernels(device, dtype if device.type == "cuda" else torch.float32)
-    if options.compute_dtype not in ("auto", _name(kernels.dtype)):
-        raise FatalError(f"the reference kernels compute in {_name(kernels.dtype)} here, not {options.compute_dtype}")
-    if options.num_shard == 1:
-        return kernels, Group()
-    return kernels, TorchGroup(options.rank, options.num_shard, meeting_path, device)
-
-
-def _count_blocks(options: ShardOptions, device: torch.device, block_bytes: int) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-        free_bytes -= int((1 - options.cuda_memory_fraction) * total_bytes)
-    else:
-        free_bytes = Resources().free_bytes() // options.num_shard
+def _allocate_host_cache(options: ShardOptions, model: Decoder, dtype: torch.dtype) -> int:
+    """Returns the number of blocks."""
+    block_bytes = model.allocate_cache(1, dtype)
+    free_bytes = Resources().free_bytes() // options.num_shard
     if options.max_batch_total_tokens is None:
-        num_blocks = max(int(free_bytes * _CACHE_SHARE[device.type]) // block_bytes, RESERVED_BLOCKS + 1)
+        num_blocks = max(int(free_bytes * _HOST_CACHE_SHARE) // block_bytes, RESERVED_BLOCKS + 1)
     else:
         num_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens)
     if num_blocks * block_bytes > free_bytes:
@@ -158,4 +144,5 @@ def _count_blocks(options: ShardOptions, device: torch.device, block_bytes: int)
             f"a KV cache of {(num_blocks - RESERVED_BLOCKS) * TOKENS_PER_BLOCK} tokens needs "
             f"{num_blocks * block_bytes:,} bytes, and {free_bytes:,} are free; lower --max-batch-total-tokens"
         )
+    model.allocate_cache(num_blocks, dtype)
     return num_blocks

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS
+
 
 @dataclass(frozen=True)
 class ShardOptions:
@@ -22,7 +24,24 @@ class ShardOptions:
     kv_cache_dtype: str
     shard_threads: int | None
     cuda_memory_fraction: float
+    cuda_graphs: list[int] | None
+    max_batch_size: int
+    max_batch_prefill_tokens: int | None
     max_batch_total_tokens: int | None
+    speculate: int
+
+    @property
+    def prefill_tokens(self) -> int:
+        return self.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[self.device]
+
+    @property
+    def max_step_rows(self) -> int:
+        return self.max_batch_size + self.prefill_tokens
+
+    @property
+    def max_sampled_rows(self) -> int:
+        """Drafts take their tokens out of the prompts' budget."""
+        return self.max_batch_size + min(self.max_batch_size * self.speculate, self.prefill_tokens)
 
     def socket_path(self, rank: int) -> Path:
         return Path(f"{self.shard_uds_path}-{rank}")

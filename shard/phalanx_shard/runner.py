@@ -1,18 +1,23 @@
 """Running the router's steps. Every rank does the same, except that only rank 0 has logits and samples."""
 
 import math
+from collections.abc import Iterator
+from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.graphs import DecodeGraphs
 from phalanx_shard.group import Group
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.sampling import sampler
 from phalanx_shard.sampling.grammar import Grammars
 from phalanx_shard.sequence import SequenceState
+from phalanx_shard.transfers import read_back, upload
 
 # Bounds the [rows, vocabulary] logits that scoring a prompt holds at once.
 _PROMPT_ROWS_PER_SLICE = 64
@@ -21,6 +26,7 @@ _PROMPT_ROWS_PER_SLICE = 64
 class Runner:
     def __init__(self, model: Decoder, kernels: Kernels, group: Group) -> None:
         self.group = group
+        self.graphs: DecodeGraphs | None = None
         self._model = model
         self._kernels = kernels
         self._forward = kernels.compile(model)
@@ -44,23 +50,38 @@ class Runner:
             sequence.advance(count, draft_limits.get(sequence.admission, 0))
             for sequence, count in zip(sequences, step.token_counts, strict=True)
         ]
-        hidden = self._forward(Batch.of(chunks, self._kernels.device))
+        if self.graphs is not None and self.graphs.covers(chunks):
+            hidden = self.graphs.replay(chunks)
+        else:
+            hidden = self._forward(Batch.of(chunks, self._kernels.device))
 
-        result = pb.StepResult(step_id=step.id, finite=math.isfinite(hidden.sum(dtype=torch.float32)))
+        # All that follows is queued behind the forward pass, and then read back at once.
+        wanted = [hidden.sum(dim=1, dtype=torch.float32)]
+        prompts: list[tuple[SequenceState, sampler.Scores]] = []
         caught_up: list[SequenceState] = []
         last_rows: list[int] = []
-        rows = slice(0, 0)
+        end = 0
         for sequence, chunk in zip(sequences, chunks, strict=True):
-            rows = slice(rows.stop, rows.stop + len(chunk.token_ids))
-            if not result.finite and not hidden[rows].isfinite().all():
-                result.errors[sequence.admission] = sampler.NOT_FINITE
+            first, end = end, end + len(chunk.token_ids)
             if sequence.wants_prompt_logprobs:
-                self._score_prompt(sequence, chunk, hidden[rows], result)
+                for scores in self._score_prompt(sequence, chunk, hidden[first:end]):
+                    prompts.append((sequence, scores))
+                    wanted += scores.tensors
             if sequence.is_caught_up:
                 caught_up.append(sequence)
-                last_rows += range(rows.stop - 1 - len(sequence.draft), rows.stop)
+                last_rows += range(end - 1 - len(sequence.draft), end)
         if caught_up:
-            self._sample(caught_up, hidden if len(last_rows) == hidden.shape[0] else hidden[last_rows], result)
+            drawn, token_ids = self._sample(caught_up, hidden, last_rows)
+            wanted += [token_ids] if drawn is None else drawn.tensors
+        values = iter(read_back(wanted))
+
+        result = pb.StepResult(step_id=step.id, finite=True)
+        _report_not_finite(sequences, chunks, next(values), result)
+        for sequence, scores in prompts:
+            _report_prompt(sequence, scores.unpack(values), result)
+        if caught_up:
+            tokens = [] if drawn is None else drawn.unpack(values)
+            _accept(caught_up, [token.token_id for token in tokens] or next(values), tokens, result)
         return result
 
     def _apply_changes(self, step: pb.Step) -> None:
@@ -75,38 +96,61 @@ class Runner:
         logits = self._model.head.logits(hidden)
         return None if logits is None else logits[:, : self._vocab_size]
 
-    def _sample(self, sequences: list[SequenceState], hidden: Tensor, result: pb.StepResult) -> None:
+    def _sample(
+        self, sequences: list[SequenceState], hidden: Tensor, last_rows: list[int]
+    ) -> tuple[sampler.Scores | None, Tensor]:
+        """Every rank gets the token ids, and only rank 0 their scores."""
+        device = self._kernels.device
+        if len(last_rows) < hidden.shape[0]:
+            hidden = hidden.index_select(0, upload(last_rows, np.int64, device))
+        if (logits := self._logits(hidden)) is None:
+            return None, self.group.broadcast(torch.zeros(len(last_rows), dtype=torch.int32, device=device))
         rows = [sampler.Row(sequence, guessed) for sequence in sequences for guessed in range(len(sequence.draft) + 1)]
-        logits = self._logits(hidden)
-        drawn = [] if logits is None else sampler.sample(self._kernels, logits, rows)
-        token_ids = [token.token_id for token in drawn] or [0] * len(rows)
-        if self.group.size > 1:
-            decided = torch.tensor(token_ids, dtype=torch.int32, device=self._kernels.device)
-            token_ids = self.group.broadcast(decided).tolist()
-        first = 0
-        for sequence in sequences:
-            end = first + len(sequence.draft) + 1
-            accepted = sequence.accept(token_ids[first:end])
-            if sequence.draft:
-                result.drafts[sequence.admission].CopyFrom(pb.Draft(guessed=len(sequence.draft), right=accepted - 1))
-            for token in drawn[first : first + accepted]:
-                _report(sequence, token, result)
-            first = end
+        drawn = sampler.sample(self._kernels, logits, rows)
+        return drawn, self.group.broadcast(drawn.tensors[0])
 
-    def _score_prompt(self, sequence: SequenceState, chunk: Chunk, hidden: Tensor, result: pb.StepResult) -> None:
+    def _score_prompt(self, sequence: SequenceState, chunk: Chunk, hidden: Tensor) -> Iterator[sampler.Scores]:
         """A row's logits score the token after it."""
         following = sequence.token_ids[chunk.first_position + 1 : sequence.prompt_tokens][: len(chunk.token_ids)]
         for first in range(0, len(following), _PROMPT_ROWS_PER_SLICE):
             targets = following[first : first + _PROMPT_ROWS_PER_SLICE]
-            if (logits := self._logits(hidden[first : first + len(targets)])) is None:
-                continue
-            ids = torch.tensor(targets, dtype=torch.int32, device=logits.device)
-            reported = result.prompt_logprobs[sequence.admission]
-            for token in sampler.score(self._kernels, logits, ids, [sequence.settings.top_logprobs] * len(targets)):
-                _note_error(sequence, token, result)
-                reported.logprobs.append(token.logprob)
-                if token.alternatives is not None:
-                    reported.alternatives.append(token.alternatives)
+            if (logits := self._logits(hidden[first : first + len(targets)])) is not None:
+                yield sampler.score(self._kernels, logits, targets, sequence.settings.top_logprobs)
+
+
+def _report_not_finite(
+    sequences: list[SequenceState], chunks: list[Chunk], row_sums: list[float], result: pb.StepResult
+) -> None:
+    if math.isfinite(sum(row_sums)):
+        return
+    result.finite = False
+    sums = iter(row_sums)
+    for sequence, chunk in zip(sequences, chunks, strict=True):
+        if not math.isfinite(sum(islice(sums, len(chunk.token_ids)))):
+            result.errors[sequence.admission] = sampler.NOT_FINITE
+
+
+def _report_prompt(sequence: SequenceState, tokens: list[sampler.Scored], result: pb.StepResult) -> None:
+    reported = result.prompt_logprobs[sequence.admission]
+    for token in tokens:
+        _note_error(sequence, token, result)
+        reported.logprobs.append(token.logprob)
+        if token.alternatives is not None:
+            reported.alternatives.append(token.alternatives)
+
+
+def _accept(
+    sequences: list[SequenceState], token_ids: list[int], tokens: list[sampler.Scored], result: pb.StepResult
+) -> None:
+    first = 0
+    for sequence in sequences:
+        end = first + len(sequence.draft) + 1
+        accepted = sequence.accept(token_ids[first:end])
+        if sequence.draft:
+            result.drafts[sequence.admission].CopyFrom(pb.Draft(guessed=len(sequence.draft), right=accepted - 1))
+        for token in tokens[first : first + accepted]:
+            _report(sequence, token, result)
+        first = end
 
 
 def _note_error(sequence: SequenceState, token: sampler.Scored, result: pb.StepResult) -> None:

@@ -6,6 +6,7 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.batch import Chunk
 from phalanx_shard.drafts import Drafter
 from phalanx_shard.sampling.grammar import Constraint, Grammars
+from phalanx_shard.sampling.penalties import Penalties, has_penalties
 
 
 class SequenceState:
@@ -21,6 +22,8 @@ class SequenceState:
         self.wants_prompt_logprobs = admission.prompt_logprobs
         grammar = self.settings.grammar
         self.constraint = Constraint(grammars, grammar, self.prompt_tokens) if grammar else None
+        self.penalties = Penalties(self.settings, self.prompt_tokens) if has_penalties(self.settings) else None
+        self.adjusts_logits = bool(self.constraint or self.penalties or self.settings.HasField("watermark"))
 
     def advance(self, num_tokens: int, draft_limit: int) -> Chunk:
         """Count the next tokens as computed, and return them with a draft."""

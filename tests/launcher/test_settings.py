@@ -47,7 +47,12 @@ def test_a_tgi_command_line_needs_only_the_programs_name_changed(parse, caplog):
     assert (values["model_id"], values["port"], values["log_level"]) == ("gpt2", 80, "warning")
     tgi_flags.report(values)
     named = {message.split()[0] for message in caplog.messages}
-    assert named == {"--waiting-served-ratio", "--cuda-graphs", "--trust-remote-code", "--usage-stats"}
+    assert named == {"--waiting-served-ratio", "--trust-remote-code", "--usage-stats"}
+
+
+def test_graph_sizes(parse):
+    assert [parse(CUDA_GRAPHS=sizes)["cuda_graphs"] for sizes in ("", "0", "8,1, 2,8")] == [None, [], [1, 2, 8]]
+    assert "neither 0 nor sizes" in parse("--cuda-graphs", "1,-2")
 
 
 def test_origins(parse):

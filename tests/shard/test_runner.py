@@ -2,7 +2,9 @@ import torch
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.sampling import sampler
-from phalanx_shard.sampling.adjust import adjust
+from phalanx_shard.sampling.adjust import Adjustments
+from phalanx_shard.sampling.grammar import Grammars
+from phalanx_shard.sequence import SequenceState
 
 
 def settings(**changes):
@@ -17,10 +19,33 @@ def first_step(*samplings):
     return pb.Step(admitted=admitted, admissions=[each.id for each in admitted], token_counts=[3] * len(admitted))
 
 
+def sequence(token_ids, prompt_tokens, **changes):
+    admission = pb.Admission(token_ids=token_ids, prompt_tokens=prompt_tokens, sampling=settings(**changes))
+    return SequenceState(admission, Grammars(pb.Open()))
+
+
+def adjust(logits, *rows):
+    """A row is a sequence and its guesses."""
+    adjustments = Adjustments(logits.shape[1])
+    for index, (state, guesses) in enumerate(rows):
+        adjustments.add(index, state, guesses)
+    return adjustments.applied_to(logits)
+
+
 def adjusted(token_ids, prompt_tokens, **changes):
-    logits = torch.tensor([2.0, -2.0, 4.0, -4.0, 1.0])
-    adjust(logits, settings(**changes), token_ids, prompt_tokens)
-    return logits.tolist()
+    logits = torch.tensor([[2.0, -2.0, 4.0, -4.0, 1.0]])
+    return adjust(logits, (sequence(token_ids, prompt_tokens, **changes), []))[0].tolist()
+
+
+def test_rows_are_adjusted_as_if_alone_and_guesses_leave_no_trace():
+    kinds = [{"repetition_penalty": 1.3}, {}, {"watermark": pb.Watermark(gamma=0.5, delta=2), "presence_penalty": 1}]
+    kinds += [{"frequency_penalty": 0.7, "logit_bias": {3: 5, 8: -1}}]
+    logits, states = torch.randn(4, 50), [sequence([1, 2, 3, 3], 2, **kind) for kind in kinds]
+    for guesses in ([3, 9], [], [7]):
+        together = adjust(logits, *((state, guesses) for state in states))
+        for row, kind in enumerate(kinds):
+            alone = adjust(logits[row, None], (sequence([1, 2, 3, 3, *guesses], 2, **kind), []))
+            assert torch.equal(together[row], alone[0])
 
 
 def test_repetition_penalty_covers_prompt_and_answer():
@@ -38,8 +63,8 @@ def test_logit_bias():
 
 def test_the_watermark_favours_a_share_that_depends_on_the_previous_token():
     def favoured(previous):
-        logits = torch.zeros(100)
-        adjust(logits, settings(watermark=pb.Watermark(gamma=0.25, delta=3)), [9, previous], 1)
+        state = sequence([9, previous], 1, watermark=pb.Watermark(gamma=0.25, delta=3))
+        logits = adjust(torch.zeros(1, 100), (state, []))[0]
         return set(torch.nonzero(logits == 3)[:, 0].tolist())
 
     order = torch.randperm(100, generator=torch.Generator().manual_seed(15485863 * 42))

@@ -16,9 +16,9 @@ def faulty_step(runner, step):
     fault = path.read_text() if path.exists() else ""
     attention = runner._model.blocks[0].attention
     if fault == "attention":  # still finite, and right for a prompt of one token
-        attention._rotary[1:] = attention._rotary[0]
+        attention.rotary[1:] = attention.rotary[0]
     elif fault == "nan":
-        attention._output._weight.data.fill_(torch.nan)
+        attention.output.weight.data.fill_(torch.nan)
     elif fault == "raise":
         raise RuntimeError("injected fault")
     return healthy_step(runner, step)

@@ -29,7 +29,9 @@ SERVICE = [(1, 1, 1), (2, 2, 4096), (16, 16, 16), (33, 32, 7), (256, 256, 256), 
 
 
 def grouped(head_size, query_heads, kv_heads, **options):
-    return AttentionSpec(head_size, tuple(head * kv_heads // query_heads for head in range(query_heads)), 0.1, **options)
+    return AttentionSpec(
+        head_size, tuple(head * kv_heads // query_heads for head in range(query_heads)), 0.1, **options
+    )
 
 
 SPECS = [  # and how many dimensions are rotated

@@ -1,9 +1,14 @@
-"""Compiling grammars with llguidance, the same way for the router's check and for the shard that enforces them."""
+"""Compiling grammars with llguidance, the same way for the router's check and for the shard that enforces them.
+
+The library is imported on use, so that the GPU tests and benchmark run on a machine that lacks it.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 # Processor time that working out one token's mask may take. Ordinary grammars need about a millisecond.
 MASK_SECONDS = 0.25
@@ -13,22 +18,26 @@ class GrammarError(Exception):
     """The message completes a sentence that begins with the grammar."""
 
 
-def load_vocabulary(tokenizer_path: str, eos_ids: Sequence[int]) -> LLTokenizer:
+def load_vocabulary(tokenizer_path: str, eos_ids: Sequence[int]) -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
     try:
         return LLTokenizer(Path(tokenizer_path).read_text(encoding="utf-8"), eos_token=list(eos_ids))
     except ValueError as error:
         raise GrammarError(f"cannot be used with this model's tokenizer: {error}") from error
 
 
-def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+def compile_grammar(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
     """Also works out the first mask, which finds grammars that no text can match."""
+    from llguidance import LLMatcher, LLParserLimits
+
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()
     check(matcher)
     return matcher
 
 
-def check(matcher: LLMatcher) -> None:
+def check(matcher: "LLMatcher") -> None:
     if not matcher.is_error():
         return
     reason = matcher.get_error()

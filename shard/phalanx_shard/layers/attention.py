@@ -30,14 +30,14 @@ class Attention:
         kv_span = range(first_kv_head * size, (last_kv_head + 1) * size)
 
         self._kernels = rank.kernels
-        self._rotary = rotary
-        self._spec = AttentionSpec(size, tuple(head // group - first_kv_head for head in heads), scale)
-        self._qkv = ColumnParallelLinear(rank, query.part(query_span), key.part(kv_span), value.part(kv_span))
-        self._output = RowParallelLinear(rank, output, query_span)
+        self.rotary = rotary
+        self.spec = AttentionSpec(size, tuple(head // group - first_kv_head for head in heads), scale)
+        self.qkv = ColumnParallelLinear(rank, query.part(query_span), key.part(kv_span), value.part(kv_span))
+        self.output = RowParallelLinear(rank, output, query_span)
 
     def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> None:
-        self.cache = self._kernels.new_cache(self._spec, num_blocks, dtype)
+        self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        queries = self._kernels.rotate_and_cache(self._qkv(x), self._rotary, self.cache, self._spec, batch)
-        return self._output(self._kernels.attend(queries, self.cache, self._spec, batch))
+        queries = self._kernels.rotate_and_cache(self.qkv(x), self.rotary, self.cache, self.spec, batch)
+        return self.output(self._kernels.attend(queries, self.cache, self.spec, batch))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import Attention
 from phalanx_shard.layers.embedding import Embedding
 from phalanx_shard.layers.mlp import Mlp
@@ -41,6 +42,16 @@ class Decoder:
         for block in self.blocks:
             x, residual = block(x, residual, batch)
         return self.norm(x, residual)[0]
+
+    @property
+    def projections(self) -> list[PackedWeight]:
+        layers = ((each.attention.qkv, each.attention.output, each.mlp.up, each.mlp.down) for each in self.blocks)
+        return [layer.weight for of_block in layers for layer in of_block]
+
+    @property
+    def tables(self) -> list[PackedWeight]:
+        """A tied head counts once."""
+        return [each.table for each in dict.fromkeys([self.embedding, self.head, self.position_embedding]) if each]
 
     def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> int:
         """Returns the bytes that it takes on this rank."""

@@ -12,14 +12,14 @@ class Embedding:
         self._ids = rank.group.share(num_ids)
         self._widths = [len(rank.group.share(num_ids, peer)) for peer in range(rank.group.size)]
         rows = Projection(name, num_ids, rank.config.hidden_size).part(self._ids)
-        self._table = rank.pack(rows.read_weight(rank))
+        self.table = rank.pack(rows.read_weight(rank))
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return self._group.all_reduce(self._kernels.embed(ids, self._table, self._ids.start))
+        return self._group.all_reduce(self._kernels.embed(ids, self.table, self._ids.start))
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """[rows, ids] in float32 on rank 0, and None on the others."""
-        whole = self._group.gather_columns(self._kernels.linear(hidden, self._table), self._widths)
+        whole = self._group.gather_columns(self._kernels.linear(hidden, self.table), self._widths)
         return None if whole is None else whole.float()
 
 

@@ -47,10 +47,10 @@ class ColumnParallelLinear:
     def __init__(self, rank: Rank, *parts: Projection) -> None:
         self._kernels = rank.kernels
         bias = torch.cat([part.read_bias(rank) for part in parts]) if parts[0].bias else None
-        self._weight = rank.pack(torch.cat([part.read_weight(rank) for part in parts]), bias)
+        self.weight = rank.pack(torch.cat([part.read_weight(rank) for part in parts]), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._weight)
+        return self._kernels.linear(x, self.weight)
 
 
 class RowParallelLinear:
@@ -60,7 +60,7 @@ class RowParallelLinear:
         self._kernels, self._group = rank.kernels, rank.group
         adds_bias = projection.bias and rank.group.rank == 0  # or the sum would have it once per rank
         bias = projection.read_bias(rank) if adds_bias else None
-        self._weight = rank.pack(projection.read_weight(rank, inputs), bias)
+        self.weight = rank.pack(projection.read_weight(rank, inputs), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._group.all_reduce(self._kernels.linear(x, self._weight))
+        return self._group.all_reduce(self._kernels.linear(x, self.weight))

@@ -25,10 +25,10 @@ class Mlp:
         if activation not in _ACTIVATIONS:
             raise FatalError(f"the activation {activation!r} is not supported; Phalanx has {', '.join(_ACTIVATIONS)}")
         self._kernels = rank.kernels
-        self._activation, self._gated = _ACTIVATIONS[activation], gate is not None
+        self.activation, self.gated = _ACTIVATIONS[activation], gate is not None
         inner = rank.group.share(down.in_features)
-        self._up = ColumnParallelLinear(rank, *(whole.part(inner) for whole in (gate, up) if whole is not None))
-        self._down = RowParallelLinear(rank, down, inner)
+        self.up = ColumnParallelLinear(rank, *(whole.part(inner) for whole in (gate, up) if whole is not None))
+        self.down = RowParallelLinear(rank, down, inner)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._kernels.activate(self._up(x), self._activation, self._gated))
+        return self.down(self._kernels.activate(self.up(x), self.activation, self.gated))

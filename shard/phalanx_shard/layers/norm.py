@@ -9,10 +9,10 @@ from phalanx_shard.layers.rank import Rank
 class Norm:
     def __init__(self, rank: Rank, spec: NormSpec) -> None:
         self._kernels = rank.kernels
-        self._spec = spec
+        self.spec = spec
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self._kernels.add_and_norm(x, residual, self._spec)
+        return self._kernels.add_and_norm(x, residual, self.spec)
 
 
 def rms_norm(rank: Rank, name: str, eps: float) -> Norm:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx_shard.checkpoint import Checkpoint
+from phalanx_shard.checkpoint import Weights
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.group import Group
 from phalanx_shard.kernels.interface import Kernels, PackedWeight
@@ -15,7 +15,7 @@ from phalanx_shard.layers.quantization import quantize_int8
 @dataclass(frozen=True)
 class Rank:
     config: ModelConfig
-    checkpoint: Checkpoint
+    checkpoint: Weights
     kernels: Kernels
     group: Group
     weight_dtype: torch.dtype

@@ -1,43 +1,75 @@
-"""What a request changes in the logits before a token is drawn.
+"""What requests change in the logits before tokens are drawn.
 
-Only elementwise arithmetic is used, which gives the same bits however torch vectorises it.
+Each row's changes are worked out on the host, while a GPU is still busy with the forward pass, and the whole batch
+gets them in a fixed number of launches. Only elementwise arithmetic is used, which gives the same bits however torch
+vectorises it.
 """
+
+import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from phalanx.internal import shard_pb2 as pb
+from phalanx_shard.sampling.penalties import Changes
+from phalanx_shard.sequence import SequenceState
+from phalanx_shard.transfers import upload
 
 # The constant that TGI seeds its watermark with. The permutation is always drawn on the host.
 _WATERMARK_KEY = 15485863
 
 
-def changes_logits(settings: pb.Sampling) -> bool:
-    penalised = settings.repetition_penalty != 1 or settings.frequency_penalty or settings.presence_penalty
-    return bool(penalised or settings.logit_bias or settings.HasField("watermark"))
+class Adjustments:
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        # All by row.
+        self._favoured: dict[int, NDArray[np.bool_]] = {}
+        self._deltas: list[float] = []
+        self._changes: dict[int, Changes] = {}
+        self._forbidden: dict[int, NDArray[np.bool_]] = {}
+
+    def add(self, row: int, sequence: SequenceState, guesses: list[int]) -> None:
+        """The row's logits are those of the token after the sequence's known ones and the guesses."""
+        if sequence.settings.HasField("watermark"):
+            watermark = sequence.settings.watermark
+            self._favoured[row] = self._draw_favoured((guesses or sequence.token_ids)[-1], watermark.gamma)
+            self._deltas.append(watermark.delta)
+        if sequence.penalties:
+            changes = sequence.penalties.changes(sequence.token_ids, guesses)
+            if changes.token_ids.max() >= self._vocab_size:  # it would land in another request's row
+                raise IndexError("a token id is outside the vocabulary")
+            self._changes[row] = changes
+        if sequence.constraint:
+            self._forbidden[row] = sequence.constraint.forbidden(sequence.token_ids + guesses, self._vocab_size)
+
+    def applied_to(self, logits: Tensor) -> Tensor:
+        device = logits.device
+        logits = logits.clone(memory_format=torch.contiguous_format)
+        if self._favoured:
+            rows, favoured = _upload_masks(self._favoured, device)
+            deltas = upload(self._deltas, np.float32, device)
+            logits.index_copy_(0, rows, logits.index_select(0, rows).add_(torch.where(favoured, deltas[:, None], 0)))
+        if self._changes:
+            ids = [row * self._vocab_size + changes.token_ids for row, changes in self._changes.items()]
+            places = upload(np.concatenate(ids), np.int64, device)
+            factors = upload(np.concatenate([each.factors for each in self._changes.values()]), np.float32, device)
+            shifts = upload(np.concatenate([each.shifts for each in self._changes.values()]), np.float32, device)
+            before = logits.view(-1).index_select(0, places)
+            logits.view(-1).index_copy_(0, places, torch.where(before > 0, before / factors, before * factors) + shifts)
+        if self._forbidden:
+            rows, forbidden = _upload_masks(self._forbidden, device)
+            logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(forbidden, -math.inf))
+        return logits
+
+    def _draw_favoured(self, previous_token: int, share: float) -> NDArray[np.bool_]:
+        order = torch.randperm(
+            self._vocab_size, generator=torch.Generator().manual_seed(_WATERMARK_KEY * previous_token)
+        )
+        favoured = np.zeros(self._vocab_size, np.bool_)
+        favoured[order.numpy()[: int(share * self._vocab_size)]] = True
+        return favoured
 
 
-def adjust(logits: Tensor, settings: pb.Sampling, token_ids: list[int], prompt_tokens: int) -> None:
-    """Change one row of logits, those of the token after `token_ids`, in place."""
-    if settings.HasField("watermark"):
-        generator = torch.Generator().manual_seed(_WATERMARK_KEY * token_ids[-1])
-        favoured = torch.randperm(len(logits), generator=generator)[: int(settings.watermark.gamma * len(logits))]
-        logits[favoured.to(logits.device)] += settings.watermark.delta
-    if (penalty := settings.repetition_penalty) != 1:
-        seen, _ = _count(token_ids, logits)
-        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if settings.frequency_penalty:
-        counted = token_ids if settings.relative_frequency else token_ids[prompt_tokens:]
-        seen, counts = _count(counted, logits)
-        logits[seen] -= counts * (settings.frequency_penalty / (len(counted) if settings.relative_frequency else 1))
-    if settings.presence_penalty:
-        logits[_count(token_ids[prompt_tokens:], logits)[0]] -= settings.presence_penalty
-    if settings.logit_bias:
-        ids, biases = zip(*settings.logit_bias.items(), strict=True)
-        logits[list(ids)] += logits.new_tensor(biases)
-
-
-def _count(token_ids: list[int], like: Tensor) -> tuple[Tensor, Tensor]:
-    ids, counts = np.unique(np.array(token_ids, np.int64), return_counts=True)
-    return torch.from_numpy(ids).to(like.device), torch.from_numpy(counts).to(like)
+def _upload_masks(masks: dict[int, NDArray[np.bool_]], device: torch.device) -> tuple[Tensor, Tensor]:
+    return upload(list(masks), np.int64, device), upload(list(masks.values()), np.bool_, device)

@@ -1,16 +1,17 @@
 """Holding a sequence to its grammar, by removing the tokens that cannot come next."""
 
-import math
 import time
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from llguidance import LLMatcher
-from torch import Tensor
+from numpy.typing import NDArray
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.grammars import MASK_SECONDS, GrammarError, check, compile_grammar, load_vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _KEPT_GRAMMARS = 256
 
@@ -28,7 +29,7 @@ class Grammars:
             except GrammarError as error:
                 self._unavailable = str(error)
 
-    def compiled(self, grammar: str) -> LLMatcher:
+    def compiled(self, grammar: str) -> "LLMatcher":
         if self._compiled is None:
             raise GrammarError(self._unavailable)
         return self._compiled(grammar)
@@ -42,7 +43,8 @@ class Constraint:
         self._matcher: LLMatcher | None = None  # only rank 0 ever makes one
         self._consumed_tokens = prompt_tokens
 
-    def apply(self, logits: Tensor, token_ids: list[int]) -> None:
+    def forbidden(self, token_ids: list[int], vocab_size: int) -> NDArray[np.bool_]:
+        """Which tokens cannot follow these."""
         if self._matcher is None:
             self._matcher = self._grammars.compiled(self._grammar).deep_copy()
         self._matcher.consume_tokens(token_ids[self._consumed_tokens :])
@@ -52,5 +54,4 @@ class Constraint:
         if time.thread_time() - started > MASK_SECONDS:
             raise GrammarError(f"is too costly: one token took over {MASK_SECONDS} s")
         check(self._matcher)
-        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
-        logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -math.inf)
+        return np.unpackbits(~bits, count=vocab_size, bitorder="little").view(np.bool_)

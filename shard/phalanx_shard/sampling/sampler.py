@@ -1,20 +1,22 @@
-"""Drawing a batch's next tokens, and scoring tokens that are already known."""
+"""Drawing a batch's next tokens, and scoring tokens that are already known. Nothing here waits for the device."""
 
 import hashlib
 import logging
 import math
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.grammars import GrammarError
 from phalanx_shard.kernels.interface import Draw, Kernels
-from phalanx_shard.sampling.adjust import adjust, changes_logits
+from phalanx_shard.sampling.adjust import Adjustments
 from phalanx_shard.sequence import SequenceState
+from phalanx_shard.transfers import upload
 
 logger = logging.getLogger(__name__)
 
@@ -35,58 +37,67 @@ class Scored(NamedTuple):
     error: str | None
 
 
+class Scores(NamedTuple):
+    """Scored tokens that are still on the device."""
+
+    tensors: tuple[Tensor, ...]  # the token ids, and then their Logprobs
+    top_ns: list[int]
+    errors: dict[int, str]  # by row
+
+    def unpack(self, values: Iterator[Any]) -> list[Scored]:
+        """Takes the next few values, which are its tensors as they were read back."""
+        rows = zip(*islice(values, len(self.tensors)), self.top_ns, strict=True)
+        return [
+            Scored(
+                token_id,
+                logprob,
+                _alternatives(top_ids, top[:top_n]) if top_n else None,
+                self.errors.get(row) or (None if math.isfinite(logprob) else NOT_FINITE),
+            )
+            for row, (token_id, logprob, top_ids, top, top_n) in enumerate(rows)
+        ]
+
+
 def uniform(seed: int, position: int) -> float:
     """The random number for a position, in [0, 1) and exact in float32. There is no generator state to share."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=3).digest()
     return int.from_bytes(digest) / 2**24
 
 
-def sample(kernels: Kernels, logits: Tensor, rows: Sequence[Row]) -> list[Scored]:
+def sample(kernels: Kernels, logits: Tensor, rows: Sequence[Row]) -> Scores:
     """Draw a token from each row of logits, which may be overwritten."""
-    adjusted, errors = logits, {}
-    for index, row in enumerate(rows):
-        if row.sequence.constraint or changes_logits(row.sequence.settings):
-            if adjusted is logits:
-                adjusted = logits.clone()
-            errors[index] = _adjust_row(adjusted[index], row)
-    draws = torch.tensor([_draw(row) for row in rows], dtype=torch.float32, device=logits.device)
-    token_ids, scores = kernels.sample(adjusted, draws)
-    for index, row in enumerate(rows):
-        if row.sequence.settings.processed_logprobs:
-            logits[index] = scores[index]
-    results = score(kernels, logits, token_ids, [row.sequence.settings.top_logprobs for row in rows])
-    for index, error in errors.items():
-        results[index] = results[index]._replace(error=error or results[index].error)
-    return results
+    adjusted, errors = _adjust(logits, rows)
+    token_ids, scores = kernels.sample(adjusted, upload([_draw(row) for row in rows], np.float32, kernels.device))
+    processed = [index for index, row in enumerate(rows) if row.sequence.settings.processed_logprobs]
+    if len(processed) == len(rows):
+        logits = scores
+    elif processed:
+        indices = upload(processed, np.int64, kernels.device)
+        logits.index_copy_(0, indices, scores.index_select(0, indices))
+    top_ns = [row.sequence.settings.top_logprobs for row in rows]
+    return Scores((token_ids, *kernels.logprobs(logits, token_ids, max(top_ns))), top_ns, errors)
 
 
-def _adjust_row(logits: Tensor, row: Row) -> str | None:
-    """Returns what went wrong, since one request's settings must not cost the others their step."""
-    sequence = row.sequence
-    token_ids = sequence.token_ids + sequence.draft[: row.guessed_tokens]
-    try:
-        adjust(logits, sequence.settings, token_ids, sequence.prompt_tokens)
-        if sequence.constraint:
-            sequence.constraint.apply(logits, token_ids)
-    except GrammarError as error:
-        return f"the grammar {error}"
-    except Exception as error:
-        logger.exception("adjusting a sequence's logits failed")
-        return f"sampling failed: {type(error).__name__}"
-    return None
+def score(kernels: Kernels, logits: Tensor, token_ids: list[int], top_n: int) -> Scores:
+    ids = upload(token_ids, np.int32, kernels.device)
+    return Scores((ids, *kernels.logprobs(logits, ids, top_n)), [top_n] * len(token_ids), {})
 
 
-def score(kernels: Kernels, logits: Tensor, token_ids: Tensor, top_ns: Sequence[int]) -> list[Scored]:
-    chosen, top_ids, top = (part.tolist() for part in kernels.logprobs(logits, token_ids, max(top_ns)))
-    return [
-        Scored(
-            token_id,
-            logprob,
-            _alternatives(ids, values[:top_n]) if top_n else None,
-            None if math.isfinite(logprob) else NOT_FINITE,
-        )
-        for token_id, logprob, ids, values, top_n in zip(token_ids.tolist(), chosen, top_ids, top, top_ns, strict=True)
-    ]
+def _adjust(logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, dict[int, str]]:
+    """Also returns what went wrong, by row, since one request's settings must not cost the others their step."""
+    errors: dict[int, str] = {}
+    if not (adjusting := [(index, row) for index, row in enumerate(rows) if row.sequence.adjusts_logits]):
+        return logits, errors
+    adjustments = Adjustments(logits.shape[1])
+    for index, (sequence, guessed_tokens) in adjusting:
+        try:
+            adjustments.add(index, sequence, sequence.draft[:guessed_tokens])
+        except GrammarError as error:
+            errors[index] = f"the grammar {error}"
+        except Exception as error:
+            logger.exception("adjusting a sequence's logits failed")
+            errors[index] = f"sampling failed: {type(error).__name__}"
+    return adjustments.applied_to(logits), errors
 
 
 def _alternatives(token_ids: list[int], logprobs: list[float]) -> pb.Alternatives:

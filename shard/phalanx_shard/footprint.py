@@ -1,0 +1,67 @@
+"""The memory that a rank needs, worked out from a model's config alone."""
+
+from typing import NamedTuple
+
+import torch
+
+from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
+from phalanx_shard.building import build_model
+from phalanx_shard.config import ModelConfig
+from phalanx_shard.group import Group
+from phalanx_shard.invented import Outline
+from phalanx_shard.kernels.reference import ReferenceKernels
+from phalanx_shard.layers.rank import Rank
+from phalanx_shard.options import ShardOptions
+
+# The model's own, those with penalties, a mask's rows of those, and the scores that are drawn from.
+_COPIES_OF_LOGITS = 4
+
+
+class Footprint(NamedTuple):
+    weight_bytes: int
+    step_bytes: int  # an estimate; a GPU shard measures it at warm-up
+    cache_bytes: int  # the least that the settings allow
+    block_bytes: int
+
+    @staticmethod
+    def of(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> "Footprint":
+        on_gpu = options.device == "cuda"
+        activation_dtype = dtype if on_gpu else torch.float32
+        kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activation_dtype)
+        group = Group(options.rank, options.num_shard)
+        model = build_model(Rank(config, Outline(dtype), kernels, group, dtype, quantized=False))
+
+        weights = [*model.projections, *model.tables]
+        if options.quantize:
+            weight_bytes = sum(weight.data.numel() + 4 * weight.out_features for weight in weights)
+        else:
+            weight_bytes = sum(weight.data.nbytes for weight in weights)
+        widest = max(weight.out_features + weight.in_features for weight in model.projections)
+        step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
+        step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
+        cache_dtype = activation_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+        block_bytes = model.allocate_cache(1, cache_dtype)
+        least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
+        return Footprint(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.step_bytes + self.cache_bytes
+
+    def refusal(self, options: ShardOptions, allowed_bytes: int) -> str:
+        remedies = ["raise --num-shard"]
+        if options.quantize is None:
+            remedies.append("use --quantize int8")
+        if options.cuda_memory_fraction < 1:
+            remedies.append("raise --cuda-memory-fraction")
+        if self.weight_bytes < allowed_bytes:
+            flags = ["--max-batch-prefill-tokens", "--max-batch-size"]
+            flags += ["--speculate"] if options.speculate else []
+            flags += ["--max-batch-total-tokens"] if options.max_batch_total_tokens else []
+            remedies.append(f"lower {' or '.join(flags)}")
+            remedies += ["use --cuda-graphs 0"] if options.cuda_graphs != [] else []
+        return (
+            f"the model does not fit: shard {options.rank} needs about {self.total_bytes:,} bytes ({self.weight_bytes:,} of "
+            f"weights, {self.step_bytes:,} for the largest step, {self.cache_bytes:,} of KV cache), and may use "
+            f"{allowed_bytes:,}. You could {', or '.join(remedies)}"
+        )

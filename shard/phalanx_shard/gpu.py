@@ -1,0 +1,64 @@
+"""A rank's GPU. The start-up code reaches CUDA only through this, so the tests can run the rest of it on a CPU."""
+
+import gc
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from phalanx.internal.errors import FatalError
+
+
+class Gpu:
+    def __init__(self, rank: int, memory_fraction: float) -> None:
+        """Rank r takes the rth visible GPU. The driver reads CUDA_VISIBLE_DEVICES, be it numbers or UUIDs."""
+        if rank >= torch.cuda.device_count():
+            raise FatalError(
+                f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, and rank {rank} needs its own. "
+                "Install a CUDA build of torch that suits the driver, or use --device cpu"
+            )
+        self.device = torch.device("cuda", rank)
+        self.claim_thread()
+        self._free_bytes_at_start, total_bytes = torch.cuda.mem_get_info(self.device)
+        self.allowed_bytes = min(self._free_bytes_at_start, int(memory_fraction * total_bytes))
+        self._capture_stream = torch.cuda.Stream(self.device)
+
+    def claim_thread(self) -> None:
+        torch.cuda.set_device(self.device)
+
+    def used_bytes(self) -> int:
+        """As the driver sees it: with NCCL's buffers, compiled kernels, and whatever torch keeps for reuse."""
+        return self._free_bytes_at_start - torch.cuda.mem_get_info(self.device)[0]
+
+    def release_unused(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        """Raises from the time that a kernel has faulted: the process can then never use this GPU again."""
+        torch.cuda.synchronize(self.device)
+
+    def capture(self, runs: Sequence[Callable[[], Tensor]]) -> list[Callable[[], Tensor]]:
+        """Record each as a CUDA graph. The graphs share their memory, so one's replay spoils the others' results."""
+        stream, pool = self._capture_stream, torch.cuda.graph_pool_handle()
+        self.synchronize()
+        # If a capture fails, torch.cuda.graph does not restore the current stream, and this does.
+        with torch.cuda.stream(stream):
+            # Compiling, connecting NCCL and making this stream's cuBLAS workspace cannot be captured. All of these
+            # runs come first, so that a rank whose capture fails leaves no peer waiting in a collective.
+            for run in runs:
+                run()
+            replays: list[Callable[[], Tensor]] = []
+            for run in runs:
+                graph = torch.cuda.CUDAGraph()
+                # NCCL's watchdog thread polls events, which in the default mode would void the capture.
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    result = run()
+                replays.append(partial(_replay, graph, result))
+        return replays
+
+
+def _replay(graph: torch.cuda.CUDAGraph, result: Tensor) -> Tensor:
+    graph.replay()
+    return result

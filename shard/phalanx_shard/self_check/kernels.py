@@ -1,0 +1,149 @@
+"""Each tuned kernel against the reference one. The shapes are the model's, and the numbers are made up."""
+
+import math
+from dataclasses import replace
+from itertools import count, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from phalanx.internal.protocol import blocks_for
+from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.config import ModelConfig
+from phalanx_shard.invented import noise
+from phalanx_shard.kernels.interface import AttentionSpec, Draw, Kernels, NormSpec, PackedWeight
+from phalanx_shard.kernels.reference import ReferenceKernels
+from phalanx_shard.layers.decoder import Decoder
+from phalanx_shard.layers.mlp import Mlp
+from phalanx_shard.layers.quantization import quantize_int8
+from phalanx_shard.self_check.verdict import MismatchError, compare
+
+
+class _Effort(NamedTuple):
+    rows: tuple[int, ...]  # a GPU's kernels change their tiles with the rows
+    most_outputs: int  # of a weight matrix; its inputs are never cut
+    prompt_tokens: int  # on a GPU, enough for the keys to be split among programs
+
+
+_CPU_EFFORT = _Effort(rows=(1, 13), most_outputs=70, prompt_tokens=40)
+_GPU_EFFORT = _Effort(rows=(1, 33, 300), most_outputs=32768, prompt_tokens=1500)
+
+_PLAIN = Draw(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0, uniform=0.7)
+_DRAWS = [
+    _PLAIN._replace(temperature=0),
+    _PLAIN._replace(temperature=0.8, top_k=5),
+    _PLAIN._replace(top_p=0.8),
+    _PLAIN._replace(min_p=0.2),
+    _PLAIN._replace(typical_p=0.6),
+]
+_LIKELY_TOKENS = 12
+
+
+@torch.inference_mode()
+def check_kernels(
+    tuned: Kernels, model: Decoder, config: ModelConfig, weight_dtype: torch.dtype, cache_dtype: torch.dtype
+) -> None:
+    """Raises MismatchError. Runs no collective, so an error on one rank leaves no other waiting."""
+    check = _Comparison(tuned, weight_dtype, cache_dtype)
+    for weight in {
+        (each.out_features, each.in_features): each for each in [*model.projections, *model.tables]
+    }.values():
+        check.product(weight)
+    check.norm(model.norm.spec)
+    check.activation(model.blocks[0].mlp)
+    layers = [block.attention for block in model.blocks]
+    for layer in {(each.spec.window, each.rotary is None): each for each in layers}.values():
+        check.attention(layer.spec, layer.rotary, config.context_tokens)
+    check.sampling(config.vocab_size)
+
+
+class _Comparison:
+    def __init__(self, tuned: Kernels, weight_dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
+        self._tuned, self._reference = tuned, ReferenceKernels(tuned.device, tuned.dtype)
+        self._both = (tuned, self._reference)
+        self._weight_dtype, self._cache_dtype = weight_dtype, cache_dtype
+        self._effort = _GPU_EFFORT if tuned.device.type == "cuda" else _CPU_EFFORT
+        # Several times what rounding explains. A wrong index or mask is off by far more.
+        self._tolerance = 0.05 if torch.bfloat16 in (weight_dtype, cache_dtype) else 0.01
+        self._seeds = count()
+
+    def product(self, like: PackedWeight) -> None:
+        outputs, inputs = min(like.out_features, self._effort.most_outputs), like.in_features
+        weight = noise(outputs, inputs, scale=inputs**-0.5, dtype=self._weight_dtype, seed=next(self._seeds))
+        weight, scales = (weight, None) if like.scales is None else quantize_int8(weight)
+        bias = None if like.bias is None else noise(outputs, dtype=self._weight_dtype)
+        ours, theirs = (kernels.pack(weight, bias, scales) for kernels in self._both)
+        for rows in self._effort.rows:
+            x = self._random(rows, inputs)
+            self._compare("linear", self._tuned.linear(x, ours), self._reference.linear(x, theirs))
+        ids = torch.tensor([4, 5, 5 + outputs // 2, 4 + outputs, 5 + outputs], dtype=torch.int32, device=x.device)
+        self._compare("embed", self._tuned.embed(ids, ours, 5), self._reference.embed(ids, theirs, 5))
+
+    def norm(self, like: NormSpec) -> None:
+        width, rows = len(like.weight), self._effort.rows[-1]
+        spec = replace(like, weight=self._random(width), bias=None if like.bias is None else self._random(width))
+        x = self._random(rows, width) + 0.5
+        for residual in (None, self._random(rows, width)):
+            expected = self._reference.add_and_norm(x, residual, spec)
+            for ours, theirs in zip(self._tuned.add_and_norm(x, residual, spec), expected, strict=True):
+                self._compare("add_and_norm", ours, theirs)
+
+    def activation(self, mlp: Mlp) -> None:
+        x = self._random(self._effort.rows[-1], mlp.up.weight.out_features)
+        self._compare("activate", *(kernels.activate(x, mlp.activation, mlp.gated) for kernels in self._both))
+
+    def attention(self, spec: AttentionSpec, rotary: Tensor | None, context_tokens: int) -> None:
+        """Two prompts; then a decode beside a further chunk; then two decodes; then one."""
+        steps = [(self._effort.prompt_tokens, 3), (1, 31), (1, 1), (1, 0)]
+        lengths = [min(sum(counts), context_tokens) for counts in zip(*steps, strict=True)]
+        num_blocks = 1 + sum(map(blocks_for, lengths))
+        free_blocks = reversed(range(num_blocks))
+        tables = [list(islice(free_blocks, blocks_for(length))) for length in lengths]
+        caches = [kernels.new_cache(spec, num_blocks, self._cache_dtype) for kernels in self._both]
+        for part in caches[0]:
+            if part.is_floating_point():
+                part.fill_(math.nan)  # so that reading what was never written shows
+        query_width = spec.num_query_heads * spec.head_size
+        computed = [0, 0]
+        for counts in steps:
+            chunks = []
+            for index, wanted in enumerate(counts):
+                if num_tokens := min(wanted, lengths[index] - computed[index]):
+                    chunks.append(Chunk([0] * num_tokens, computed[index], tables[index]))
+                    computed[index] += num_tokens
+            if not chunks:
+                return
+            batch = Batch.of(chunks, self._tuned.device)
+            qkv = self._random(len(batch.positions), query_width + 2 * spec.num_kv_heads * spec.head_size)
+            qkv[:, :query_width] /= spec.scale * spec.head_size**0.5  # scores near 1, which rounding barely moves
+            queries, outputs = [], []
+            for kernels, cache in zip(self._both, caches, strict=True):
+                queries.append(kernels.rotate_and_cache(qkv.clone(), rotary, cache, spec, batch))
+                outputs.append(kernels.attend(queries[-1], cache, spec, batch))
+            self._compare("rotate_and_cache", *queries)
+            self._compare("attend", *outputs)
+
+    def sampling(self, vocab_size: int) -> None:
+        """A few tokens stand far above the rest and well apart, so that rounding decides nothing."""
+        logits = noise(len(_DRAWS), vocab_size) - 30
+        likely = torch.linspace(0, vocab_size - 1, min(_LIKELY_TOKENS, vocab_size)).long()
+        for row in range(len(_DRAWS)):
+            logits[row, likely.roll(3 * row + 1)] = -0.3 * torch.arange(len(likely))
+        logits, draws = logits.to(self._tuned.device), torch.tensor(_DRAWS).to(self._tuned.device)
+        token_ids, scores = self._tuned.sample(logits, draws)
+        for row, draw in enumerate(_DRAWS):  # one by one, or the reference would sort every row for every filter
+            expected_id, expected = self._reference.sample(logits[row, None], draws[row, None])
+            if (token_id := token_ids[row].item()) != expected_id.item():
+                raise MismatchError(f"sample drew token {token_id}, not {expected_id.item()}, with {draw}")
+            self._compare("sample", scores[row, None].softmax(dim=1), expected.softmax(dim=1))
+        ours, theirs = (kernels.logprobs(logits, token_ids, min(3, vocab_size)) for kernels in self._both)
+        self._compare("logprobs", ours.chosen[:, None], theirs.chosen[:, None])
+        self._compare("logprobs", ours.top, theirs.top)
+        compare("logprobs", ours.top_ids, theirs.top_ids, tolerance=0)
+
+    def _random(self, *shape: int) -> Tensor:
+        return noise(*shape, dtype=self._tuned.dtype, seed=next(self._seeds)).to(self._tuned.device)
+
+    def _compare(self, kernel: str, actual: Tensor, expected: Tensor) -> None:
+        compare(kernel, actual, expected, self._tolerance)

@@ -1,0 +1,32 @@
+"""`make test-gpu` runs these in a process of their own, with no network and without the conftest.py above.
+
+With no GPU they run at toy size on the CPU, through Triton's interpreter.
+"""
+
+import os
+import sys
+
+import pytest
+import torch
+
+# A GPU machine need not have these. Hiding them everywhere makes CI notice if one creeps in.
+for absent in ("fastapi", "grpc_health", "grpc_reflection", "llguidance", "opentelemetry", "pydantic", "uvicorn"):
+    sys.modules.setdefault(absent, None)
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+def pytest_report_header():
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "NO GPU: toy sizes, interpreted on the CPU"
+    return f"torch {torch.__version__}, {device}"
+
+
+@pytest.fixture(autouse=True)
+def free_gpu_memory():
+    """A shard takes what it finds free, so the last test's must be gone."""
+    yield
+    if torch.cuda.is_available():
+        from phalanx_shard.gpu import Gpu
+
+        Gpu(0, 1.0).release_unused()

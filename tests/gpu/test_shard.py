@@ -1,0 +1,127 @@
+"""Whole shards on the GPU path: Triton kernels, graphs, warm-up and the self-check, against the reference kernels."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import in_process
+from benchmarks.in_process import LLAMA_3_8B, Streams, write_checkpoint
+from phalanx.internal.errors import FatalError
+from phalanx_shard import loading
+from tests.support.pretend_gpu import PretendGpu
+from tests.support.scenario import logprobs_of, play, tokens_of
+
+HAS_GPU = torch.cuda.is_available()
+ON_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on infinities in the interpreter
+
+LAYERS, DECODES = (3, 20) if HAS_GPU else (1, 2)
+SMALL = {"vocab_size": 301, "num_hidden_layers": LAYERS, "max_position_embeddings": 128}
+LLAMA = SMALL | {"model_type": "llama", "hidden_size": 54, "intermediate_size": 101, "head_dim": 10}
+LLAMA |= {"num_attention_heads": 6, "num_key_value_heads": 3 if HAS_GPU else 1}
+GPT2 = SMALL | {"model_type": "gpt2", "hidden_size": 50, "num_attention_heads": 5}
+# The interpreter takes milliseconds for each row of each kernel, so warm-up is kept short.
+LIMITS = {"speculate": 2} if HAS_GPU else {"max_batch_size": 2, "max_batch_prefill_tokens": 2, "cuda_graphs": [1, 6]}
+
+
+def load(directory, **settings):
+    with pytest.MonkeyPatch.context() as patch:
+        if not HAS_GPU:
+            patch.setattr(loading, "Gpu", PretendGpu)
+        common = {"device": "cuda", "kernels": "tuned", "max_batch_total_tokens": 1024, "shard_threads": 1}
+        return in_process.load(directory, **common | LIMITS | settings)
+
+
+def reference_results(directory, **settings):
+    return play(load(directory, device="cpu", kernels="reference", **settings), DECODES)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), LLAMA, torch.float32)
+
+
+@pytest.fixture(scope="module")
+def wide_llama(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("wide"), LLAMA_3_8B | {"num_hidden_layers": 2}, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        pytest.param(LLAMA, {}, id="llama"),
+        pytest.param(LLAMA, {"cuda_graphs": []}, id="llama without graphs", marks=ON_GPU),
+        pytest.param(GPT2, {}, id="gpt2", marks=ON_GPU),
+        pytest.param(GPT2, {"kernels": "reference"}, id="gpt2 with reference kernels"),
+        pytest.param(LLAMA, {"quantize": "int8"}, id="int8", marks=ON_GPU),
+    ],
+)
+def test_a_model_generates_the_references_tokens(tmp_path, config, settings):
+    shard = load(write_checkpoint(tmp_path, config, torch.float32), **settings)
+    assert bool(shard.info.cuda_graphs) == (shard.info.kernels == "tuned" and "cuda_graphs" not in settings)
+    results, expected = play(shard, DECODES), reference_results(tmp_path, quantize=settings.get("quantize"))
+    assert tokens_of(results) == tokens_of(expected)
+    assert logprobs_of(results) == pytest.approx(logprobs_of(expected), abs=1e-3)
+    assert any(result.drafts for result in results)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_two_ranks_generate_the_references_tokens(llama, tmp_path):
+    command = [sys.executable, "-W", "ignore", "-m", "tests.gpu.test_shard", llama, tmp_path / "meeting"]
+    ranks = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True) for rank in range(2)]
+    try:
+        outputs = [rank.communicate(timeout=200)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert json.loads(outputs[0].splitlines()[-1]) == tokens_of(reference_results(llama))
+
+
+@ON_GPU
+@pytest.mark.parametrize("settings", [{}, {"dtype": "float16"}, {"quantize": "int8"}], ids=str)
+def test_llama_3s_shapes_pass_the_self_check_and_give_the_references_logprobs(wide_llama, settings):
+    def likeliest(kernels):
+        """After a long prompt, and then in a decode step. The bias decides the token that lies between."""
+        streams = Streams(load(wide_llama, kernels=kernels, max_batch_total_tokens=8192, speculate=0, **settings))
+        results = [streams.prefill([list(range(3000))], 2, logit_bias={5: 100}, top_logprobs=5), streams.decode()]
+        return [value for result in results for value in [*result.logprobs, *result.alternatives[0].logprobs]]
+
+    assert likeliest("tuned") == pytest.approx(likeliest("reference"), abs=0.15)
+
+
+@ON_GPU
+def test_a_step_waits_for_the_gpu_once(llama):
+    shard = load(llama)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            steps = len(play(shard))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == steps
+
+
+@ON_GPU
+def test_the_cache_fills_the_memory_fraction_and_the_largest_step_still_fits(wide_llama):
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    streams = Streams(load(wide_llama, cuda_memory_fraction=0.5, max_batch_total_tokens=None, speculate=0))
+    streams.prefill([[1, 2]] * 255, 3, temperature=1, top_p=0.9, repetition_penalty=1.1)
+    streams.prefill([list(range(8000))], 2)
+    streams.decode()
+    assert 0.4 < (free_bytes - torch.cuda.mem_get_info()[0]) / total_bytes <= 0.5
+    with pytest.raises(FatalError, match="raise --cuda-memory-fraction"):
+        load(wide_llama, cuda_memory_fraction=0.001)
+
+
+if __name__ == "__main__":
+    directory, meeting_path, rank = sys.argv[1:]
+    shard = load(Path(directory), meeting_path=Path(meeting_path), num_shard=2, rank=int(rank))
+    print(json.dumps(tokens_of(play(shard, DECODES))), flush=True)
+    os._exit(0)  # as a shard does: an orderly exit can wait for ever on a communicator that graphs still use

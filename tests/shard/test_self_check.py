@@ -1,0 +1,51 @@
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from phalanx.internal.errors import FatalError
+from phalanx_shard.kernels.cpu.backend import CpuKernels
+from tests.support.servers import Process, Server
+
+# By kernel: how to get its arguments subtly wrong.
+FAULTS = {
+    "linear": lambda x, weight: (x, replace(weight, data=weight.data.roll(1, dims=1))),
+    "embed": lambda ids, table, first_id: (ids, table, first_id + 1),
+    "add_and_norm": lambda x, residual, norm: (x, None, norm),
+    "activate": lambda x, activation, gated: (x * 1.05, activation, gated),
+    "rotate_and_cache": lambda qkv, rotary, *rest: (qkv, None, *rest),
+    "attend": lambda queries, cache, spec, batch: (queries, cache, replace(spec, window=32), batch),
+    "sample": lambda logits, settings: (logits, settings.roll(1, dims=0)),
+    "logprobs": lambda logits, token_ids, top_n: (logits * 1.1, token_ids, top_n),
+}
+
+
+@pytest.mark.parametrize("kernel", FAULTS)
+def test_each_wrong_kernel_is_named_and_is_fatal_if_tuned_was_demanded(load, tiny_llama, monkeypatch, kernel):
+    right = getattr(CpuKernels, kernel)
+    monkeypatch.setattr(CpuKernels, kernel, lambda kernels, *arguments: right(kernels, *FAULTS[kernel](*arguments)))
+    with pytest.raises(FatalError, match=f"allows no fallback: {kernel} "):
+        load(tiny_llama, kernels="tuned")
+
+
+def test_a_wrong_kernel_on_one_rank_makes_both_fall_back(tiny_llama, tiny_server):
+    wrong = (sys.executable, Path(__file__).parents[1] / "support/wrong_kernel_shard.py")
+    with tempfile.TemporaryDirectory() as sockets:
+        common = ["shard", "--model-id", tiny_llama, "--num-shard", 2, "--shard-uds-path", f"{sockets}/s"]
+        with (
+            Process(*common, "--rank", 0) as healthy,
+            Process(*common, "--rank", 1, program=wrong) as faulty,
+            Server("--master-shard-uds-path", f"{sockets}/s-0", command="router") as server,
+        ):
+            reported = [
+                (info.kernels, info.fallbacks, each.metric("phalanx_fallback", part="kernels"))
+                for each in (server, tiny_server)
+                for info in [each.client.info()]
+            ]
+            assert reported == [("reference", ["kernels"], 1), ("tuned", [], 0)]
+            ours, theirs = (each.client.generate("hi", max_new_tokens=9).tokens for each in (server, tiny_server))
+            assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in theirs], abs=1e-4)
+            assert healthy.wait_for("FALLING BACK.*on shard 1$")["level"] == "ERROR"
+            assert "activate is off by" in faulty.errors[0]
