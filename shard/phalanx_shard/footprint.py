@@ -61,7 +61,7 @@ class Footprint(NamedTuple):
             remedies.append(f"lower {' or '.join(flags)}")
             remedies += ["use --cuda-graphs 0"] if options.cuda_graphs != [] else []
         return (
-            f"the model does not fit: shard {options.rank} needs about {self.total_bytes:,} bytes ({self.weight_bytes:,} of "
-            f"weights, {self.step_bytes:,} for the largest step, {self.cache_bytes:,} of KV cache), and may use "
-            f"{allowed_bytes:,}. You could {', or '.join(remedies)}"
+            f"the model does not fit: shard {options.rank} needs about {self.total_bytes:,} bytes "
+            f"({self.weight_bytes:,} of weights, {self.step_bytes:,} for the largest step, {self.cache_bytes:,} of "
+            f"KV cache), and may use {allowed_bytes:,}. You could {', or '.join(remedies)}"
         )
