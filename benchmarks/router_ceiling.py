@@ -11,7 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 import aiohttp
@@ -39,54 +42,52 @@ CASES = [Case(api, streams) for api in ("grpc", "http") for streams in (1, 64, 2
 CASES += [Case("http", 256, queued=256), Case("http", 256, queued=2560), Case("http", 256, context=2560)]
 
 
-async def read_grpc(channel: grpc.aio.Channel, prompt: list[int]) -> None:
+async def read_grpc(channel: grpc.aio.Channel, prompt: list[int], reads: Iterator[int]) -> None:
     method = channel.unary_stream("/phalanx.v1.TextGeneration/GenerateStream", pb.GenerateRequest.SerializeToString)
     async for _ in method(pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt), max_new_tokens=NEW_TOKENS)):
-        pass
+        next(reads)
 
 
-async def read_http(session: aiohttp.ClientSession, prompt: list[int]) -> None:
+async def read_http(session: aiohttp.ClientSession, prompt: list[int], reads: Iterator[int]) -> None:
     body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "stream": True}
     async with session.post("/v1/completions", json=body, raise_for_status=True) as reply:
         async for _ in reply.content.iter_any():
-            pass
+            next(reads)
 
 
 async def measure(router: Server, case: Case) -> None:
     async def counters() -> list[float]:
         names = ("phalanx_output_tokens_total", "phalanx_step_seconds_count")
         counts = [await asyncio.to_thread(router.metric, name) for name in names]
-        return [time.perf_counter(), sum(psutil.Process(router.popen.pid).cpu_times()[:2]), *counts]
+        return [time.perf_counter(), sum(psutil.Process(router.popen.pid).cpu_times()[:2]), next(reads), *counts]
 
-    rng = random.Random(0)
+    rng, reads = random.Random(0), count()
     session = aiohttp.ClientSession(router.url, connector=aiohttp.TCPConnector(limit=0))
     async with session, grpc.aio.insecure_channel(router.address) as channel:
         prompts = [rng.choices(range(1000, 30000), k=case.context) for _ in range(case.streams + case.queued)]
-        readers = (
-            read_grpc(channel, prompt) if case.api == "grpc" else read_http(session, prompt) for prompt in prompts
-        )
-        tasks = [asyncio.create_task(reader) for reader in readers]
+        read = partial(read_grpc, channel) if case.api == "grpc" else partial(read_http, session)
+        tasks = [asyncio.create_task(read(prompt, reads)) for prompt in prompts]
         while await asyncio.to_thread(router.metric, "phalanx_batch_admissions_sum") < case.streams or (
             await asyncio.to_thread(router.metric, "phalanx_queued_sequences") != case.queued
         ):
             await asyncio.sleep(0.2)
         before = await counters()
         await asyncio.sleep(SECONDS)
-        seconds, busy, tokens, steps = (now - then for now, then in zip(await counters(), before, strict=True))
+        seconds, busy, writes, tokens, steps = (now - then for now, then in zip(await counters(), before, strict=True))
         assert not any(task.done() for task in tasks), "a stream ended early"
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
     print(
         "{:4}{:9}{:8}{:9}".format(*case)
-        + f"{tokens / seconds:10.0f}{1e3 * busy / steps:13.2f}{1e6 * busy / tokens:14.1f}",
+        + f"{tokens / seconds:10.0f}{1e3 * busy / steps:13.2f}{1e6 * busy / tokens:14.1f}{tokens / writes:14.1f}",
         flush=True,
     )
 
 
 def main() -> None:
     directory = locate(SMOLLM2).directory
-    print("api   streams  queued  context  tokens/s  CPU ms/step  CPU us/token")
+    print("api   streams  queued  context  tokens/s  CPU ms/step  CPU us/token  tokens/write")
     for case in CASES:
         with ExitStack() as stack:
             path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/shard"

@@ -191,11 +191,12 @@ SETTINGS: dict[str, list[Setting]] = {
                 "The most steps for which a waiting request that fits may be passed over."),
         Setting("prefix_cache_tokens", _NATURAL, None, _ROUTER,
                 "How many tokens of finished requests are kept for later ones to reuse; 0 turns the prefix cache off.",
-                unset="all that fit"),
+                unset="all that fit on a GPU; on a CPU, as many bytes as the weights have, or 512 MiB if that is more"),
         Setting("speculate", click.IntRange(0, 64), 0, _ALL,
                 "Guess up to this many tokens per step from a request's own text. Answers do not change."),
         Setting("run_ahead", _one_of("auto", "on", "off"), "auto", _ROUTER,
-                "Plan and send each step while the one before it runs; auto is on for GPUs. Answers do not change."),
+                "Plan and send each step while the one before it runs. With auto, a CPU does so only while no prompt "
+                "is being computed. Answers do not change."),
     ],
     "Sampling": [
         Setting("watermark_gamma", _Number(0, 1, min_open=True, max_open=True), 0.5, _ROUTER,

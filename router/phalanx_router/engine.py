@@ -48,14 +48,14 @@ class Engine:
         liveness: Liveness,
         opening: pb.Open,
         step_timeout: float,
-        runs_ahead: bool,
+        run_ahead: str,
     ) -> None:
         self.scheduler = scheduler
         self._shards = shards
         self._liveness = liveness
         self._opening = opening
         self._step_timeout = step_timeout
-        self._runs_ahead = runs_ahead
+        self._run_ahead = run_ahead
         self._choices: dict[Sequence, Choice] = {}
         self._suspects = Suspects()
         self._step_ids = itertools.count(1)
@@ -85,7 +85,7 @@ class Engine:
                 await self._liveness.probe(next(self._step_ids), self._step_timeout)
             self._give_verdict(True)
             has_sent = self._send_step()
-            await self._collect(keep=int(has_sent and self._runs_ahead))
+            await self._collect(keep=int(has_sent and self._runs_ahead_of(self._sent[-1].plan)))
         raise self._shards.lost.result()
 
     def suspend(self, cause: str) -> int:
@@ -145,6 +145,12 @@ class Engine:
         if self._verdict is not None:
             self._verdict.set_result(alive)
             self._verdict = None
+
+    def _runs_ahead_of(self, plan: Plan) -> bool:
+        """A CPU takes so long over prompts that little would be gained, and new requests would wait twice as long."""
+        if self._run_ahead == "auto":
+            return self._shards.info.device != "cpu" or not plan.prefill_tokens
+        return self._run_ahead == "on"
 
     def _send_step(self) -> bool:
         started = time.perf_counter()

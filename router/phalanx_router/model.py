@@ -106,13 +106,12 @@ class Model:
             max_top_logprobs=options.max_top_n_tokens,
         )
         liveness = Liveness(shards, self.info.vocab_size, options.liveness_interval)
-        runs_ahead = shard.device == "cuda" if options.run_ahead == "auto" else options.run_ahead == "on"
         opening = pb.Open(
             vocab_size=self.info.vocab_size,
             tokenizer_path=None if options.disable_grammar_support else str(tokenizer.path.absolute()),
             eos_ids=sorted(tokenizer.eos_ids),
         )
-        self.engine = Engine(shards, scheduler, liveness, opening, options.step_timeout, runs_ahead)
+        self.engine = Engine(shards, scheduler, liveness, opening, options.step_timeout, options.run_ahead)
         self._recovery = Recovery(shards, self.engine, supervision, options.recovery_timeout, self._adopt_new_shards)
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
@@ -195,7 +194,9 @@ def _usable_blocks(shards: ShardGroup, options: RouterOptions) -> range:
 
 def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
     blocks = _usable_blocks(shards, options)
-    idle_blocks = len(blocks) if options.prefix_cache_tokens is None else blocks_for(options.prefix_cache_tokens)
+    idle_blocks = shards.info.max_idle_blocks or len(blocks)
+    if options.prefix_cache_tokens is not None:
+        idle_blocks = blocks_for(options.prefix_cache_tokens)
     pool = BlockPool(blocks, idle_blocks)
     policy = Policy(
         tokens_per_block=shards.info.tokens_per_block,

@@ -32,6 +32,8 @@ from phalanx_shard.warm_up import WarmUp
 
 # The share of a host's free memory that the cache may take, since a host has other tenants.
 _HOST_CACHE_SHARE = 0.5
+# Its pages are touched only as blocks are used, so it is the prefix cache that would make a server grow to that size.
+_LEAST_HOST_IDLE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, wei
         kernels=kernels.name,
         cuda_graphs=runner.graphs.sizes if runner.graphs else [],
         fallbacks=check.fallbacks,
+        max_idle_blocks=_host_idle_blocks(options, model, num_blocks) if gpu is None else 0,
         sized_for={} if gpu is None else _step_limits(options),
     )
     return LoadedShard(runner, model, info, backend.device, backend.cores, gpu)
@@ -129,6 +132,11 @@ def _step_limits(options: ShardOptions) -> dict[str, int]:
         "--max-batch-prefill-tokens": options.prefill_tokens,
         "--speculate": options.speculate,
     }
+
+
+def _host_idle_blocks(options: ShardOptions, model: Decoder, num_blocks: int) -> int:
+    weight_bytes = sum(weight.data.nbytes for weight in (*model.projections, *model.tables))
+    return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // model.cache_bytes
 
 
 def _allocate_host_cache(options: ShardOptions, model: Decoder, dtype: torch.dtype) -> int:

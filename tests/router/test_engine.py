@@ -148,3 +148,24 @@ async def test_a_failed_step_is_followed_by_a_probe_when_running_ahead(tokenizer
         assert ids_of(await healthy) == continuation([5], 50)
         assert await router.is_healthy()
         assert router.shard.probes > 1
+
+
+async def test_by_default_a_cpu_runs_ahead_of_decodes_only(router):
+    router.shards[1].gate.clear()
+    task = start(router, [5], 1000)
+    await eventually(lambda: len(router.shard.steps) == 1 + 1)
+    assert await router.is_healthy()  # which gives the engine time to send more
+    assert len(router.shard.steps) == 1 + 1
+    router.shards[1].gate.set()
+    await eventually(lambda: len(router.shard.steps) > 5)
+    router.shards[1].gate.clear()
+    await eventually(lambda: len(router.shard.steps) == len(router.shards[1].steps) + 1)
+    task.cancel()
+
+
+@pytest.mark.parametrize(("settings", "idle_blocks"), [({}, 3), ({"prefix_cache_tokens": 160}, 5)])
+async def test_the_prefix_cache_keeps_what_the_shards_advise_unless_told(tokenizer_directory, settings, idle_blocks):
+    async with fake_router(tokenizer_directory, max_idle_blocks=3, **settings) as router:
+        await start(router, [5] * 300, 1)
+        assert router.scheduler.pool.num_idle == idle_blocks
+        assert (await start(router, [5] * 300, 1)).summary.usage.cached_input_tokens == 32 * idle_blocks

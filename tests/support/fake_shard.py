@@ -142,7 +142,7 @@ class PromptSupervision(Supervision):
 
 
 @asynccontextmanager
-async def fake_router(directory, num_blocks=200, **settings):
+async def fake_router(directory, num_blocks=200, max_idle_blocks=0, **settings):
     async with AsyncExitStack() as stack:
         sockets = stack.enter_context(TemporaryDirectory())
         addresses = [f"unix://{sockets}/{rank}" for rank in range(2)]
@@ -153,6 +153,7 @@ async def fake_router(directory, num_blocks=200, **settings):
                 rank=rank,
                 peer_addresses=addresses,
                 num_blocks=num_blocks + 5 * (rank == 0),
+                max_idle_blocks=max_idle_blocks,
                 tokens_per_block=TOKENS_PER_BLOCK,
                 context_tokens=1024,
                 vocab_size=1 << 20,

@@ -22,7 +22,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol_version", "rank", "peer_addresses", "capabilities", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for")
+    __slots__ = ("protocol_version", "rank", "peer_addresses", "capabilities", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks")
     class SizedForEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class ShardInfo(_message.Message):
     CUDA_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     SIZED_FOR_FIELD_NUMBER: _ClassVar[int]
+    MAX_IDLE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     rank: int
     peer_addresses: _containers.RepeatedScalarFieldContainer[str]
@@ -70,7 +71,8 @@ class ShardInfo(_message.Message):
     cuda_graphs: _containers.RepeatedScalarFieldContainer[int]
     fallbacks: _containers.RepeatedScalarFieldContainer[str]
     sized_for: _containers.ScalarMap[str, int]
-    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    max_idle_blocks: int
+    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ...) -> None: ...
 
 class PrepareGrammarRequest(_message.Message):
     __slots__ = ("grammar",)

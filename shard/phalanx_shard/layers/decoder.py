@@ -57,4 +57,8 @@ class Decoder:
         """Returns the bytes that it takes on this rank."""
         for block in self.blocks:
             block.attention.allocate_cache(num_blocks, dtype)
+        return self.cache_bytes
+
+    @property
+    def cache_bytes(self) -> int:
         return sum(part.nbytes for block in self.blocks for part in block.attention.cache)
