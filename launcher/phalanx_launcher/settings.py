@@ -184,7 +184,7 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("max_batch_size", _POSITIVE, 256, _ALL, "The most sequences that run at once."),
         Setting("max_batch_prefill_tokens", _POSITIVE, None, _ALL,
                 "The most prompt tokens in a step. Longer prompts are computed in chunks.",
-                unset="256 on a CPU, 8192 on a GPU"),
+                unset="96 on a CPU, 8192 on a GPU"),
         Setting("max_batch_total_tokens", click.IntRange(min=2), None, _ALL, "How many tokens the KV cache holds.",
                 unset="half of free memory, or what the worst step leaves of a GPU's"),
         Setting("max_waiting_tokens", _NATURAL, 20, _ROUTER,
