@@ -1,5 +1,6 @@
 """Being a router or a shard process, on its own or as the launcher's child."""
 
+import gc
 import logging
 import os
 import shutil
@@ -57,8 +58,12 @@ def _run_router(values: Values, lifeline: Lifeline | None, inbox: Inbox) -> None
 
 
 def _run_shard(values: Values) -> None:
+    # Streams wait for a restarting shard, and collecting while torch is imported takes long and frees nothing.
+    gc.disable()
     from phalanx_shard import server
 
+    gc.freeze()
+    gc.enable()
     server.serve(options_from(ShardOptions, values))
 
 

@@ -94,7 +94,8 @@ class Engine:
         self._give_verdict(False)
         in_flight = [choice.sequence for sent in self._sent for choice in self._recipients(sent.plan).values()]
         while self._sent:
-            self._sent.popleft().span.end()
+            if (span := self._sent.popleft().span).is_recording():  # the failed step's has ended with the error
+                span.end()
         guilty = self._suspects.blame(dict.fromkeys(in_flight))
         for sequence, crashes in guilty.items():
             metrics.POISONOUS_REQUESTS.inc()

@@ -62,6 +62,8 @@ async def _http(app: FastAPI, listener: socket.socket, tls: Tls | None) -> Async
         timeout_keep_alive=650,
         timeout_graceful_shutdown=_FAREWELL_SECONDS,
     )
+    # Connections inherit this. Without it, a body waits 40 ms behind its headers on loops that do not set it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config.load()
     config.ssl = None if tls is None else tls.context
     server = _HttpServer(config)

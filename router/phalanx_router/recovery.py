@@ -34,7 +34,7 @@ class Recovery:
         self._cause = ""
 
     async def start(self) -> None:
-        """Only a shard's death is worth another try here. Any other fault at the first start would come again."""
+        """Shards may die, or be stuck where a dead router left them. Any other fault at start would come again."""
         try:
             await self._engine.start()
         except ShardLostError as error:

@@ -18,7 +18,7 @@ _SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", 
 
 
 class ShardLostError(FatalError):
-    pass
+    """A shard died or stopped answering."""
 
 
 class _Streams:
@@ -104,7 +104,7 @@ class ShardGroup:
         except TimeoutError:
             silent = [str(rank) for rank in range(len(results), self.size) if self._streams.results[rank].empty()]
             problem = f"no answer from shard {', '.join(silent)} within {timeout_seconds:g} s (--step-timeout)"
-            raise FatalError(problem) from None
+            raise ShardLostError(problem) from None
         if any(result.step_id != step_id for result in results):
             raise FatalError("the shards answered different steps")
         results[0].finite = all(result.finite for result in results)

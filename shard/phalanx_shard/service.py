@@ -30,6 +30,7 @@ class ShardService(ShardServicer):
         self._meeting_path = meeting_path
         self._stream: grpc.ServicerContext | None = None
         self._running = threading.Lock()
+        self._is_open = False
 
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
         if request.num_shards != self._num_shards:
@@ -44,6 +45,9 @@ class ShardService(ShardServicer):
     def PrepareGrammar(
         self, request: pb.PrepareGrammarRequest, context: grpc.ServicerContext
     ) -> pb.PrepareGrammarReply:
+        # A restarted shard has no vocabulary yet, and waiting here could take every thread that Join needs.
+        if not self._is_open:
+            return pb.PrepareGrammarReply()
         try:
             self.loaded.result().runner.grammars.compiled(request.grammar)
         except GrammarError as error:
@@ -69,6 +73,7 @@ class ShardService(ShardServicer):
         try:
             if command.HasField("open"):
                 shard.runner.open(command.open)
+                self._is_open = True
                 return pb.StepResult(finite=True)
             return _run_step(shard, command.step)
         except Exception as error:

@@ -1,21 +1,24 @@
+import json
 import socket
 from collections import Counter
 
+import httpx
 import pytest
 
-from phalanx import PhalanxError
+from phalanx import Client, PhalanxError
 from tests.support.collector import Collector
 from tests.support.servers import Server
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 SECRET = "xyzzy"
+KEY = f"key-{SECRET}"
 
 
 @pytest.mark.parametrize("how", ["grpc flag", "http environment"])
 def test_one_connected_trace_from_the_router_and_both_shards(tiny_llama, how):
     with Collector() as collector:
         # Nothing is sent before the end, so this also shows that every process flushes when it stops.
-        arguments, environment = ["--log-level", "debug"], {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
+        arguments, environment = ["--log-level", "debug", "--api-key", KEY], {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
         if how == "grpc flag":
             arguments += ["--otlp-endpoint", f"127.0.0.1:{collector.grpc_port}"]
         else:
@@ -29,6 +32,15 @@ def test_one_connected_trace_from_the_router_and_both_shards(tiny_llama, how):
             assert server.metric("phalanx_requests_ended_total", outcome="invalid") == 1
             assert server.metric("phalanx_output_tokens_total") == 40
             assert server.metric("phalanx_time_to_first_token_seconds_count") == 1
+            server.client.generate(SECRET, json_schema=json.dumps({"const": SECRET}))
+            with pytest.raises(PhalanxError, match=SECRET):
+                server.client.generate(SECRET, json_schema=json.dumps({"$ref": f"#/{SECRET}"}))
+            with Client(server.address, api_key=SECRET) as stranger, pytest.raises(PhalanxError, match="UNAUTH"):
+                stranger.generate(SECRET)
+            with pytest.raises(PhalanxError, match="NOT_FOUND"):
+                server.client.generate("hi", model=SECRET)
+            assert httpx.get(f"{server.url}/{SECRET}", headers=server.headers).status_code == 404
+            assert SECRET not in server.metrics_text()
             server.popen.terminate()
             assert server.wait() == 0
 
@@ -45,7 +57,7 @@ def test_one_connected_trace_from_the_router_and_both_shards(tiny_llama, how):
     forwards = {(s.service, s.attributes["phalanx.shard.rank"]) for s in spans.values() if s.name == "forward"}
     assert forwards == {("phalanx.shard", 0), ("phalanx.shard", 1)}
     assert all(span.links == [span.parent] for span in spans.values() if span.name == "batch")
-    served, refused = (span for span in collector.spans if span.name == "request")
+    served, refused, *_ = (span for span in collector.spans if span.name == "request")
     assert served.attributes["gen_ai.usage.output_tokens"] == 40
     assert served.attributes["gen_ai.operation.name"] == "text_completion"
     assert (refused.parent, refused.attributes["error.type"]) == ("", "invalid")

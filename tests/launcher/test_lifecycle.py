@@ -3,6 +3,7 @@ import signal
 import socket
 import stat
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -68,7 +69,7 @@ def test_nothing_internal_listens_beyond_loopback(tiny_llama):
 
 @contextmanager
 def separate_shards(model, directory):
-    faulty = (sys.executable, Path(__file__).parents[1] / "support/faulty_shard.py")
+    faulty = (sys.executable, "-P", Path(__file__).parents[1] / "support/faulty_shard.py")
     common = ["shard", "--model-id", model, "--num-shard", 2, "--shard-uds-path", directory / "s"]
     with ExitStack() as stack:
         yield [
@@ -121,3 +122,15 @@ def test_the_liveness_check_catches_a_shard_that_goes_wrong(tiny_llama, sockets)
         with pytest.raises(PhalanxError, match=r"UNAVAILABLE: the shards did not recover within 8 s"):
             waiting.result()
         assert router.wait() == 1
+
+
+def test_an_idle_server_sleeps(tiny_server):
+    tiny_server.client.generate("hi", max_new_tokens=2)
+    processes = [psutil.Process(pid) for pid in (tiny_server.popen.pid, *map(tiny_server.pid_of, CHILDREN))]
+
+    def busy_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    before = busy_seconds()
+    time.sleep(1)
+    assert busy_seconds() - before < 0.15  # of processor time, which other load does not stretch

@@ -8,20 +8,30 @@ from phalanx.internal.errors import FatalError
 from phalanx_launcher.restarts import RestartBudget
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
 
-# Loaded into every process of a server. A shard that finds the file named for its pid hangs in its next step.
-HANG_WHEN_TOLD = """
+# Loaded into every process of a server. A shard that finds the file named for its pid hangs in its next step, and
+# rank 1 runs out of memory on any prompt that starts with three sixes.
+FAULTS = """
 import os, sys, threading
 
 if "shard" in sys.orig_argv:
+    import torch
     from phalanx_shard.runner import Runner
 
     def hang(runner, step, healthy=Runner.step):
         if os.path.exists(f"{os.path.dirname(__file__)}/{os.getpid()}"):
             threading.Event().wait()
+        if runner.group.rank == 1 and any(each.token_ids[:3] == [6, 6, 6] for each in step.admitted):
+            torch.empty(1 << 60, dtype=torch.uint8)
         return healthy(runner, step)
 
     Runner.step = hang
 """
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULTS)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
 
 
 def test_the_budget_backs_off_and_covers_a_window():
@@ -47,10 +57,8 @@ def test_a_shard_that_dies_at_every_start_uses_up_the_budget(tiny_llama):
         assert all(is_gone(record["pid"]) for record in launcher.records("^started"))
 
 
-def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(HANG_WHEN_TOLD)
-    environment = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
-    with Server(*endless, "--max-restarts", 2, "--step-timeout", 3, environment=environment) as server:
+def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, faulty, tmp_path):
+    with Server(*endless, "--max-restarts", 2, "--step-timeout", 3, environment=faulty) as server:
         expected = answer_of(server.client.generate("hi", max_new_tokens=400, ignore_eos=True))
 
         os.kill(server.pid_of("router"), signal.SIGKILL)
@@ -73,3 +81,24 @@ def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, tmp_
                 list(stream)
         assert server.wait() == 1
         assert all(is_gone(record["pid"]) for record in server.records("^started"))
+
+
+def test_a_request_that_exhausts_one_ranks_memory_fails_alone_and_costs_no_restarts(endless, faulty):
+    with Server(*endless, "--max-restarts", 4, environment=faulty) as server:
+        options = {"ignore_eos": True, "temperature": 1, "seed": 1}
+        expected = answer_of(server.client.generate("hi", max_new_tokens=1000, **options))
+        stream = server.client.generate_stream("hi", **options)
+        answer = answer_of(next(stream))
+        with pytest.raises(PhalanxError, match=r"INTERNAL: this request crashed the shards \d times"):
+            server.client.generate([6, 6, 6])
+        while len(answer) < len(expected):
+            answer += answer_of(next(stream))
+        stream.close()
+        assert answer[: len(expected)] == expected
+        assert server.records("^restarting the shards: shard 1 failed: .*allocate memory")
+        assert server.metric("phalanx_poisonous_requests_total") == 1
+
+        wait_until(server.is_healthy)
+        os.kill(server.records("^started shard 1$")[-1]["pid"], signal.SIGSTOP)  # with nothing running
+        server.wait_for("^restarting the shards: shard 1 was stopped")
+        assert not server.is_healthy()

@@ -1,5 +1,10 @@
 import asyncio
+import re
+import socket
 import ssl
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -11,6 +16,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 from phalanx import AsyncClient, PhalanxError
 from phalanx.internal.errors import FatalError
 from phalanx.v1 import generation_pb2
+from phalanx_launcher import launch, processes
 from phalanx_launcher.cli import main
 from phalanx_router.api.http_app import new_app
 from phalanx_router.keys import Keys, gather_keys
@@ -18,7 +24,7 @@ from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 from phalanx_router.tls import load_tls
 from tests.support.fake_shard import fake_router
-from tests.support.options import options
+from tests.support.options import DEFAULTS, options
 
 WRONG = [None, "Bearer", "Bearer ", "Bearer firs", "Bearer first2", "first", "Basic !!", "Basic Og=="]
 
@@ -169,3 +175,32 @@ def test_unusable_certificates_are_refused(pki, settings, message):
     paths = {name: pki / file for name, file in settings.items()}
     with pytest.raises(FatalError, match=message):
         load_tls(options(RouterOptions, master_shard_uds_path="unused", **paths))
+
+
+@pytest.mark.parametrize(
+    ("hostname", "settings", "warns"),
+    [
+        ("127.0.0.1", {}, False),
+        ("0.0.0.0", {}, True),
+        ("0.0.0.0", {"api_key": ["k"]}, False),
+        ("0.0.0.0", {"tls_cert": "full.crt", "tls_key": "server.key"}, True),
+        ("0.0.0.0", {"ssl_dir": "."}, False),
+    ],
+)
+def test_a_server_that_is_open_to_the_network_warns(pki, monkeypatch, caplog, hostname, settings, warns):
+    def pretend_to_listen(address, **options):
+        return nullcontext(SimpleNamespace(getsockname=lambda: address))
+
+    monkeypatch.setattr(socket, "create_server", pretend_to_listen)
+    monkeypatch.setattr(processes, "run", lambda *_: None)
+    monkeypatch.chdir(pki)
+    launch.router(DEFAULTS | {"hostname": hostname, "master_shard_uds_path": "unused"} | settings)
+    assert (f"anyone who can reach {hostname} can use this server" in caplog.text) == warns
+
+
+def test_no_source_file_sends_or_loads_a_pickle():
+    """Torch's object collectives and `torch.load` use pickle, and so does multiprocessing."""
+    pattern = re.compile(r"import .*pickle|from \w*pickle|multiprocessing|torch\.(load|save)\b|_object(_list)?\(")
+    root = Path(__file__).parents[2]
+    sources = [path for part in ("proto", "router", "shard", "launcher") for path in (root / part).rglob("*.py")]
+    assert sources and not [path for path in sources if pattern.search(path.read_text())]

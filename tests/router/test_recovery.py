@@ -9,10 +9,10 @@ from phalanx import PhalanxError
 from phalanx.internal.errors import FatalError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
-from phalanx_router import call
+from phalanx_router import call, engine
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.scheduling.suspects import Suspects
-from tests.support.fake_shard import continuation, eventually, fake_router, ids_of, start, total
+from tests.support.fake_shard import FakeShard, continuation, eventually, fake_router, ids_of, start, total
 
 
 def crash_at(router, *lengths, rank=1):
@@ -128,3 +128,20 @@ async def test_recovery_has_a_deadline(tokenizer_directory):
         with pytest.raises(PhalanxError) as caught:
             await start(router, [5], 1)
         assert caught.value.code == grpc.StatusCode.UNAVAILABLE
+
+
+async def test_a_new_router_has_shards_replaced_that_the_last_one_left_stuck(tokenizer_directory, monkeypatch):
+    monkeypatch.setattr(engine, "_OPENING_SECONDS", 0)
+    healthy, stuck_ranks = FakeShard.Run, {1}
+
+    async def stuck_at_first(shard, commands, context):
+        if shard.info.rank in stuck_ranks:
+            stuck_ranks.clear()
+            await asyncio.Event().wait()
+        async for result in healthy(shard, commands, context):
+            yield result
+
+    monkeypatch.setattr(FakeShard, "Run", stuck_at_first)
+    async with fake_router(tokenizer_directory, step_timeout=0.5) as router:
+        assert router.supervision.causes[0].startswith("no answer from shard 1 ")
+        assert ids_of(await start(router, [5], 3)) == continuation([5], 3)

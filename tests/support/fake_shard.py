@@ -63,6 +63,7 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         self.sequences = {}
         self.gate = asyncio.Event()  # clear it to hold the next step that is not a probe
         self.gate.set()
+        self.last_step = None  # the gate closes by itself on the step that makes so many
         self.script = None  # tokens to answer with, in place of the sum
         self.poison = None  # a sequence that starts with this token gives NaN
         self.crashes_on = lambda sequence: False
@@ -84,6 +85,8 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         async for command in commands:
             if command.HasField("step"):
                 self.steps.append(command.step)
+                if len(self.steps) == self.last_step:
+                    self.gate.clear()
                 if command.step.admissions != [PROBE_ADMISSION]:
                     await self.gate.wait()
             result = self._run(command.step)

@@ -88,6 +88,8 @@ class Process:
 class Server(Process):
     def __init__(self, *arguments, command="serve", **options):
         super().__init__(command, *FREE_PORTS, *arguments, **options)
+        self._key = arguments[arguments.index("--api-key") + 1] if "--api-key" in arguments else None
+        self.headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
 
     def __enter__(self):
         try:
@@ -97,7 +99,7 @@ class Server(Process):
             raise
         self.address = f"127.0.0.1:{self.ports['grpc_port']}"
         self.url = f"http://127.0.0.1:{self.ports['port']}"
-        self.client = Client(self.address)
+        self.client = Client(self.address, api_key=self._key)
         return self
 
     def __exit__(self, *exception):
@@ -112,9 +114,13 @@ class Server(Process):
                 return False
         return reply.status == reply.SERVING
 
+    def metrics_text(self):
+        url = f"http://127.0.0.1:{self.ports['prometheus_port']}/metrics"
+        with urllib.request.urlopen(urllib.request.Request(url, headers=self.headers)) as reply:
+            return reply.read().decode()
+
     def metric(self, name, **labels):
-        with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['prometheus_port']}/metrics") as reply:
-            families = text_string_to_metric_families(reply.read().decode())
+        families = text_string_to_metric_families(self.metrics_text())
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

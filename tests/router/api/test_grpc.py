@@ -146,6 +146,12 @@ async def test_gzip_reflection_and_health(router):
         health_pb2.HealthCheckRequest(service="phalanx.v1.TextGeneration")
     )
     assert (await watch.read()).status == health_pb2.HealthCheckResponse.SERVING
-    await router.model.drain()
+    await router.model.door.drain()
     assert (await watch.read()).status == health_pb2.HealthCheckResponse.NOT_SERVING
     watch.cancel()
+
+
+async def test_prompt_logprobs_may_pass_grpcs_default_message_size(router, monkeypatch):
+    monkeypatch.setattr(router.model.tokenizer, "token_text", lambda _: "x" * 5000)
+    reply = await router.client.generate([5] * 1023, prompt_logprobs=True)
+    assert len(reply.summary.prompt_tokens) == 1023 and reply.ByteSize() > 4 << 20

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
@@ -33,14 +34,16 @@ async def test_an_oversized_upload_is_refused_even_in_chunks(router, route):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_disconnect_frees_every_choice(tokenizer_directory, stream):
-    async with fake_router(tokenizer_directory, max_batch_size=2) as router:
-        router.shard.gate.clear()
-        task = asyncio.create_task(router.http.post("/v1/completions", json={"prompt": "a", "n": 3, "stream": stream}))
-        await eventually(lambda: router.scheduler.running and router.scheduler.waiting)
+@pytest.mark.parametrize("steps", [1, 5], ids=["in prefill", "in decode"])
+async def test_a_disconnect_frees_every_choice(tokenizer_directory, stream, steps):
+    async with fake_router(tokenizer_directory, max_batch_size=2, api_key=["k"]) as router:
+        body = {"prompt": "a", "n": 3, "max_tokens": 1000, "stream": stream}
+        router.shard.last_step = len(router.shard.steps) + steps
+        task = asyncio.create_task(router.http.post("/v1/completions", json=body))
+        await eventually(lambda: not router.shard.gate.is_set() and router.scheduler.waiting)
         task.cancel()
         await eventually(lambda: not router.scheduler.has_work)
-        await router.model.drain()
+        await router.model.door.drain()
         assert router.scheduler.pool.num_held == 0
 
 
@@ -58,7 +61,7 @@ async def test_overload_and_draining_say_when_to_retry_and_health_agrees_with_gr
             assert await router.is_healthy() == (health == 200)
 
         await expect(429, health=200)
-        draining = asyncio.create_task(router.model.drain())
+        draining = asyncio.create_task(router.model.door.drain())
         await expect(503, health=503)
         router.shard.gate.set()
         await asyncio.gather(task, draining)
@@ -79,3 +82,30 @@ async def test_the_docs_describe_every_body(router):
     posts = [path["post"] for path in spec["paths"].values() if "post" in path]
     names = {post["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1] for post in posts}
     assert {"ChatBody", "GenerateBody"} < names < spec["components"]["schemas"].keys()
+
+
+async def test_two_live_requests_may_bring_the_same_id(router):
+    router.shard.gate.clear()
+    posts = [router.http.post("/v1/completions", json={"prompt": [5]}, headers={"x-request-id": "a"}) for _ in "12"]
+    replies = asyncio.gather(*posts)
+    await eventually(lambda: len(router.scheduler.running) + len(router.scheduler.waiting) == 2)
+    router.shard.gate.set()
+    assert [reply.json()["usage"]["completion_tokens"] for reply in await replies] == [16, 16]
+    assert len({"a", *(reply.headers["x-request-id"] for reply in await replies)}) == 3
+
+
+async def test_health_and_streams_go_on_while_a_prompt_is_tokenized(router, monkeypatch):
+    begun, may_end = threading.Event(), threading.Event()
+
+    def slow_encode(*arguments):
+        begun.set()
+        assert may_end.wait(30)
+        return [5]
+
+    monkeypatch.setattr(router.model.tokenizer, "encode", slow_encode)
+    slow = asyncio.create_task(router.http.post("/v1/completions", json={"prompt": "a"}))
+    await eventually(begun.is_set)
+    assert (await router.http.get("/health")).is_success
+    assert len((await router.client.generate([5], max_new_tokens=3)).tokens) == 3
+    may_end.set()
+    assert (await slow).is_success
