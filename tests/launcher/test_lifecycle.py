@@ -60,8 +60,12 @@ def test_nothing_outlives_the_launcher(endless, tmp_path, moment, number):
         assert not directory.exists()
 
 
-def test_nothing_internal_listens_beyond_loopback(tiny_llama):
-    with Server("--model-id", tiny_llama, "--num-shard", 2, "--kernels", "reference") as server:
+def test_servers_that_start_together_share_nothing_and_listen_only_on_loopback(tiny_llama):
+    server, other = (Server("--model-id", tiny_llama, "--num-shard", 2, "--kernels", "reference") for _ in range(2))
+    with other, server:
+        other.popen.terminate()
+        assert other.wait() == 0
+        assert len(server.client.generate("hi", max_new_tokens=3, ignore_eos=True).tokens) == 3
         processes = [psutil.Process(server.pid_of(name)) for name in CHILDREN]
         hosts = {each.laddr.ip for process in processes for each in process.net_connections("inet")}
         assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}

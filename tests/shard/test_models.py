@@ -123,6 +123,7 @@ def truncate(path):
         (lambda d: edit_weights(d, lambda w: w.update({"model.norm.weight": torch.ones(54).char()})), "stored as I8"),
         (lambda d: (split_weights(d), (d / "part-1.safetensors").unlink()), "part-1.safetensors is missing"),
         (lambda d: (split_weights(d), truncate(d / "part-0.safetensors")), "part-0.safetensors is truncated"),
+        (lambda d: (d / "model.safetensors").rename(d / "pytorch_model.bin"), "model.safetensors is missing"),
         (lambda d: truncate(d / "config.json"), "config.json is not valid JSON"),
         (lambda d: checkpoints.edit_config(d, intermediate_size=100), "but config.json implies"),
         (lambda d: checkpoints.edit_config(d, hidden_size="big"), "hidden_size must be a positive integer"),

@@ -60,7 +60,7 @@ class Chaos:
     def __init__(self, server, seed, new_tokens):
         self.server, self.rng, self.new_tokens = server, random.Random(seed), new_tokens
         self.replies = 0
-        self.pauses = defaultdict(list)  # by signal: seconds until the last stream went on
+        self.pauses = defaultdict(list)  # by kind of fault: seconds until the last stream went on
         self._last_token_at = [0.0] * STREAMS
         self._is_over = False
 
@@ -116,8 +116,7 @@ class Chaos:
             is_early = not was_early and count < num_faults and self.rng.random() < 1 / 3
             if not is_early:
                 await _until(lambda: min(self._last_token_at) > replaced_at)  # noqa: B023
-                if not was_early:
-                    self.pauses[number.name].append(time.monotonic() - struck_at)
+                self.pauses["a fault during recovery" if was_early else number.name].append(time.monotonic() - struck_at)
 
 
 async def _until(condition):
