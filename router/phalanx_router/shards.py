@@ -26,7 +26,7 @@ class _Streams:
 
     def __init__(self, stubs: list[ShardStub]) -> None:
         self.lost: asyncio.Future[ShardLostError] = asyncio.get_running_loop().create_future()
-        self.commands: list[asyncio.Queue[pb.Command]] = [asyncio.Queue() for _ in stubs]
+        self.commands: list[asyncio.Queue[pb.Command | None]] = [asyncio.Queue() for _ in stubs]
         self.results: list[asyncio.Queue[pb.StepResult | None]] = [asyncio.Queue() for _ in stubs]
         self._readers = [asyncio.create_task(self._read(stub, rank)) for rank, stub in enumerate(stubs)]
 
@@ -36,8 +36,8 @@ class _Streams:
         await asyncio.gather(*self._readers, return_exceptions=True)
 
     async def _write(self, rank: int) -> AsyncIterator[pb.Command]:
-        while True:
-            yield await self.commands[rank].get()
+        while (command := await self.commands[rank].get()) is not None:
+            yield command
 
     async def _read(self, stub: ShardStub, rank: int) -> None:
         cause = "it closed its stream"
@@ -49,6 +49,7 @@ class _Streams:
             cause = error.details() or error.code().name
         except asyncio.CancelledError:  # also how gRPC reports that the shard has taken another router
             cause = "its stream was cancelled"
+        self.commands[rank].put_nowait(None)  # gRPC leaves the writer waiting when a call fails
         metrics.SHARD_UP.labels(rank).set(0)
         if not self.lost.done():
             self.lost.set_result(ShardLostError(f"lost shard {rank}: {cause}"))

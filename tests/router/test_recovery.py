@@ -38,6 +38,8 @@ async def test_streams_go_on_through_crashes_with_a_cold_cache(tokenizer_directo
         assert router.supervision.causes == ["lost shard 1: crashed"] * 4
         assert total("phalanx_replays_total") > before
         assert router.scheduler.pool.num_held == 0
+        writers = [task for task in asyncio.all_tasks() if "_consume_request_iterator" in repr(task)]
+        assert len(writers) == len(router.shards)
 
 
 @pytest.mark.parametrize("run_ahead", ["on", "off"])

@@ -77,6 +77,7 @@ class Chaos:
                     tasks.create_task(self._repeat(index, requests[index], expected[index]))
                 await self._disturb(num_faults)
                 self._is_over = True
+        assert not self.server.errors
 
     def _request(self, way, client, variant):
         prompt = " ".join(self.rng.choices(WORDS, k=self.rng.randint(5, 40)))
@@ -116,7 +117,9 @@ class Chaos:
             is_early = not was_early and count < num_faults and self.rng.random() < 1 / 3
             if not is_early:
                 await _until(lambda: min(self._last_token_at) > replaced_at)  # noqa: B023
-                self.pauses["a fault during recovery" if was_early else number.name].append(time.monotonic() - struck_at)
+                self.pauses["a fault during recovery" if was_early else number.name].append(
+                    time.monotonic() - struck_at
+                )
 
 
 async def _until(condition):
