@@ -33,6 +33,7 @@ from tests.support.scenario import play
 def start(monkeypatch, tiny_llama):
     monkeypatch.setattr(loading, "Gpu", PretendGpu)
     monkeypatch.setattr(Backend, "tuned_kernels", lambda backend: CpuKernels(Cores(1)))
+    monkeypatch.setattr(CpuKernels, "compile", lambda kernels, forward: forward)  # as on a GPU
     usual = {"device": "cuda", "max_batch_size": 3, "max_batch_prefill_tokens": 40, "max_batch_total_tokens": 512}
     return lambda **settings: in_process.load(tiny_llama, **usual | {"shard_threads": 1} | settings)
 

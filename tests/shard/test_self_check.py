@@ -31,7 +31,7 @@ def test_each_wrong_kernel_is_named_and_is_fatal_if_tuned_was_demanded(load, tin
 
 
 def test_a_wrong_kernel_on_one_rank_makes_both_fall_back(tiny_llama, tiny_server):
-    wrong = (sys.executable, Path(__file__).parents[1] / "support/wrong_kernel_shard.py")
+    wrong = (sys.executable, "-P", Path(__file__).parents[1] / "support/wrong_kernel_shard.py")
     with tempfile.TemporaryDirectory() as sockets:
         common = ["shard", "--model-id", tiny_llama, "--num-shard", 2, "--shard-uds-path", f"{sockets}/s"]
         with (
