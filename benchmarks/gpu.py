@@ -115,7 +115,7 @@ def main() -> None:
         for first in range(0, count, 16):
             streams.prefill(prompts(min(16, count - first), scale.prompt_tokens), scale.decode_steps + 16)
         seconds = median_seconds(streams.decode, device, scale.decode_steps)
-        report(f"Decode, {count} streams", seconds, count, scale.prompt_tokens + scale.decode_steps // 2, 1)
+        report(f"Decode, {count} at once", seconds, count, scale.prompt_tokens + scale.decode_steps // 2, 1)
     count, length = scale.prefill
     seconds = median_seconds(partial(lambda batch: Streams(shard).prefill(batch, 1), prompts(count, length)), device, 9)
     report(f"Prefill, {count} x {length} tokens", seconds, count, 0, length)

@@ -3,18 +3,19 @@
 With no GPU they run at toy size on the CPU, through Triton's interpreter.
 """
 
-import os
 import sys
 
 import pytest
 import torch
+
+from tests.support import triton_interpreter
 
 # A GPU machine need not have these. Hiding them everywhere makes CI notice if one creeps in.
 for absent in ("fastapi", "grpc_health", "grpc_reflection", "llguidance", "opentelemetry", "pydantic", "uvicorn"):
     sys.modules.setdefault(absent, None)
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    triton_interpreter.switch_on()
 
 
 def pytest_report_header():

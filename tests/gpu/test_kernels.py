@@ -1,29 +1,25 @@
-"""The Triton kernels against the reference ones: on a GPU if there is one, or with TRITON_INTERPRET=1 on the CPU.
+"""The Triton kernels against the reference ones: on a GPU if there is one, or else interpreted on the CPU.
 
 The reference always runs on the CPU in float32, on inputs that have been rounded to the precision under test.
 """
 
 import math
-import os
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-if not (INTERPRETED or torch.cuda.is_available()):
-    pytest.skip("needs a GPU; tests/shard/kernels/test_triton.py runs these interpreted", allow_module_level=True)
-
-from phalanx.internal.protocol import NULL_BLOCK, blocks_for  # noqa: E402
-from phalanx_shard.batch import Batch, Chunk  # noqa: E402
-from phalanx_shard.kernels.cuda.backend import CudaKernels  # noqa: E402
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, NormSpec  # noqa: E402
-from phalanx_shard.kernels.reference import ReferenceKernels  # noqa: E402
-from phalanx_shard.layers.quantization import quantize_int8  # noqa: E402
+from phalanx.internal.protocol import NULL_BLOCK, blocks_for
+from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.kernels.cuda.backend import CudaKernels
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, NormSpec
+from phalanx_shard.kernels.reference import ReferenceKernels
+from phalanx_shard.layers.quantization import quantize_int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on infinities in the interpreter
 
+INTERPRETED = not torch.cuda.is_available()
 CPU = torch.device("cpu")
 DEVICE = CPU if INTERPRETED else torch.device("cuda", 0)
 ON_GPU = pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")

@@ -14,6 +14,7 @@ from benchmarks import in_process
 from benchmarks.in_process import LLAMA_3_8B, Streams, write_checkpoint
 from phalanx.internal.errors import FatalError
 from phalanx_shard import loading
+from tests.support import triton_interpreter
 from tests.support.pretend_gpu import PretendGpu
 from tests.support.scenario import logprobs_of, play, tokens_of
 
@@ -80,6 +81,7 @@ def test_two_ranks_generate_the_references_tokens(llama, tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
     assert json.loads(outputs[0].splitlines()[-1]) == tokens_of(reference_results(llama))
 
 
@@ -121,6 +123,8 @@ def test_the_cache_fills_the_memory_fraction_and_the_largest_step_still_fits(wid
 
 
 if __name__ == "__main__":
+    if not HAS_GPU:
+        triton_interpreter.switch_on()
     directory, meeting_path, rank = sys.argv[1:]
     shard = load(Path(directory), meeting_path=Path(meeting_path), num_shard=2, rank=int(rank))
     print(json.dumps(tokens_of(play(shard, DECODES))), flush=True)

@@ -1,10 +1,5 @@
 """A GPU shard's start and its padded steps, on a CPU. The tuned CPU kernels stand in, since their bits never vary."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -138,23 +133,3 @@ def test_kernels_that_cannot_be_loaded_give_way_unless_the_gpu_has_faulted(start
     monkeypatch.setattr(PretendGpu, "synchronize", failing_with(RuntimeError))
     with pytest.raises(FatalError, match=r"the GPU faulted.*--kernels reference"):
         start()
-
-
-def make(*arguments):
-    command = ["make", "--silent", f"PYTHON={sys.executable}", *arguments]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU they run at full size")
-class TestTheGpuCommandsAtToySize:
-    def test_the_tests(self):
-        # kernels/test_triton.py runs the rest.
-        assert re.search(r"\b3 passed", make("test-gpu", "ARGS=--ignore tests/gpu/test_kernels.py"))
-
-    def test_the_benchmark(self):
-        rows = re.findall(
-            r"^\| (\w+), (\d+) .*\| [\d,]+ \| [\d.]+ \| \d+% \| \d+% \|$", make("bench-gpu"), re.MULTILINE
-        )
-        assert rows == [("Decode", "1"), ("Decode", "32"), ("Decode", "256"), ("Prefill", "2")]

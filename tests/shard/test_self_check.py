@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -49,3 +50,10 @@ def test_a_wrong_kernel_on_one_rank_makes_both_fall_back(tiny_llama, tiny_server
             assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in theirs], abs=1e-4)
             assert healthy.wait_for("FALLING BACK.*on shard 1$")["level"] == "ERROR"
             assert "activate is off by" in faulty.errors[0]
+
+
+def test_a_cpu_start_imports_nothing_slow(tiny_llama):
+    """Some torch functions import its compiler on first use, which takes seconds."""
+    start = f"from benchmarks.in_process import *; load(Path({str(tiny_llama)!r}), device='cpu', kernels='tuned')"
+    modules = subprocess.check_output([sys.executable, "-c", f"{start}; import sys; print(*sys.modules)"], text=True)
+    assert {"torch._dynamo", "sympy", "triton"}.isdisjoint(modules.split())

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from phalanx_shard.batch import Batch
-from phalanx_shard.kernels.cuda import attention, interpreter, linear, rowwise, sampling
+from phalanx_shard.kernels.cuda import attention, linear, rowwise, sampling
 from phalanx_shard.kernels.cuda import cache as paging
 from phalanx_shard.kernels.interface import (
     Activation,
@@ -40,7 +40,6 @@ class CudaKernels(Kernels):
     name = "tuned"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        interpreter.repair()
         self.device = device
         self.dtype = dtype
         self._multiprocessors = _MULTIPROCESSORS_WITHOUT_GPU

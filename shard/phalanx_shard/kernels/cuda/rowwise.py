@@ -31,7 +31,7 @@ def _embed(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     entry = tl.load(ids + row).to(tl.int64) - first_id
     known = (entry >= 0) & (entry < num_ids)
-    values = tl.load(table + entry * width + columns, known & (columns < width), other=0).to(tl.float32)
+    values = tl.load(table + entry * width + columns, columns < tl.where(known, width, 0), other=0).to(tl.float32)
     if scales is not None:
         values *= tl.load(scales + entry, known, other=0)
     tl.store(y + row * width + columns, values, columns < width)

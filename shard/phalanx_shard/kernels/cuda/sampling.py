@@ -83,7 +83,7 @@ def _first_maximum(logits: tl.tensor, copy: tl.tensor, copies: tl.tensor, vocab:
     peaks, best = tl.full((SPAN,), _REMOVED, tl.float32), tl.zeros((SPAN,), tl.int32)
     for first in range(0, vocab, SPAN):
         ids, values = _read(logits, first, vocab, SPAN)
-        tl.store(copy + ids, values, copies & (ids < vocab))
+        tl.store(copy + ids, values, ids < tl.where(copies, vocab, 0))
         best = tl.where(values > peaks, ids, best)
         peaks = tl.where(values > peaks, values, peaks)
     peak = tl.max(peaks)
