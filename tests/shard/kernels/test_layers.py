@@ -27,7 +27,9 @@ def random_weight(dtype, *shape):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 1, 1), (5, 33, 7), (13, 95, 64), (131, 2100, 77)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "depth"), [(1, 1, 1), (2, 700, 9), (5, 33, 7), (51, 999, 64), (131, 2100, 77)]
+)
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear(tuned, tuned_alone, reference, dtype, rows, outputs, depth, has_bias):
     x, (weight, scales) = torch.randn(rows, depth), random_weight(dtype, outputs, depth)

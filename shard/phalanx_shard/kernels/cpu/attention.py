@@ -197,7 +197,7 @@ def _score(
     runs[panels] = address_of(_block(paging, row, start, head)[1])  # the values come next
     for panel in range(panels):
         target = Matrix(scores.data + start + panel * PANEL, scores.stride, PANEL)
-        multiply(queries, count, runs + panel, queries.width, paging.storage, target)
+        multiply(queries, count, runs + panel, queries.width, paging.storage, target, 0)
 
 
 @device_function
@@ -242,6 +242,5 @@ def _mix(
                 address_of(_block(paging, row, start + block * TOKENS_PER_BLOCK, head)[1]) + panel * panel_bytes
             )
         runs[blocks] = runs[0] + panel_bytes
-        multiply(
-            weights, count, runs, run_depth, paging.storage, Matrix(outputs.data + panel * PANEL, outputs.stride, PANEL)
-        )
+        target = Matrix(outputs.data + panel * PANEL, outputs.stride, PANEL)
+        multiply(weights, count, runs, run_depth, paging.storage, target, 0)

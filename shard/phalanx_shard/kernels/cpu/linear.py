@@ -9,12 +9,20 @@ from phalanx_shard.kernels.cpu.memory import allocate
 from phalanx_shard.kernels.cpu.pairs import narrow_row
 from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
 from phalanx_shard.kernels.cpu.simd import LANES, Bytes, Floats, Ints, address_of, fma, load, splat, store
-from phalanx_shard.kernels.cpu.tiles import PANEL, TILE_ROWS, element_bytes, multiply, read_element, two_addresses
+from phalanx_shard.kernels.cpu.tiles import (
+    PANEL,
+    PANELS_AT_ONCE,
+    TILE_ROWS,
+    element_bytes,
+    multiply,
+    read_element,
+    two_addresses,
+)
 
 # Few enough rows that they stay in the second-level cache while the panels stream past.
 ROWS_PER_ITEM = 8 * TILE_ROWS
 # A lone tile waits on memory and not on arithmetic, and does best with a near look ahead.
-_STREAMING_LOOK_AHEAD_BYTES = 2048
+_STREAMING_LOOK_AHEAD_BYTES = 1024
 _PANELS_PER_COPY = 64
 
 
@@ -61,17 +69,24 @@ def linear(address: int, column: int, first: int, end: int, rows: int, thread: i
     panel_bytes = x.width * PANEL * element_bytes(storage)
     look_ahead = _STREAMING_LOOK_AHEAD_BYTES if end - first <= TILE_ROWS else panel_bytes
     inputs, runs = Matrix(row_of(x, first), x.stride, x.width), two_addresses()
-    for index in range(column * num_panels // columns, (column + 1) * num_panels // columns):
-        panel, start = panels + index * panel_bytes, index * PANEL
-        outputs = Matrix(row_of(y, first) + start, y.stride, PANEL)
-        runs[0], runs[1] = address_of(panel), address_of(panel) + look_ahead
-        multiply(inputs, end - first, runs, x.width, storage, outputs)
-        if address_of(scales) or address_of(bias):
-            for lane in range(start, start + PANEL, LANES):
+    first_panel, end_panel = column * num_panels // columns, (column + 1) * num_panels // columns
+    # A few rows cut the panels into equal stretches and go through them side by side, and then do the remainder.
+    at_once = PANELS_AT_ONCE[end - first] if end - first < len(PANELS_AT_ONCE) else 0
+    gap = (end_panel - first_panel) // at_once if at_once else 0
+    index = first_panel
+    while index < end_panel:
+        is_abreast = index < first_panel + gap
+        runs[0] = address_of(panels) + index * panel_bytes
+        runs[1] = runs[0] + look_ahead
+        outputs = Matrix(row_of(y, first) + index * PANEL, y.stride, PANEL)
+        multiply(inputs, end - first, runs, x.width, storage, outputs, gap if is_abreast else 0)
+        index = first_panel + gap * at_once if index + 1 == first_panel + gap else index + 1
+    if address_of(scales) or address_of(bias):
+        for row in range(first, end):
+            for lane in range(first_panel * PANEL, end_panel * PANEL, LANES):
                 factors = load(scales + lane) if address_of(scales) else splat(1.0)
                 terms = load(bias + lane) if address_of(bias) else splat(0.0)
-                for row in range(first, end):
-                    store(row_of(y, row) + lane, fma(load(row_of(y, row) + lane), factors, terms))
+                store(row_of(y, row) + lane, fma(load(row_of(y, row) + lane), factors, terms))
 
 
 class EmbedArguments(NamedTuple):

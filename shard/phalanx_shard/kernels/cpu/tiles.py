@@ -5,6 +5,7 @@ panel, with all its sums in registers. Each sum is one chain of fused multiply-a
 tile's height does not change a bit of it.
 """
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ from phalanx_shard.kernels.cpu.simd import (
 PANEL = 2 * LANES
 # Two sums per row. More rows would fit in 32 registers on paper, but LLVM then spills one of the sums.
 TILE_ROWS = 8 if REGISTERS == 32 else 6
+# So few rows wait on their own sums and on memory. They do better with several panels at once, by this table.
+PANELS_AT_ONCE = (0, 4, 2, 2)
 
 # How a panel's elements are stored. In BFLOAT16, lane i holds column i and column LANES + i side by side. In PAIRS,
 # an element is a word as `pairs` describes, and so is each element of the rows that it is multiplied with.
@@ -67,13 +70,15 @@ def _emit_panel_row(builder: Any, storage: int, address: Any) -> list[Any]:
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
-def _emit_tile(builder: Any, storage: int, rows: int, values: Any) -> None:
-    x, x_stride, depth, runs, run_depth, y, y_stride, tile, tiles = values
+def _emit_tile(builder: Any, storage: int, rows: int, panels: int, values: Any) -> None:
+    x, x_stride, depth, runs, run_depth, y, y_stride, tile, tiles, gap = values
     row_bytes = PANEL * _ELEMENT_BYTES[storage]
     lines = -(-row_bytes // _CACHE_LINE_BYTES)
     ahead_stride = builder.udiv(I64(row_bytes // lines), tiles)
     multiply_add = pairs.emit_dot if storage == PAIRS else emit_fma
-    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows)]
+    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows * panels)]  # [row, panel, half]
+    gaps = [builder.mul(gap, I64(index)) for index in range(panels)]
+    gap_bytes = [builder.mul(each, builder.mul(depth, I64(row_bytes))) for each in gaps]
     run = cgutils.alloca_once_value(builder, runs)
     with cgutils.for_range_slice(builder, I64(0), depth, run_depth) as (start, _):
         panel, ahead = (
@@ -86,33 +91,39 @@ def _emit_tile(builder: Any, storage: int, rows: int, values: Any) -> None:
         with cgutils.for_range(
             builder, call(builder, "llvm.smin.i64", I64, run_depth, builder.sub(depth, start))
         ) as loop:
-            for line in range(lines):
-                offset = builder.mul(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), ahead_stride)
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(ahead, [offset]), I32(0), I32(2), I32(1))
-            columns = _emit_panel_row(builder, storage, builder.gep(panel, [builder.mul(loop.index, I64(row_bytes))]))
-            for row, x_row in enumerate(x_rows):
-                factor = spread(builder, builder.load(builder.gep(x_row, [loop.index])))
-                for total, column in zip(sums[2 * row : 2 * row + 2], columns, strict=True):
-                    builder.store(multiply_add(builder, factor, column, builder.load(total)), total)
-    for index, total in enumerate(sums):
-        target = builder.gep(y, [builder.add(builder.mul(y_stride, I64(index // 2)), I64(index % 2 * LANES))])
+            for index, skipped in enumerate(gap_bytes):
+                for line in range(lines):
+                    offset = builder.mul(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), ahead_stride)
+                    wanted = builder.gep(ahead, [builder.add(offset, skipped)])
+                    call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+                offset = builder.add(builder.mul(loop.index, I64(row_bytes)), skipped)
+                columns = _emit_panel_row(builder, storage, builder.gep(panel, [offset]))
+                for row, x_row in enumerate(x_rows):
+                    factor = spread(builder, builder.load(builder.gep(x_row, [loop.index])))
+                    for total, column in zip(sums[2 * (row * panels + index) :], columns, strict=False):
+                        builder.store(multiply_add(builder, factor, column, builder.load(total)), total)
+    for total, (row, skipped, half) in zip(sums, product(range(rows), gaps, (0, LANES)), strict=True):
+        column = builder.add(builder.mul(skipped, I64(PANEL)), I64(half))
+        target = builder.gep(y, [builder.add(builder.mul(y_stride, I64(row)), column)])
         builder.store(builder.load(total), builder.bitcast(target, FLOATS.as_pointer()), align=4)
 
 
 @intrinsic
-def _tile(typing: Any, storage: Any, rows: Any, operands: Any) -> Any:
-    """Jump to the loop that was unrolled for this storage format and height."""
+def _tile(typing: Any, storage: Any, shape: Any, operands: Any) -> Any:
+    """Jump to the loop that was unrolled for this storage format and shape: a height, negated for several panels."""
+    shapes = {rows: (rows, 1) for rows in range(1, TILE_ROWS + 1)}
+    shapes |= {-rows: (rows, panels) for rows, panels in enumerate(PANELS_AT_ONCE) if panels}
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         unpacked = cgutils.unpack_tuple(builder, values[2])
         end = builder.append_basic_block()
-        switch = builder.switch(builder.add(builder.mul(values[0], I64(TILE_ROWS)), values[1]), end)
+        switch = builder.switch(builder.add(builder.mul(values[0], I64(len(shapes) + 1)), values[1]), end)
         for storage in FORMATS.values():
-            for rows in range(1, TILE_ROWS + 1):
+            for shape, (rows, panels) in shapes.items():
                 block = builder.append_basic_block()
-                switch.add_case(I64(storage * TILE_ROWS + rows), block)
+                switch.add_case(I64(storage * (len(shapes) + 1) + shape), block)
                 builder.position_at_end(block)
-                _emit_tile(builder, storage, rows, unpacked)
+                _emit_tile(builder, storage, rows, panels, unpacked)
                 builder.branch(end)
         builder.position_at_end(end)
 
@@ -120,11 +131,13 @@ def _tile(typing: Any, storage: Any, rows: Any, operands: Any) -> Any:
 
 
 @device_function
-def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y: Matrix) -> None:
+def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y: Matrix, gap: int) -> None:
     """y[:rows, :PANEL] = x[:rows] @ panel. The panel has x.width rows, which lie in runs of `run_depth`.
 
     `runs` has the address of each run, and then one more. While a run is read, as many bytes are fetched from the
     next address, evenly over the tiles, so that memory stays busy while the later tiles work from the cache.
+
+    With a `gap`, it does PANELS_AT_ONCE[rows] panels of one run each, which lie that many panels apart in both matrices.
     """
     tiles, first = (rows + TILE_ROWS - 1) // TILE_ROWS, 0
     for tile in range(tiles):
@@ -133,8 +146,8 @@ def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y:
         height = left if left <= TILE_ROWS else min(TILE_ROWS, (left + 1) // 2)
         _tile(
             storage,
-            height,
-            (row_of(x, first), x.stride, x.width, runs, run_depth, row_of(y, first), y.stride, tile, tiles),
+            -height if gap else height,
+            (row_of(x, first), x.stride, x.width, runs, run_depth, row_of(y, first), y.stride, tile, tiles, gap),
         )
         first += height
 
