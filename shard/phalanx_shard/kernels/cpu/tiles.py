@@ -137,7 +137,7 @@ def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y:
     `runs` has the address of each run, and then one more. While a run is read, as many bytes are fetched from the
     next address, evenly over the tiles, so that memory stays busy while the later tiles work from the cache.
 
-    With a `gap`, it does PANELS_AT_ONCE[rows] panels of one run each, which lie that many panels apart in both matrices.
+    With a `gap`, it does PANELS_AT_ONCE[rows] panels of one run each, that many panels apart in both matrices.
     """
     tiles, first = (rows + TILE_ROWS - 1) // TILE_ROWS, 0
     for tile in range(tiles):
