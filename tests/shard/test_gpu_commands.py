@@ -21,7 +21,8 @@ WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU i
 @pytest.fixture(scope="module")
 def output_of():
     targets = [] if torch.cuda.is_available() else ["test-gpu", "bench-gpu"]
-    commands = {target: ["make", "--silent", f"PYTHON={sys.executable}", target] for target in targets}
+    make = ["make", "--silent", f"PYTHON={sys.executable}", "ARGS="]  # or it would inherit those of `make test`
+    commands = {target: [*make, target] for target in targets}
     commands |= {chip: [sys.executable, "-m", "tests.support.triton_variants", str(chip)] for chip in SHARED_BYTES}
     with ThreadPoolExecutor(len(commands)) as pool:
         runs = {
