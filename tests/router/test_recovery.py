@@ -35,7 +35,8 @@ async def test_streams_go_on_through_crashes_with_a_cold_cache(tokenizer_directo
         for prompt, reply in zip(prompts, replies, strict=True):
             assert ids_of(reply) == continuation(prompt, 100)
             assert [-token.logprob for token in reply.summary.prompt_tokens] == list(range(len(prompt)))
-        assert router.supervision.causes == ["lost shard 1: crashed"] * 4
+        # gRPC words the cause itself if a write meets the crash first.
+        assert [cause.partition(":")[0] for cause in router.supervision.causes] == ["lost shard 1"] * 4
         assert total("phalanx_replays_total") > before
         assert router.scheduler.pool.num_held == 0
         writers = [task for task in asyncio.all_tasks() if "_consume_request_iterator" in repr(task)]
