@@ -15,6 +15,13 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_adapters(tiny_llama, tmp_path_factory):
+    from tests.support.adapters import write_pair  # PEFT is slow to import
+
+    return write_pair(tiny_llama, tmp_path_factory.mktemp("tiny-adapters"))
+
+
+@pytest.fixture(scope="session")
 def tiny_server(tiny_llama):
     with Server("--model-id", tiny_llama, "--num-shard", 2) as server:
         yield server

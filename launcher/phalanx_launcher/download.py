@@ -1,7 +1,7 @@
 """Finding a model's files: in a directory, in the Hugging Face cache, or on the Hub."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -46,14 +46,16 @@ class ModelSource:
                 raise FatalError(f"{self.model_id} has no {name}; Phalanx reads weights only from safetensors files")
 
 
-def locate(model_id: str, revision: str | None = None, cache: str | None = None) -> ModelSource:
-    """Fetch all but the weights, so that a model can be refused before its gigabytes are downloaded."""
+def locate(
+    model_id: str, revision: str | None = None, cache: str | None = None, files: Sequence[str] = _SMALL_FILES
+) -> ModelSource:
+    """By default, fetch all but the weights, so that a model can be refused before its gigabytes are downloaded."""
     directory = Path(model_id).expanduser()
     if directory.is_dir():
         if revision is not None:
-            raise FatalError(f"--revision is for models on the Hub, and {model_id} is a directory")
+            raise FatalError(f"--revision and @REVISION are for the Hub, and {model_id} is a directory")
         return ModelSource(model_id, directory.absolute())
-    snapshot = partial(snapshot_download, model_id, allow_patterns=_SMALL_FILES, cache_dir=cache)
+    snapshot = partial(snapshot_download, model_id, allow_patterns=list(files), cache_dir=cache)
     with _explained(model_id, revision), disable_progress_bars():
         try:
             # Asked first because only this call takes a time limit.

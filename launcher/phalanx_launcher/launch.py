@@ -14,6 +14,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
 from phalanx.internal.sockets import claimed
 from phalanx_launcher import processes, traces
+from phalanx_launcher.adapters import fetch_adapters
 from phalanx_launcher.devices import place_shards
 from phalanx_launcher.doctor import examine
 from phalanx_launcher.download import ModelSource, locate
@@ -21,7 +22,7 @@ from phalanx_launcher.settings import Values, options_from
 from phalanx_launcher.supervisor import supervise
 from phalanx_router.keys import gather_keys
 from phalanx_router.limits import resolve_limits
-from phalanx_router.options import RouterOptions
+from phalanx_router.options import RouterOptions, model_names
 from phalanx_router.ports import check_ports
 from phalanx_router.tls import load_tls
 from phalanx_shard.config import ModelConfig
@@ -39,7 +40,9 @@ def serve(settings: Values) -> None:
             values = {**settings, "private_directory": directory, "shard_uds_path": socket_path}
         values = _prepare_router({**values, "master_shard_uds_path": f"{socket_path}-0"})
         values, source, config = _prepare_shards(values)
-        resolve_limits(options_from(RouterOptions, values), config.context_tokens, values["max_batch_total_tokens"])
+        options = options_from(RouterOptions, values)
+        resolve_limits(options, config.context_tokens, values["max_batch_total_tokens"])
+        model_names(options, source.model_id, [name for name, _ in values["lora_adapters"]])
         if not Path(values["tokenizer_path"] or source.directory, "tokenizer.json").exists():
             name = values["tokenizer_name"] or source.model_id
             raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name can name a model that has one")
@@ -103,4 +106,5 @@ def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, Mode
     config.check_num_shards(num_shards)
     found = {"device": device, "num_shard": num_shards, "model_path": str(source.directory), "revision": source.commit}
     logger.info(f"found {source.model_id}", extra=found)
-    return {**settings, **found}, source, config
+    adapters = fetch_adapters(settings["lora_adapters"], settings["huggingface_hub_cache"])
+    return {**settings, **found, "lora_adapters": adapters}, source, config

@@ -65,6 +65,11 @@ class _Origin(click.types.StringParamType):
         return value.removesuffix("/")
 
 
+class _Unsplit(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv]  # not at spaces, which a path may have
+
+
 class _Sizes(click.types.StringParamType):
     name = "sizes"
 
@@ -102,6 +107,9 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("dtype", _one_of("auto", "float32", "float16", "bfloat16"), "auto", _SHARD,
                 "The type that weights are held in; auto is the checkpoint's."),
         Setting("quantize", _one_of("int8"), None, _SHARD, "Round the weights to 8 bits while loading.", unset="none"),
+        Setting("lora_adapters", _Unsplit(), (), _SHARD,
+                "PEFT adapters that requests can choose, with commas between. Each is NAME=ID_OR_DIRECTORY, or only "
+                "the id, which is then its name. An id may end in @REVISION. May be repeated.", unset="none"),
     ],
     "Shards": [
         Setting("num_shard", _POSITIVE, None, _SHARD,

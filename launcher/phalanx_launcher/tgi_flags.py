@@ -23,7 +23,6 @@ _ROPE = "set rope_scaling in the model's config.json instead"
 _NO_RENDEZVOUS = "shards meet over their Unix sockets"
 
 FLAGS = {
-    "lora_adapters": _Flag("adapters cannot be loaded", refused=True),
     "rope_scaling": _Flag(_ROPE, refused=True),
     "rope_factor": _Flag(_ROPE, refused=True),
     "weights_cache_override": _Flag("give the directory to --model-id instead", refused=True),

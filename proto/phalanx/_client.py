@@ -27,6 +27,7 @@ class GenerateOptions(TypedDict, total=False):
     """The fields of GenerateRequest, Sampling and Grammar, which generation.proto describes, and two for the call."""
 
     model: str
+    adapter: str
     max_new_tokens: int | None
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]

@@ -30,6 +30,7 @@ KEEP_ALIVE_SECONDS = 5.0
 
 class Call:
     model: Model
+    model_name: str  # for replies: the adapter's, if the request has one
 
     def __init__(self, api: str, headers: Mapping[str, str]) -> None:
         self.id = uuid.uuid4().hex
@@ -85,7 +86,7 @@ class Call:
 
     async def submit(self, model: Model, request: GenerateRequest) -> None:
         """Validate the request and queue it, or raise a RequestError."""
-        self.model = model
+        self.model, self.model_name = model, request.adapter or model.info.model
         caller = model.keys.caller(self._headers)
         assert caller is not None, "the guards let nobody else through"
         self._caller = caller
@@ -100,7 +101,7 @@ class Call:
             Choice(index, valid, request, caller, model.tokenizer, self) for index, valid in enumerate(valid_choices)
         ]
         self._unfinished = len(self.choices)
-        self._observation.describe(model.info.model, request, self.choices)
+        self._observation.describe(self.model_name, request, self.choices)
         self._observation.enter("queue")
         for choice in self.choices:
             model.engine.add(choice)

@@ -49,6 +49,7 @@ class Choice:
             reads_cache=not request.prompt_logprobs,  # a cached block has no logits
             max_draft_tokens=valid.max_draft_tokens,
             caller=caller,
+            adapter=valid.adapter,
             priority=request.priority,
         )
         self.prompt_tokens = [Token(valid.prompt_ids[0])] if request.prompt_logprobs else []
@@ -92,6 +93,7 @@ class Choice:
             blocks=sequence.blocks,
             sampling=self.valid.sampling,
             prompt_logprobs=scores_prompt,
+            adapter=sequence.adapter,
         )
 
     def add_prompt_logprobs(self, scored: pb.PromptLogprobs) -> None:

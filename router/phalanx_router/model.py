@@ -19,7 +19,7 @@ from phalanx_router.keys import Keys
 from phalanx_router.limits import check_step_limits, resolve_limits
 from phalanx_router.liveness import Liveness
 from phalanx_router.model_card import pipeline_tag
-from phalanx_router.options import RouterOptions
+from phalanx_router.options import RouterOptions, model_names
 from phalanx_router.pacer import Pacer
 from phalanx_router.recovery import Recovery
 from phalanx_router.requests import GenerateRequest, Prompt
@@ -52,6 +52,7 @@ class ModelInfo:
     kernels: str
     cuda_graphs: list[int]
     fallbacks: list[str]
+    adapters: list[str]
     num_shards: int
     vocab_size: int
     has_chat_template: bool
@@ -79,8 +80,9 @@ class Model:
         self.tokenizer = tokenizer
         self.options = options
         self.pacer = Pacer()
-        served_names = [name.strip() for name in (options.served_model_name or "").split(",") if name.strip()]
-        self.names = [*served_names, shard.model_id]
+        self._adapters = list(shard.adapters)
+        adapter_names = [adapter.name for adapter in shard.adapters]
+        self.names = model_names(options, shard.model_id, adapter_names)
         self.pipeline_tag = pipeline_tag(Path(shard.model_path))
         self.info = ModelInfo(
             model=self.names[0],
@@ -94,6 +96,7 @@ class Model:
             kernels=shard.kernels,
             cuda_graphs=list(shard.cuda_graphs),
             fallbacks=list(shard.fallbacks),
+            adapters=adapter_names,
             num_shards=shards.size,
             vocab_size=min(shard.vocab_size, tokenizer.vocab_size),
             has_chat_template=tokenizer.template is not None,
@@ -113,7 +116,7 @@ class Model:
         )
         self.engine = Engine(shards, scheduler, liveness, opening, options.step_timeout, options.run_ahead)
         self._recovery = Recovery(shards, self.engine, supervision, options.recovery_timeout, self._adopt_new_shards)
-        self._validator = Validator(tokenizer, self.info.vocab_size, limits, options)
+        self._validator = Validator(tokenizer, self.info.vocab_size, limits, options, self.info.adapters)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, shards, options.validation_workers)
         self.keys = Keys(options.api_key)
@@ -140,6 +143,8 @@ class Model:
         if len(blocks) < blocks_for(self.info.max_total_tokens):
             room = len(blocks) * shards.info.tokens_per_block
             raise FatalError(f"the new shards' cache holds {room} tokens, fewer than --max-total-tokens")
+        if list(shards.info.adapters) != self._adapters:
+            raise FatalError("the new shards have other adapters, or an adapter's files have changed")
         self.engine.scheduler.pool.reset(blocks)
         _check_shards(shards.info, self.options)
         self.info = replace(

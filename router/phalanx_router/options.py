@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from phalanx.internal.errors import FatalError
+
 
 @dataclass(frozen=True)
 class RouterOptions:
@@ -47,3 +49,11 @@ class RouterOptions:
     step_timeout: float
     recovery_timeout: float
     graceful_termination_timeout: float
+
+
+def model_names(options: RouterOptions, model_id: str, adapters: list[str]) -> list[str]:
+    """Replies use the first. Raises FatalError if one is an adapter's too, since OpenAI's `model` takes both."""
+    names = [*(name.strip() for name in (options.served_model_name or "").split(",") if name.strip()), model_id]
+    if taken := [name for name in adapters if name in names]:
+        raise FatalError(f"--lora-adapters: {taken[0]} is already a name of the model")
+    return names

@@ -26,6 +26,8 @@ class Registry:
         model = next((model for model in self if not name or name in model.names), None)
         if model is None:
             served = ", ".join(model.info.model for model in self)
+            if adapters := ", ".join(adapter for model in self for adapter in model.info.adapters):
+                served += f", with the adapters {adapters}"
             raise UnknownModelError(f"no such model; this server has {served} (see --served-model-name)")
         if version and version != _ONLY_VERSION:
             raise UnknownModelError(f"{model.info.model} has only version {_ONLY_VERSION}")

@@ -68,6 +68,7 @@ ANY_OBJECT = JsonSchema({"type": "object"})
 class GenerateRequest:
     prompts: Sequence[Prompt]
     sampling: Sampling = Sampling()
+    adapter: str = ""  # by name; empty is the base model
     max_new_tokens: int | None = None
     stop: Sequence[str] = ()
     keep_stop_text: bool = False

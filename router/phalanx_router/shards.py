@@ -14,7 +14,7 @@ from phalanx_router import metrics
 
 _RETRY_SECONDS = 0.05
 _PREPARE_GRAMMAR_SECONDS = 30
-_SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels")
+_SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels", "adapters")
 
 
 class ShardLostError(FatalError):

@@ -99,7 +99,7 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
         return Finding("Self-check", "not run: the reference kernels are what others are checked against")
     config = copy(config)
     config.num_layers = 1
-    options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024)
+    options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, lora_adapters=())
     if Footprint.of(config, options, dtype).total_bytes > room_bytes:
         return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
     info = assemble(options, Path(), config, RandomWeights(dtype)).info

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
+from phalanx_shard.adapter import open_adapters
 from phalanx_shard.building import build_model
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.group import Group
@@ -29,14 +30,17 @@ class Footprint(NamedTuple):
         activation_dtype = dtype if on_gpu else torch.float32
         kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activation_dtype)
         group = Group(options.rank, options.num_shard)
-        model = build_model(Rank(config, Outline(dtype), kernels, group, dtype, quantized=False))
+        model = build_model(Rank(config, Outline(dtype), kernels, group, dtype, False, open_adapters(options)))
 
-        weights = [*model.projections, *model.tables]
+        weights = model.weights
         if options.quantize:
             weight_bytes = sum(weight.data.numel() + 4 * weight.out_features for weight in weights)
         else:
             weight_bytes = sum(weight.data.nbytes for weight in weights)
-        widest = max(weight.out_features + weight.in_features for weight in model.projections)
+        adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.updates)
+        weight_bytes += adapted * activation_dtype.itemsize
+        widths = [weight.out_features + weight.in_features for weight in model.projections]
+        widest = max(widths + [each.per_row * (each.up_width + config.hidden_size) for each in model.mixtures])
         step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
         step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
         cache_dtype = activation_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)

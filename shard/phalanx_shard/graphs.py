@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.protocol import NULL_BLOCK
-from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.batch import NO_ADAPTER, Batch, Chunk
 from phalanx_shard.kernels.interface import Forward
 
 # For each function, returns one that repeats its launches and puts its result in the same place.
@@ -31,36 +31,38 @@ def default_sizes(max_rows: int) -> list[int]:
 
 
 class FixedInputs:
-    """The token ids, the positions and the block table lie in one buffer, so that one copy fills them."""
+    """The token ids, the positions, the adapters and the block table lie in one buffer, so that one copy fills them."""
 
     def __init__(self, max_rows: int, max_blocks: int, device: torch.device) -> None:
         self._max_blocks = max_blocks
         self._room = -(-max_rows // 4) * 4  # Triton compiles anew for a pointer that is not a multiple of 16 bytes
-        length = self._room * (2 + max_blocks)
+        length = self._room * (3 + max_blocks)
         self._host = torch.zeros(length, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = torch.zeros(length, dtype=torch.int32, device=device)
         self._host_parts = [part.numpy() for part in self._parts(self._host)]
         self._counting = torch.arange(max_rows + 1, dtype=torch.int32, device=device)
 
     def batch(self, size: int) -> Batch:
-        token_ids, positions, table = (part[:size] for part in self._parts(self._device))
-        return Batch(token_ids, positions, self._counting[:size], self._counting[: size + 1], table, chunks=())
+        token_ids, positions, adapters, table = (part[:size] for part in self._parts(self._device))
+        return Batch(token_ids, positions, self._counting[:size], self._counting[: size + 1], table, (), adapters)
 
     def fill(self, chunks: Sequence[Chunk], size: int) -> None:
         """The copy is only queued. Each step ends by waiting for the device, so it is done before the next fill."""
-        token_ids, positions, table = self._host_parts
+        token_ids, positions, adapters, table = self._host_parts
         row = 0
-        for tokens, first_position, blocks in chunks:
+        for tokens, first_position, blocks, adapter in chunks:
             for position, token_id in enumerate(tokens, first_position):
                 token_ids[row], positions[row], table[row, : len(blocks)] = token_id, position, blocks
+                adapters[row] = adapter
                 row += 1
         token_ids[row:size], positions[row:size], table[row:size, 0] = 0, 0, NULL_BLOCK
-        used = 2 * self._room + size * self._max_blocks
+        adapters[row:size] = NO_ADAPTER
+        used = 3 * self._room + size * self._max_blocks
         self._device[:used].copy_(self._host[:used], non_blocking=True)
 
-    def _parts(self, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _parts(self, buffer: Tensor) -> list[Tensor]:
         room = self._room
-        return buffer[:room], buffer[room : 2 * room], buffer[2 * room :].view(room, self._max_blocks)
+        return [*buffer[: 3 * room].view(3, room), buffer[3 * room :].view(room, self._max_blocks)]
 
 
 class DecodeGraphs:

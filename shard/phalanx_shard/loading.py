@@ -14,6 +14,7 @@ from phalanx.internal.protocol import (
     blocks_for,
     socket_address,
 )
+from phalanx_shard.adapter import open_adapters
 from phalanx_shard.backends import Backend, name_of
 from phalanx_shard.building import build_model
 from phalanx_shard.checkpoint import Checkpoint, Weights
@@ -63,9 +64,10 @@ def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, wei
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     backend = Backend(options, meeting_path, gpu, dtype)
     check = SelfCheck(backend.group, gpu, failure_is_fatal=options.kernels == "tuned")
+    adapters = open_adapters(options)
 
     def build(kernels: Kernels) -> Decoder:
-        return build_model(Rank(config, weights, kernels, backend.group, dtype, options.quantize == "int8"))
+        return build_model(Rank(config, weights, kernels, backend.group, dtype, options.quantize == "int8", adapters))
 
     def build_tuned() -> tuple[Kernels, Decoder]:
         kernels = backend.tuned_kernels()
@@ -120,6 +122,7 @@ def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, wei
         kernels=kernels.name,
         cuda_graphs=runner.graphs.sizes if runner.graphs else [],
         fallbacks=check.fallbacks,
+        adapters=[pb.Adapter(name=adapter.name, digest=adapter.digest()) for adapter in adapters],
         max_idle_blocks=_host_idle_blocks(options, model, num_blocks) if gpu is None else 0,
         sized_for={} if gpu is None else _step_limits(options),
     )
@@ -135,7 +138,7 @@ def _step_limits(options: ShardOptions) -> dict[str, int]:
 
 
 def _host_idle_blocks(options: ShardOptions, model: Decoder, num_blocks: int) -> int:
-    weight_bytes = sum(weight.data.nbytes for weight in (*model.projections, *model.tables))
+    weight_bytes = sum(weight.data.nbytes for weight in model.weights)
     return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // model.cache_bytes
 
 

@@ -1,5 +1,6 @@
 """What one shard is told to be. Imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class ShardOptions:
     kernels: str
     dtype: str
     quantize: str | None
+    lora_adapters: Sequence[tuple[str, str]]  # each one's name and directory
     compute_dtype: str
     kv_cache_dtype: str
     shard_threads: int | None

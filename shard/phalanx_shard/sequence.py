@@ -16,6 +16,7 @@ class SequenceState:
         self.prompt_tokens = admission.prompt_tokens
         self.computed_tokens = admission.computed_tokens
         self.blocks = array("i", admission.blocks)
+        self._adapter = admission.adapter - 1  # which makes the base model NO_ADAPTER
         self.draft: list[int] = []
         self._drafter = Drafter()
         self.settings = admission.sampling
@@ -30,7 +31,7 @@ class SequenceState:
         self.draft = self._drafter.propose(self.token_ids, draft_limit) if draft_limit else []
         first = self.computed_tokens
         self.computed_tokens += num_tokens
-        return Chunk(self.token_ids[first : self.computed_tokens] + self.draft, first, self.blocks)
+        return Chunk(self.token_ids[first : self.computed_tokens] + self.draft, first, self.blocks, self._adapter)
 
     def accept(self, sampled: list[int]) -> int:
         """Append the tokens that plain decoding would have sampled too, and return how many those are.

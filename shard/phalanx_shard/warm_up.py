@@ -97,7 +97,7 @@ class WarmUp:
             for count in counts
         ]
         for number, admission in enumerate(admitted):
-            admission.id = number
+            admission.id, admission.adapter = number, len(self._options.lora_adapters)
         self._runner.open(pb.Open(vocab_size=self._config.vocab_size))
         token_counts = [1] * sampled_rows + counts
         self._runner.step(pb.Step(admitted=admitted, admissions=range(len(admitted)), token_counts=token_counts))

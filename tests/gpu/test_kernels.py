@@ -80,6 +80,43 @@ def test_linear(tuned, rows, outputs, depth, has_bias, quantized):
     assert_matches(tuned, actual, REFERENCE.linear(x, REFERENCE.pack(weight, bias, scales)))
 
 
+@pytest.mark.parametrize(
+    ("rows", "repeats", "groups", "outputs", "depth", "quantized", "adds"),
+    [
+        (1, 1, 1, 1, 1, False, False),
+        (3, 3, 11, 33, 300, True, False),
+        (150, 1, 3, 70, 16, False, True),
+        (550, 2, 2, 17, 40, False, False),
+        *(pytest.param(rows, 8, 128, 1536, 2048, rows == 1, False, marks=ON_GPU) for rows in (1, 700, 5000)),
+    ],
+)
+def test_grouped_linear(tuned, rows, repeats, groups, outputs, depth, quantized, adds):
+    x, weight = randn(tuned, rows, depth), (torch.randn(groups * outputs, depth) / depth**0.5).to(tuned.dtype)
+    weight, scales = quantize_int8(weight) if quantized else (weight, None)
+    ids = torch.randint(-1 if adds else 0, groups, (rows * repeats,), dtype=torch.int32)
+    onto = randn(tuned, len(ids), outputs) if adds else None
+    ours, theirs = tuned.group_rows(ids.to(DEVICE), groups), REFERENCE.group_rows(ids, groups)
+    assert ours.starts.tolist() == theirs.starts.tolist()
+    actual = tuned.grouped_linear(moved(tuned, x), tuned.pack(weight, None, scales), ours, moved(tuned, onto))
+    assert_matches(tuned, actual, REFERENCE.grouped_linear(x, REFERENCE.pack(weight, None, scales), theirs, onto))
+
+
+@pytest.mark.parametrize(("experts", "count", "normalize"), [(1, 1, True), (5, 5, True), (37, 3, False)])
+def test_choosing_and_mixing_experts(tuned, experts, count, normalize):
+    logits, x = (3 * torch.randn(4, experts)).round(), randn(tuned, 4 * count, 1040)  # with ties
+    chosen, shares = tuned.choose_experts(moved(tuned, logits), count, normalize)
+    assert_close((chosen, shares), REFERENCE.choose_experts(logits, count, normalize), check_device=False)
+    assert_matches(tuned, tuned.mix(moved(tuned, x), shares), REFERENCE.mix(x, shares.cpu()))
+
+
+def test_a_bad_row_has_valid_experts_and_harms_no_other(tuned_half):
+    logits = torch.randn(5, 6)
+    logits[0], logits[1, 3], logits[2, 1], logits[3] = math.nan, math.nan, math.inf, -math.inf
+    chosen, shares = tuned_half.choose_experts(moved(tuned_half, logits), 2, normalize=True)
+    assert set(chosen.tolist()) <= set(range(6))
+    assert shares.isfinite().all(dim=1).tolist() == [False] * 4 + [True]
+
+
 @pytest.mark.parametrize(("width", "quantized"), [(19, False), (1040, True)])
 def test_embed(tuned, width, quantized):
     table, scales = quantize_int8(torch.randn(45, width)) if quantized else (randn(tuned, 45, width), None)

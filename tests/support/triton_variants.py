@@ -69,6 +69,16 @@ def step(kernels, rows, sequences, columns):
     for activation in Activation:
         kernels.activate(empty(rows, 2 * INNER), activation, gated=activation % 2 == 0)
 
+    # Four experts for each row out of four, so that the rows per group are the step's. Then one adapter.
+    chosen, shares = kernels.choose_experts(empty(rows, 4), 4, normalize=True)
+    by_expert, by_adapter = kernels.group_rows(chosen, 4), kernels.group_rows(integers(rows), 1)
+    if kernels.dtype == torch.bfloat16:  # these are shared out between the types, since each takes seconds to compile
+        products = kernels.grouped_linear(x, kernels.pack(empty(4 * INNER, HIDDEN), None), by_expert)
+        kernels.grouped_linear(empty(rows, 16), kernels.pack(empty(HIDDEN, 16), None), by_adapter, onto=x)
+    else:
+        products = kernels.grouped_linear(x, quantized, by_expert)
+    kernels.mix(products, shares)
+
     logits = empty(sequences, VOCAB + rows, dtype=torch.float32)[:, rows:]
     kernels.sample(logits, empty(rows + sequences, 6, dtype=torch.float32)[rows:])
     kernels.logprobs(logits, integers(sequences), top_n=rows % 3)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cphalanx/internal/shard.proto\x12\x10phalanx.internal\"!\n\x0bJoinRequest\x12\x12\n\nnum_shards\x18\x01 \x01(\r\"!\n\tJoinReply\x12\x14\n\x0cmeeting_path\x18\x01 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\"\x98\x04\n\tShardInfo\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x16\n\x0epeer_addresses\x18\x03 \x03(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x04 \x03(\t\x12\x12\n\nnum_blocks\x18\x05 \x01(\r\x12\x18\n\x10tokens_per_block\x18\x06 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x07 \x01(\r\x12\x12\n\nvocab_size\x18\x08 \x01(\r\x12\x12\n\nmodel_path\x18\t \x01(\t\x12\x10\n\x08model_id\x18\n \x01(\t\x12\x10\n\x08revision\x18\x0b \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x0c \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\r \x01(\t\x12\r\n\x05\x64type\x18\x0e \x01(\t\x12\x16\n\x0ekv_cache_dtype\x18\x0f \x01(\t\x12\x0f\n\x07kernels\x18\x10 \x01(\t\x12\x15\n\rcompute_dtype\x18\x11 \x01(\t\x12\x13\n\x0b\x63uda_graphs\x18\x12 \x03(\r\x12\x11\n\tfallbacks\x18\x13 \x03(\t\x12<\n\tsized_for\x18\x14 \x03(\x0b\x32).phalanx.internal.ShardInfo.SizedForEntry\x12\x17\n\x0fmax_idle_blocks\x18\x15 \x01(\r\x1a/\n\rSizedForEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"(\n\x15PrepareGrammarRequest\x12\x0f\n\x07grammar\x18\x01 \x01(\t\"$\n\x13PrepareGrammarReply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\"a\n\x07\x43ommand\x12&\n\x04open\x18\x01 \x01(\x0b\x32\x16.phalanx.internal.OpenH\x00\x12&\n\x04step\x18\x02 \x01(\x0b\x32\x16.phalanx.internal.StepH\x00\x42\x06\n\x04kind\"C\n\x04Open\x12\x12\n\nvocab_size\x18\x01 \x01(\r\x12\x16\n\x0etokenizer_path\x18\x02 \x01(\t\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\r\"\xb5\x02\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08released\x18\x02 \x03(\x04\x12-\n\x08\x61\x64mitted\x18\x03 \x03(\x0b\x32\x1b.phalanx.internal.Admission\x12\x12\n\nadmissions\x18\x04 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x05 \x03(\r\x12\x18\n\x10grown_admissions\x18\x06 \x03(\x04\x12\x14\n\x0cgrown_blocks\x18\x07 \x03(\r\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\x12=\n\x0c\x64raft_limits\x18\t \x03(\x0b\x32\'.phalanx.internal.Step.DraftLimitsEntry\x1a\x32\n\x10\x44raftLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xb1\x01\n\tAdmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x17\n\x0f\x63omputed_tokens\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x03(\r\x12,\n\x08sampling\x18\x06 \x01(\x0b\x32\x1a.phalanx.internal.Sampling\x12\x17\n\x0fprompt_logprobs\x18\x07 \x01(\x08\"\xbe\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x11\n\ttypical_p\x18\x05 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12=\n\nlogit_bias\x18\t \x03(\x0b\x32).phalanx.internal.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x04\x12.\n\twatermark\x18\x0b \x01(\x0b\x32\x1b.phalanx.internal.Watermark\x12\x14\n\x0ctop_logprobs\x18\x0c \x01(\r\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x1a\n\x12relative_frequency\x18\x0e \x01(\x08\x12\x1a\n\x12processed_logprobs\x18\x0f \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\")\n\tWatermark\x12\r\n\x05gamma\x18\x01 \x01(\x01\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x02\"\x90\x05\n\nStepResult\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x0e\n\x06\x66inite\x18\x02 \x01(\x08\x12\x12\n\nadmissions\x18\x03 \x03(\x04\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x10\n\x08logprobs\x18\x05 \x03(\x02\x12\x44\n\x0c\x61lternatives\x18\x06 \x03(\x0b\x32..phalanx.internal.StepResult.AlternativesEntry\x12I\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x30.phalanx.internal.StepResult.PromptLogprobsEntry\x12\x38\n\x06\x65rrors\x18\x08 \x03(\x0b\x32(.phalanx.internal.StepResult.ErrorsEntry\x12\x38\n\x06\x64rafts\x18\t \x03(\x0b\x32(.phalanx.internal.StepResult.DraftsEntry\x1aS\n\x11\x41lternativesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.phalanx.internal.Alternatives:\x02\x38\x01\x1aW\n\x13PromptLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12/\n\x05value\x18\x02 \x01(\x0b\x32 .phalanx.internal.PromptLogprobs:\x02\x38\x01\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x46\n\x0b\x44raftsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.phalanx.internal.Draft:\x02\x38\x01\"\'\n\x05\x44raft\x12\x0f\n\x07guessed\x18\x01 \x01(\r\x12\r\n\x05right\x18\x02 \x01(\r\"3\n\x0c\x41lternatives\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"X\n\x0ePromptLogprobs\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x34\n\x0c\x61lternatives\x18\x02 \x03(\x0b\x32\x1e.phalanx.internal.Alternatives2\xbd\x02\n\x05Shard\x12\x42\n\x04Join\x12\x1d.phalanx.internal.JoinRequest\x1a\x1b.phalanx.internal.JoinReply\x12J\n\x08\x44\x65scribe\x12!.phalanx.internal.DescribeRequest\x1a\x1b.phalanx.internal.ShardInfo\x12`\n\x0ePrepareGrammar\x12\'.phalanx.internal.PrepareGrammarRequest\x1a%.phalanx.internal.PrepareGrammarReply\x12\x42\n\x03Run\x12\x19.phalanx.internal.Command\x1a\x1c.phalanx.internal.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cphalanx/internal/shard.proto\x12\x10phalanx.internal\"!\n\x0bJoinRequest\x12\x12\n\nnum_shards\x18\x01 \x01(\r\"!\n\tJoinReply\x12\x14\n\x0cmeeting_path\x18\x01 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\"\xc5\x04\n\tShardInfo\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x16\n\x0epeer_addresses\x18\x03 \x03(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x04 \x03(\t\x12\x12\n\nnum_blocks\x18\x05 \x01(\r\x12\x18\n\x10tokens_per_block\x18\x06 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x07 \x01(\r\x12\x12\n\nvocab_size\x18\x08 \x01(\r\x12\x12\n\nmodel_path\x18\t \x01(\t\x12\x10\n\x08model_id\x18\n \x01(\t\x12\x10\n\x08revision\x18\x0b \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x0c \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\r \x01(\t\x12\r\n\x05\x64type\x18\x0e \x01(\t\x12\x16\n\x0ekv_cache_dtype\x18\x0f \x01(\t\x12\x0f\n\x07kernels\x18\x10 \x01(\t\x12\x15\n\rcompute_dtype\x18\x11 \x01(\t\x12\x13\n\x0b\x63uda_graphs\x18\x12 \x03(\r\x12\x11\n\tfallbacks\x18\x13 \x03(\t\x12<\n\tsized_for\x18\x14 \x03(\x0b\x32).phalanx.internal.ShardInfo.SizedForEntry\x12\x17\n\x0fmax_idle_blocks\x18\x15 \x01(\r\x12+\n\x08\x61\x64\x61pters\x18\x16 \x03(\x0b\x32\x19.phalanx.internal.Adapter\x1a/\n\rSizedForEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\'\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"(\n\x15PrepareGrammarRequest\x12\x0f\n\x07grammar\x18\x01 \x01(\t\"$\n\x13PrepareGrammarReply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\"a\n\x07\x43ommand\x12&\n\x04open\x18\x01 \x01(\x0b\x32\x16.phalanx.internal.OpenH\x00\x12&\n\x04step\x18\x02 \x01(\x0b\x32\x16.phalanx.internal.StepH\x00\x42\x06\n\x04kind\"C\n\x04Open\x12\x12\n\nvocab_size\x18\x01 \x01(\r\x12\x16\n\x0etokenizer_path\x18\x02 \x01(\t\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\r\"\xb5\x02\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08released\x18\x02 \x03(\x04\x12-\n\x08\x61\x64mitted\x18\x03 \x03(\x0b\x32\x1b.phalanx.internal.Admission\x12\x12\n\nadmissions\x18\x04 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x05 \x03(\r\x12\x18\n\x10grown_admissions\x18\x06 \x03(\x04\x12\x14\n\x0cgrown_blocks\x18\x07 \x03(\r\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\x12=\n\x0c\x64raft_limits\x18\t \x03(\x0b\x32\'.phalanx.internal.Step.DraftLimitsEntry\x1a\x32\n\x10\x44raftLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xc2\x01\n\tAdmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x17\n\x0f\x63omputed_tokens\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x03(\r\x12,\n\x08sampling\x18\x06 \x01(\x0b\x32\x1a.phalanx.internal.Sampling\x12\x17\n\x0fprompt_logprobs\x18\x07 \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\r\"\xbe\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x11\n\ttypical_p\x18\x05 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12=\n\nlogit_bias\x18\t \x03(\x0b\x32).phalanx.internal.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x04\x12.\n\twatermark\x18\x0b \x01(\x0b\x32\x1b.phalanx.internal.Watermark\x12\x14\n\x0ctop_logprobs\x18\x0c \x01(\r\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x1a\n\x12relative_frequency\x18\x0e \x01(\x08\x12\x1a\n\x12processed_logprobs\x18\x0f \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\")\n\tWatermark\x12\r\n\x05gamma\x18\x01 \x01(\x01\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x02\"\x90\x05\n\nStepResult\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x0e\n\x06\x66inite\x18\x02 \x01(\x08\x12\x12\n\nadmissions\x18\x03 \x03(\x04\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x10\n\x08logprobs\x18\x05 \x03(\x02\x12\x44\n\x0c\x61lternatives\x18\x06 \x03(\x0b\x32..phalanx.internal.StepResult.AlternativesEntry\x12I\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x30.phalanx.internal.StepResult.PromptLogprobsEntry\x12\x38\n\x06\x65rrors\x18\x08 \x03(\x0b\x32(.phalanx.internal.StepResult.ErrorsEntry\x12\x38\n\x06\x64rafts\x18\t \x03(\x0b\x32(.phalanx.internal.StepResult.DraftsEntry\x1aS\n\x11\x41lternativesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.phalanx.internal.Alternatives:\x02\x38\x01\x1aW\n\x13PromptLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12/\n\x05value\x18\x02 \x01(\x0b\x32 .phalanx.internal.PromptLogprobs:\x02\x38\x01\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x46\n\x0b\x44raftsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.phalanx.internal.Draft:\x02\x38\x01\"\'\n\x05\x44raft\x12\x0f\n\x07guessed\x18\x01 \x01(\r\x12\r\n\x05right\x18\x02 \x01(\r\"3\n\x0c\x41lternatives\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"X\n\x0ePromptLogprobs\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x34\n\x0c\x61lternatives\x18\x02 \x03(\x0b\x32\x1e.phalanx.internal.Alternatives2\xbd\x02\n\x05Shard\x12\x42\n\x04Join\x12\x1d.phalanx.internal.JoinRequest\x1a\x1b.phalanx.internal.JoinReply\x12J\n\x08\x44\x65scribe\x12!.phalanx.internal.DescribeRequest\x1a\x1b.phalanx.internal.ShardInfo\x12`\n\x0ePrepareGrammar\x12\'.phalanx.internal.PrepareGrammarRequest\x1a%.phalanx.internal.PrepareGrammarReply\x12\x42\n\x03Run\x12\x19.phalanx.internal.Command\x1a\x1c.phalanx.internal.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,45 +52,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=120
   _globals['_DESCRIBEREQUEST']._serialized_end=137
   _globals['_SHARDINFO']._serialized_start=140
-  _globals['_SHARDINFO']._serialized_end=676
-  _globals['_SHARDINFO_SIZEDFORENTRY']._serialized_start=629
-  _globals['_SHARDINFO_SIZEDFORENTRY']._serialized_end=676
-  _globals['_PREPAREGRAMMARREQUEST']._serialized_start=678
-  _globals['_PREPAREGRAMMARREQUEST']._serialized_end=718
-  _globals['_PREPAREGRAMMARREPLY']._serialized_start=720
-  _globals['_PREPAREGRAMMARREPLY']._serialized_end=756
-  _globals['_COMMAND']._serialized_start=758
-  _globals['_COMMAND']._serialized_end=855
-  _globals['_OPEN']._serialized_start=857
-  _globals['_OPEN']._serialized_end=924
-  _globals['_STEP']._serialized_start=927
-  _globals['_STEP']._serialized_end=1236
-  _globals['_STEP_DRAFTLIMITSENTRY']._serialized_start=1186
-  _globals['_STEP_DRAFTLIMITSENTRY']._serialized_end=1236
-  _globals['_ADMISSION']._serialized_start=1239
-  _globals['_ADMISSION']._serialized_end=1416
-  _globals['_SAMPLING']._serialized_start=1419
-  _globals['_SAMPLING']._serialized_end=1865
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1817
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1865
-  _globals['_WATERMARK']._serialized_start=1867
-  _globals['_WATERMARK']._serialized_end=1908
-  _globals['_STEPRESULT']._serialized_start=1911
-  _globals['_STEPRESULT']._serialized_end=2567
-  _globals['_STEPRESULT_ALTERNATIVESENTRY']._serialized_start=2276
-  _globals['_STEPRESULT_ALTERNATIVESENTRY']._serialized_end=2359
-  _globals['_STEPRESULT_PROMPTLOGPROBSENTRY']._serialized_start=2361
-  _globals['_STEPRESULT_PROMPTLOGPROBSENTRY']._serialized_end=2448
-  _globals['_STEPRESULT_ERRORSENTRY']._serialized_start=2450
-  _globals['_STEPRESULT_ERRORSENTRY']._serialized_end=2495
-  _globals['_STEPRESULT_DRAFTSENTRY']._serialized_start=2497
-  _globals['_STEPRESULT_DRAFTSENTRY']._serialized_end=2567
-  _globals['_DRAFT']._serialized_start=2569
-  _globals['_DRAFT']._serialized_end=2608
-  _globals['_ALTERNATIVES']._serialized_start=2610
-  _globals['_ALTERNATIVES']._serialized_end=2661
-  _globals['_PROMPTLOGPROBS']._serialized_start=2663
-  _globals['_PROMPTLOGPROBS']._serialized_end=2751
-  _globals['_SHARD']._serialized_start=2754
-  _globals['_SHARD']._serialized_end=3071
+  _globals['_SHARDINFO']._serialized_end=721
+  _globals['_SHARDINFO_SIZEDFORENTRY']._serialized_start=674
+  _globals['_SHARDINFO_SIZEDFORENTRY']._serialized_end=721
+  _globals['_ADAPTER']._serialized_start=723
+  _globals['_ADAPTER']._serialized_end=762
+  _globals['_PREPAREGRAMMARREQUEST']._serialized_start=764
+  _globals['_PREPAREGRAMMARREQUEST']._serialized_end=804
+  _globals['_PREPAREGRAMMARREPLY']._serialized_start=806
+  _globals['_PREPAREGRAMMARREPLY']._serialized_end=842
+  _globals['_COMMAND']._serialized_start=844
+  _globals['_COMMAND']._serialized_end=941
+  _globals['_OPEN']._serialized_start=943
+  _globals['_OPEN']._serialized_end=1010
+  _globals['_STEP']._serialized_start=1013
+  _globals['_STEP']._serialized_end=1322
+  _globals['_STEP_DRAFTLIMITSENTRY']._serialized_start=1272
+  _globals['_STEP_DRAFTLIMITSENTRY']._serialized_end=1322
+  _globals['_ADMISSION']._serialized_start=1325
+  _globals['_ADMISSION']._serialized_end=1519
+  _globals['_SAMPLING']._serialized_start=1522
+  _globals['_SAMPLING']._serialized_end=1968
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1920
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1968
+  _globals['_WATERMARK']._serialized_start=1970
+  _globals['_WATERMARK']._serialized_end=2011
+  _globals['_STEPRESULT']._serialized_start=2014
+  _globals['_STEPRESULT']._serialized_end=2670
+  _globals['_STEPRESULT_ALTERNATIVESENTRY']._serialized_start=2379
+  _globals['_STEPRESULT_ALTERNATIVESENTRY']._serialized_end=2462
+  _globals['_STEPRESULT_PROMPTLOGPROBSENTRY']._serialized_start=2464
+  _globals['_STEPRESULT_PROMPTLOGPROBSENTRY']._serialized_end=2551
+  _globals['_STEPRESULT_ERRORSENTRY']._serialized_start=2553
+  _globals['_STEPRESULT_ERRORSENTRY']._serialized_end=2598
+  _globals['_STEPRESULT_DRAFTSENTRY']._serialized_start=2600
+  _globals['_STEPRESULT_DRAFTSENTRY']._serialized_end=2670
+  _globals['_DRAFT']._serialized_start=2672
+  _globals['_DRAFT']._serialized_end=2711
+  _globals['_ALTERNATIVES']._serialized_start=2713
+  _globals['_ALTERNATIVES']._serialized_end=2764
+  _globals['_PROMPTLOGPROBS']._serialized_start=2766
+  _globals['_PROMPTLOGPROBS']._serialized_end=2854
+  _globals['_SHARD']._serialized_start=2857
+  _globals['_SHARD']._serialized_end=3174
 # @@protoc_insertion_point(module_scope)

@@ -22,7 +22,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol_version", "rank", "peer_addresses", "capabilities", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks")
+    __slots__ = ("protocol_version", "rank", "peer_addresses", "capabilities", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks", "adapters")
     class SizedForEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class ShardInfo(_message.Message):
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     SIZED_FOR_FIELD_NUMBER: _ClassVar[int]
     MAX_IDLE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     rank: int
     peer_addresses: _containers.RepeatedScalarFieldContainer[str]
@@ -72,7 +73,16 @@ class ShardInfo(_message.Message):
     fallbacks: _containers.RepeatedScalarFieldContainer[str]
     sized_for: _containers.ScalarMap[str, int]
     max_idle_blocks: int
-    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., capabilities: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class PrepareGrammarRequest(_message.Message):
     __slots__ = ("grammar",)
@@ -134,7 +144,7 @@ class Step(_message.Message):
     def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., draft_limits: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs")
+    __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs", "adapter")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +152,7 @@ class Admission(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
@@ -149,7 +160,8 @@ class Admission(_message.Message):
     blocks: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     prompt_logprobs: bool
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_logprobs: bool = ...) -> None: ...
+    adapter: int
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_logprobs: bool = ..., adapter: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "watermark", "top_logprobs", "grammar", "relative_frequency", "processed_logprobs")

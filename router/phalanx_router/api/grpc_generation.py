@@ -125,6 +125,7 @@ def _request(request: pb.GenerateRequest, stream: bool) -> GenerateRequest:
     return GenerateRequest(
         prompts=[_prompt(request)],
         sampling=Sampling(**{"temperature": 1.0 if _FILTERS & given.keys() else 0.0, **given}),
+        adapter=request.adapter,
         max_new_tokens=request.max_new_tokens if request.HasField("max_new_tokens") else None,
         stop=request.stop,
         stop_token_ids=request.stop_token_ids,

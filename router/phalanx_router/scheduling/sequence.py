@@ -17,6 +17,7 @@ class Sequence:
     reads_cache: bool = True
     max_draft_tokens: int = 0
     caller: int = 0  # which also scopes the prefix cache: a hit would show what another caller has sent
+    adapter: int = 0
     priority: int = 0
     arrival: int = 0
     seniority: tuple[int, int] = (0, 0)  # lower is older; no two are equal
@@ -36,11 +37,11 @@ class Sequence:
         self.arrival, self.seniority = arrival, (arrival + _PLACES_PER_PRIORITY * self.priority, arrival)
 
     def block_hash(self, index: int, tokens_per_block: int) -> bytes:
-        """Names a full block by its caller, its own tokens and all those before them."""
+        """Names a full block by its caller, its adapter, its own tokens and all those before them."""
         hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * tokens_per_block
             tokens = array("i", self.token_ids[start : start + tokens_per_block]).tobytes()
-            before = hashes[-1] if hashes else self.caller.to_bytes(32)
+            before = hashes[-1] if hashes else self.caller.to_bytes(16) + self.adapter.to_bytes(16)
             hashes.append(hashlib.sha256(before + tokens).digest())
         return hashes[index]

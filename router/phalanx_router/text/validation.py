@@ -33,20 +33,29 @@ class ValidChoice:
     max_new_tokens: int
     end_ids: frozenset[int]
     max_draft_tokens: int
+    adapter: int  # as shard.proto counts them
 
 
 class Validator:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, limits: Limits, options: RouterOptions) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, limits: Limits, options: RouterOptions, adapters: Sequence[str]
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._limits = limits
         self._options = options
+        self._adapters = {name: number for number, name in enumerate(["", *adapters])}
 
     def validate(self, request: GenerateRequest) -> list[ValidChoice]:
         """Returns each prompt's choices in turn. The cheap checks come first."""
         sampling = self._check_sampling(request.sampling, request.top_logprobs)
         self._check_counts(request, greedy=sampling.temperature == 0)
         self._check_stops(request)
+        if (adapter := self._adapters.get(request.adapter)) is None:
+            served = ", ".join(filter(None, self._adapters)) or "none"
+            raise InvalidRequestError(
+                "adapter", f"names no adapter of this server, which has {served} (--lora-adapters)"
+            )
         if abs(request.priority) > _MAX_PRIORITY:
             raise InvalidRequestError("priority", f"must be from {-_MAX_PRIORITY} to {_MAX_PRIORITY}")
         if request.grammar is not None:
@@ -64,7 +73,7 @@ class Validator:
             for index in range(request.best_of or request.n):
                 seeded = pb.Sampling(seed=_seed_of_choice(seed, index))
                 seeded.MergeFrom(sampling)
-                choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids, drafts))
+                choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids, drafts, adapter))
         return choices
 
     def tokenize(self, prompt: Prompt) -> list[int]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phalanx_shard.batch import Batch
+from phalanx_shard.batch import Batch, Grouping
 
 Forward = Callable[[Batch], Tensor]
 
@@ -103,6 +103,29 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...
+
+    @abstractmethod
+    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        """Each row's likeliest experts, as int32 [rows * count], and their probabilities, as float32 [rows, count].
+
+        If normalized, a row's add up to 1. A tie goes to the lower expert, and the experts are valid even if the
+        logits have NaNs. May overwrite the logits.
+        """
+
+    @abstractmethod
+    def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping: ...
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
+        """Multiply each row by its group's matrix. The weight is those matrices, one under the other, with no bias.
+
+        If the grouping has n times the rows of x, each row of x stands for n in a run. With `onto`, the products are
+        added to it in place. A row that is in no group is left as it is there, and is otherwise arbitrary.
+        """
+
+    @abstractmethod
+    def mix(self, x: Tensor, shares: Tensor) -> Tensor:
+        """Add up each run of rows of x, weighted by one row of the shares that `choose_experts` gave."""
 
     @abstractmethod
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:

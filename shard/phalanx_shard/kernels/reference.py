@@ -1,13 +1,14 @@
 """The kernels in plain torch, for any device. The tuned ones are tested against these."""
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK, blocks_for
-from phalanx_shard.batch import Batch
+from phalanx_shard.batch import Batch, Grouping
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
@@ -39,6 +40,29 @@ class ReferenceKernels(Kernels):
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return functional.linear(x, self._rows(weight, slice(None)), weight.bias)
+
+    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        experts = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+        shares = logits.float().softmax(dim=1).gather(1, experts)
+        return experts.flatten().int(), shares / shares.sum(dim=1, keepdim=True) if normalize else shares
+
+    def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
+        groups, order = group_of_row.masked_fill(group_of_row < 0, num_groups).sort(stable=True)
+        starts = torch.searchsorted(groups, torch.arange(num_groups + 1, dtype=torch.int32, device=self.device))
+        return Grouping(group_of_row, order.int(), starts.int())
+
+    def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
+        """Reads the groups' sizes on the host. Plain torch could avoid that only by running every row in each group."""
+        outputs, repeats = weight.out_features // grouping.num_groups, len(grouping.order) // len(x)
+        y = x.new_zeros(len(grouping.order), outputs) if onto is None else onto
+        for group, (start, end) in enumerate(pairwise(grouping.starts.tolist())):
+            if start < end:
+                rows = grouping.order[start:end]
+                y[rows] += x[rows // repeats] @ self._rows(weight, slice(group * outputs, (group + 1) * outputs)).T
+        return y
+
+    def mix(self, x: Tensor, shares: Tensor) -> Tensor:
+        return (torch.unflatten(x, 0, shares.shape) * shares[:, :, None]).sum(dim=1).to(x.dtype)
 
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
         rows = ids - first_id

@@ -39,5 +39,5 @@ class Attention:
         self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        queries = self._kernels.rotate_and_cache(self.qkv(x), self.rotary, self.cache, self.spec, batch)
-        return self.output(self._kernels.attend(queries, self.cache, self.spec, batch))
+        queries = self._kernels.rotate_and_cache(self.qkv(x, batch), self.rotary, self.cache, self.spec, batch)
+        return self.output(self._kernels.attend(queries, self.cache, self.spec, batch), batch)

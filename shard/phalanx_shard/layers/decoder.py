@@ -1,14 +1,18 @@
 """The stack of pre-norm blocks that every family so far is an instance of."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from phalanx_shard.batch import Batch
+from phalanx_shard.batch import Batch, Grouping
 from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import Attention
 from phalanx_shard.layers.embedding import Embedding
+from phalanx_shard.layers.experts import Experts
+from phalanx_shard.layers.linear import Linear
+from phalanx_shard.layers.low_rank import LowRankUpdate
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import Norm
 
@@ -18,13 +22,13 @@ class Block:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: Mlp | Experts
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         """The residual stream is x + residual. The next norm does that addition."""
         x, residual = self.attention_norm(x, residual)
         x, residual = self.mlp_norm(self.attention(x, batch), residual)
-        return self.mlp(x), residual
+        return self.mlp(x, batch), residual
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,12 @@ class Decoder:
     norm: Norm
     head: Embedding
     position_embedding: Embedding | None = None
+    group_by_adapter: Callable[[Tensor], Grouping] | None = None  # if there are adapters
 
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden states, [rows, hidden_size], the same on every rank."""
+        if self.group_by_adapter is not None and batch.adapter_of_row is not None:
+            batch = replace(batch, by_adapter=self.group_by_adapter(batch.adapter_of_row))
         x = self.embedding(batch.token_ids)
         residual = None if self.position_embedding is None else self.position_embedding(batch.positions)
         for block in self.blocks:
@@ -45,8 +52,27 @@ class Decoder:
 
     @property
     def projections(self) -> list[PackedWeight]:
-        layers = ((each.attention.qkv, each.attention.output, each.mlp.up, each.mlp.down) for each in self.blocks)
-        return [layer.weight for of_block in layers for layer in of_block]
+        """The matrices that every row is multiplied by."""
+        return [each.weight for each in self._linears] + [each.router for each in self.mixtures]
+
+    @property
+    def mixtures(self) -> list[Experts]:
+        return [block.mlp for block in self.blocks if isinstance(block.mlp, Experts)]
+
+    @property
+    def updates(self) -> list[LowRankUpdate]:
+        return [each.update for each in self._linears if each.update is not None]
+
+    @property
+    def weights(self) -> list[PackedWeight]:
+        """All the base model's matrices."""
+        return [*self.projections, *self.tables, *(stack for each in self.mixtures for stack in (each.up, each.down))]
+
+    @property
+    def _linears(self) -> list[Linear]:
+        attentions = [layer for each in self.blocks for layer in (each.attention.qkv, each.attention.output)]
+        mlps = [each.mlp for each in self.blocks if isinstance(each.mlp, Mlp)]
+        return [*attentions, *(layer for mlp in mlps for layer in (mlp.up, mlp.down))]
 
     @property
     def tables(self) -> list[PackedWeight]:

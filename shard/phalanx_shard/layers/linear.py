@@ -1,10 +1,16 @@
 """Linear layers, split over the ranks by their outputs or by their inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
+from phalanx_shard.adapter import Adapter
+from phalanx_shard.batch import Batch
+from phalanx_shard.layers.low_rank import LowRankUpdate
 from phalanx_shard.layers.rank import Rank
 
 
@@ -41,26 +47,45 @@ class Projection:
         return rank.checkpoint.read(f"{self.name}.bias", (self.out_features,), self.span)
 
 
-class ColumnParallelLinear:
-    """This rank's parts of some projections of one input, side by side in a single product."""
+class Linear:
+    """Some projections of one input, side by side in a single product, with what adapters add to them."""
+
+    def __init__(self, rank: Rank, parts: Sequence[Projection], inputs: range, bias: Tensor | None) -> None:
+        self._kernels, self._group = rank.kernels, rank.group
+        weights = [part.read_weight(rank, inputs) for part in parts]
+        self.weight = rank.pack(torch.cat(weights) if len(parts) > 1 else weights[0], bias)
+        factors = [_joined_factors(adapter, parts, inputs) for adapter in rank.adapters]
+        self.update = LowRankUpdate(rank.kernels, factors) if any(len(a) for a, _ in factors) else None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        y = self._kernels.linear(x, self.weight)
+        return y if self.update is None or batch.by_adapter is None else self.update(x, y, batch.by_adapter)
+
+
+class ColumnParallelLinear(Linear):
+    """Takes the whole input, and gives this rank's parts of the outputs."""
 
     def __init__(self, rank: Rank, *parts: Projection) -> None:
-        self._kernels = rank.kernels
         bias = torch.cat([part.read_bias(rank) for part in parts]) if parts[0].bias else None
-        self.weight = rank.pack(torch.cat([part.read_weight(rank) for part in parts]), bias)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self.weight)
+        super().__init__(rank, parts, range(parts[0].in_features), bias)
 
 
-class RowParallelLinear:
+class RowParallelLinear(Linear):
     """Takes this rank's span of the inputs, and gives every rank the whole output."""
 
     def __init__(self, rank: Rank, projection: Projection, inputs: range) -> None:
-        self._kernels, self._group = rank.kernels, rank.group
         adds_bias = projection.bias and rank.group.rank == 0  # or the sum would have it once per rank
-        bias = projection.read_bias(rank) if adds_bias else None
-        self.weight = rank.pack(projection.read_weight(rank, inputs), bias)
+        super().__init__(rank, [projection], inputs, projection.read_bias(rank) if adds_bias else None)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._group.all_reduce(self._kernels.linear(x, self.weight))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._group.all_reduce(super().__call__(x, batch))
+
+
+def _joined_factors(adapter: Adapter, parts: Sequence[Projection], inputs: range) -> tuple[Tensor, Tensor]:
+    """One A and one B for all the parts. Parts of one stored layer share its A; a layer left alone has rank 0."""
+    firsts, seconds = [], []
+    for (name, outputs, width), of_layer in groupby(parts, attrgetter("name", "out_features", "in_features")):
+        a, b = adapter.factors(name, outputs, width) or (torch.empty(0, width), torch.empty(outputs, 0))
+        firsts.append(a[:, inputs.start : inputs.stop])
+        seconds.append(torch.cat([b[part.span] for part in of_layer]))
+    return torch.cat(firsts), torch.block_diag(*seconds)

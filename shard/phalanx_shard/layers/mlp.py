@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
+from phalanx_shard.batch import Batch
 from phalanx_shard.kernels.interface import Activation
 from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from phalanx_shard.layers.rank import Rank
@@ -18,17 +19,22 @@ _ACTIVATIONS = {
 }
 
 
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise FatalError(f"the activation {name!r} is not supported; Phalanx has {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
 class Mlp:
     def __init__(
         self, rank: Rank, activation: str, *, up: Projection, down: Projection, gate: Projection | None = None
     ) -> None:
-        if activation not in _ACTIVATIONS:
-            raise FatalError(f"the activation {activation!r} is not supported; Phalanx has {', '.join(_ACTIVATIONS)}")
         self._kernels = rank.kernels
-        self.activation, self.gated = _ACTIVATIONS[activation], gate is not None
+        self.activation, self.gated = activation_named(activation), gate is not None
         inner = rank.group.share(down.in_features)
         self.up = ColumnParallelLinear(rank, *(whole.part(inner) for whole in (gate, up) if whole is not None))
         self.down = RowParallelLinear(rank, down, inner)
+        self.up_width = self.up.weight.out_features
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self._kernels.activate(self.up(x), self.activation, self.gated))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.down(self._kernels.activate(self.up(x, batch), self.activation, self.gated), batch)

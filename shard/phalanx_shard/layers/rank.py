@@ -1,10 +1,12 @@
 """What a layer needs to build itself."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from phalanx_shard.adapter import Adapter
 from phalanx_shard.checkpoint import Weights
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.group import Group
@@ -20,6 +22,7 @@ class Rank:
     group: Group
     weight_dtype: torch.dtype
     quantized: bool
+    adapters: Sequence[Adapter] = ()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
         if not self.quantized:

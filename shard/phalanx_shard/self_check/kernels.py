@@ -15,6 +15,7 @@ from phalanx_shard.invented import noise
 from phalanx_shard.kernels.interface import AttentionSpec, Draw, Kernels, NormSpec, PackedWeight
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.decoder import Decoder
+from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.self_check.verdict import MismatchError, compare
@@ -50,6 +51,13 @@ def check_kernels(
         (each.out_features, each.in_features): each for each in [*model.projections, *model.tables]
     }.values():
         check.product(weight)
+    for mixture in model.mixtures[:1]:
+        check.choice(mixture)
+        check.grouped_product(mixture.up, mixture.count, repeats=mixture.per_row)
+        check.grouped_product(mixture.down, mixture.count)
+    for update in {(each.shrink.in_features, each.expand.data.shape): each for each in model.updates}.values():
+        check.grouped_product(update.shrink, update.num_adapters)
+        check.grouped_product(update.expand, update.num_adapters, adds=True)
     check.norm(model.norm.spec)
     check.activation(model.blocks[0].mlp)
     layers = [block.attention for block in model.blocks]
@@ -70,15 +78,40 @@ class _Comparison:
 
     def product(self, like: PackedWeight) -> None:
         outputs, inputs = min(like.out_features, self._effort.most_outputs), like.in_features
-        weight = noise(outputs, inputs, scale=inputs**-0.5, dtype=self._weight_dtype, seed=next(self._seeds))
-        weight, scales = (weight, None) if like.scales is None else quantize_int8(weight)
-        bias = None if like.bias is None else noise(outputs, dtype=self._weight_dtype)
-        ours, theirs = (kernels.pack(weight, bias, scales) for kernels in self._both)
+        ours, theirs = self._weights(like, outputs)
         for rows in self._effort.rows:
             x = self._random(rows, inputs)
             self._compare("linear", self._tuned.linear(x, ours), self._reference.linear(x, theirs))
         ids = torch.tensor([4, 5, 5 + outputs // 2, 4 + outputs, 5 + outputs], dtype=torch.int32, device=x.device)
         self._compare("embed", self._tuned.embed(ids, ours, 5), self._reference.embed(ids, theirs, 5))
+
+    def choice(self, like: Experts) -> None:
+        rows = self._effort.rows[-1]
+        logits = self._random(rows, like.count)
+        (experts, shares), (expected, expected_shares) = (
+            kernels.choose_experts(logits.clone(), like.per_row, like.normalize) for kernels in self._both
+        )
+        compare("choose_experts", experts.view(rows, -1), expected.view(rows, -1), tolerance=0)
+        self._compare("choose_experts", shares, expected_shares)
+        x = self._random(len(experts), like.up.in_features)
+        self._compare("mix", *(kernels.mix(x, shares) for kernels in self._both))
+
+    def grouped_product(self, like: PackedWeight, num_groups: int, repeats: int = 1, adds: bool = False) -> None:
+        outputs = min(like.out_features, max(self._effort.most_outputs, 3 * num_groups)) // num_groups
+        weights = self._weights(like, outputs * num_groups)
+        for rows in self._effort.rows:
+            # Group 0 gets about half of the rows. Where the product is added, some are in no group.
+            drawn = (noise(rows * repeats, seed=next(self._seeds)) * num_groups).int()
+            groups = (drawn.clamp(min=-1 if adds else 0, max=num_groups - 1)).to(self._tuned.device)
+            groupings = [kernels.group_rows(groups, num_groups) for kernels in self._both]
+            compare("group_rows", groupings[0].starts[None], groupings[1].starts[None], tolerance=0)
+            x, onto = self._random(rows, like.in_features), self._random(len(groups), outputs)
+            products = [
+                kernels.grouped_linear(x, weight, grouping, onto.clone() if adds else None)
+                for kernels, weight, grouping in zip(self._both, weights, groupings, strict=True)
+            ]
+            # As one row, since a short one can be near zero by chance.
+            self._compare("grouped_linear", *(each.reshape(1, -1) for each in products))
 
     def norm(self, like: NormSpec) -> None:
         width, rows = len(like.weight), self._effort.rows[-1]
@@ -89,8 +122,8 @@ class _Comparison:
             for ours, theirs in zip(self._tuned.add_and_norm(x, residual, spec), expected, strict=True):
                 self._compare("add_and_norm", ours, theirs)
 
-    def activation(self, mlp: Mlp) -> None:
-        x = self._random(self._effort.rows[-1], mlp.up.weight.out_features)
+    def activation(self, mlp: Mlp | Experts) -> None:
+        x = self._random(self._effort.rows[-1], mlp.up_width)
         self._compare("activate", *(kernels.activate(x, mlp.activation, mlp.gated) for kernels in self._both))
 
     def attention(self, spec: AttentionSpec, rotary: Tensor | None, context_tokens: int) -> None:
@@ -141,6 +174,14 @@ class _Comparison:
         self._compare("logprobs", ours.chosen[:, None], theirs.chosen[:, None])
         self._compare("logprobs", ours.top, theirs.top)
         compare("logprobs", ours.top_ids, theirs.top_ids, tolerance=0)
+
+    def _weights(self, like: PackedWeight, outputs: int) -> list[PackedWeight]:
+        """The same for both kinds of kernels."""
+        inputs, dtype = like.in_features, like.data.dtype if like.data.is_floating_point() else self._weight_dtype
+        weight = noise(outputs, inputs, scale=inputs**-0.5, dtype=dtype, seed=next(self._seeds))
+        weight, scales = (weight, None) if like.scales is None else quantize_int8(weight)
+        bias = None if like.bias is None else noise(outputs, dtype=self._weight_dtype)
+        return [kernels.pack(weight, bias, scales) for kernels in self._both]
 
     def _random(self, *shape: int) -> Tensor:
         return noise(*shape, dtype=self._tuned.dtype, seed=next(self._seeds)).to(self._tuned.device)

@@ -2,7 +2,7 @@
 
 import torch
 
-from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.batch import NO_ADAPTER, Batch, Chunk
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.graphs import DecodeGraphs
 from phalanx_shard.layers.decoder import Decoder
@@ -16,10 +16,11 @@ _TOLERANCE = 0.2
 def check_replay(graphs: DecodeGraphs, model: Decoder, config: ModelConfig, device: torch.device) -> None:
     """Raises MismatchError, after its last collective. Uses blocks 1 to 3, which the smallest cache has."""
     token_ids = [(101 + 7919 * index) % config.vocab_size for index in range(min(40, config.context_tokens))]
-    prompts = [Chunk(token_ids[:-2], 0, [3, 1]), Chunk(token_ids[-3:], 0, [2])]
+    adapter = 0 if model.updates else NO_ADAPTER
+    prompts = [Chunk(token_ids[:-2], 0, [3, 1], adapter), Chunk(token_ids[-3:], 0, [2])]
     model(Batch.of(prompts, device))
     # A token with a draft, and a lone one. Padding makes that four rows.
-    chunks = [Chunk(token_ids[-2:], len(token_ids) - 2, [3, 1]), Chunk(token_ids[:1], 3, [2])]
+    chunks = [Chunk(token_ids[-2:], len(token_ids) - 2, [3, 1], adapter), Chunk(token_ids[:1], 3, [2])]
     if not graphs.covers(chunks):
         chunks = chunks[1:]
     replayed = graphs.replay(chunks)  # first, so that it finds in the cache only what it writes itself

@@ -55,17 +55,20 @@ async def create_chat_completion(request: Request) -> Response:
 async def list_models(request: Request) -> Response:
     registry = registry_of(request)
     registry.find()  # an empty list would look like a server that has finished loading
-    return json_response({"object": "list", "data": [_card(model) for model in registry]})
+    cards = [_card(model, name) for model in registry for name in (model.info.model, *model.info.adapters)]
+    return json_response({"object": "list", "data": cards})
 
 
 @router.get("/models/{name:path}")
 async def describe_model(request: Request, name: str) -> Response:
-    return json_response(_card(find_model(registry_of(request), name)))
+    return json_response(_card(find_model(registry_of(request), name), name))
 
 
-def _card(model: Model) -> Json:
+def _card(model: Model, name: str) -> Json:
+    is_adapter = name in model.info.adapters
     return {
-        "id": model.info.model,
+        "id": name if is_adapter else model.info.model,
+        **({"parent": model.info.model} if is_adapter else {}),
         "object": "model",
         "created": _STARTED,
         "owned_by": "phalanx",

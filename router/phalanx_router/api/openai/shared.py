@@ -41,7 +41,9 @@ _SAMPLING_FIELDS |= {"repetition_penalty", "frequency_penalty", "presence_penalt
 
 
 def find_model(registry: Registry, name: str) -> Model:
-    return registry.find(None if name in _PLACEHOLDER_MODELS else name)
+    """An adapter's name finds the model that it adapts."""
+    adapted = next((model for model in registry if name in model.info.adapters), None)
+    return adapted or registry.find(None if name in _PLACEHOLDER_MODELS else name)
 
 
 async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, str], **fields: Any) -> None:
@@ -57,6 +59,7 @@ async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, st
     request = GenerateRequest(
         prompts=(),
         sampling=Sampling(**body.model_dump(include=_SAMPLING_FIELDS), top_k=max(body.top_k, 0), seed=seed),
+        adapter=body.model if body.model in model.info.adapters else "",
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
@@ -103,7 +106,7 @@ def envelope(call: Call, id_prefix: str, kind: str) -> Json:
         "id": f"{id_prefix}-{call.id}",
         "object": kind,
         "created": int(time.time()),
-        "model": info.model,
+        "model": call.model_name,
         # What a seed's answer depends on, besides the request.
         "system_fingerprint": f"phalanx-{__version__}-{info.num_shards}x{info.device}-{info.kernels}-"
         f"{info.dtype}-{info.compute_dtype}-{info.kv_cache_dtype}",

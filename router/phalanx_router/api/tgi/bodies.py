@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.requests import GenerateRequest, Grammar, JsonSchema, Regex, Sampling
 
-FIELD_NAMES = {"text": "inputs", "top_logprobs": "top_n_tokens"}
+FIELD_NAMES = {"text": "inputs", "adapter": "adapter_id", "top_logprobs": "top_n_tokens"}
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
 
@@ -49,7 +49,7 @@ class Parameters(BaseModel):
     watermark: bool | None = None
     return_full_text: bool | None = None
     grammar: TgiGrammar | None = None
-    adapter_id: str | None = None
+    adapter_id: str | None = Field(default=None, description="A name from --lora-adapters.")
     priority: int | None = Field(default=None, description="From -100 to 100; lower goes first.")
 
 
@@ -63,8 +63,6 @@ class CompatBody(GenerateBody):
 
 
 def translate(inputs: str, given: Parameters, stream: bool) -> GenerateRequest:
-    if given.adapter_id:
-        raise InvalidRequestError("adapter_id", "names no adapter that this server has")
     if stream and given.decoder_input_details:
         raise InvalidRequestError("decoder_input_details", "cannot be streamed")
     if given.seed is not None and (given.best_of or 1) > 1:
@@ -79,6 +77,7 @@ def translate(inputs: str, given: Parameters, stream: bool) -> GenerateRequest:
             processed_logprobs=True,
             **given.model_dump(include=shared, exclude_none=True),
         ),
+        adapter=given.adapter_id or "",
         max_new_tokens=given.max_new_tokens,
         stop=given.stop or (),
         keep_stop_text=True,

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
-from phalanx_shard.batch import Batch
-from phalanx_shard.kernels.cpu import attention, linear, rowwise, sampling
+from phalanx_shard.batch import Batch, Grouping
+from phalanx_shard.kernels.cpu import attention, groups, linear, rowwise, sampling
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
-from phalanx_shard.kernels.cpu.program import Workers, matrix, pointer
+from phalanx_shard.kernels.cpu.program import ALL_ROWS, Workers, matrix, pointer
 from phalanx_shard.kernels.cpu.replay import Replay
 from phalanx_shard.kernels.cpu.tiles import FORMATS, PAIRS, PANEL
 from phalanx_shard.kernels.interface import (
@@ -52,13 +52,13 @@ class CpuKernels(Kernels):
         return PackedWeight(panels, bias, weight.shape[0], weight.shape[1], scales)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        rows, panels, threads = x.shape[0], weight.data, self.workers.count
+        rows, panels = x.shape[0], weight.data
         if FORMATS[panels.dtype] == PAIRS:
             wide, x = x, self.scratch.rows(rows, panels.shape[1])
             narrowing = linear.NarrowArguments(matrix(wide), matrix(x))
             self.workers.launch(linear.narrow, narrowing, rows, rows_per_item=rowwise.ROWS_PER_ITEM)
         y = self.scratch.rows(rows, weight.out_features)
-        columns = min(panels.shape[0], threads * -(-panels.nbytes // (threads * _WEIGHT_BYTES_PER_ITEM)))
+        columns = self._columns(panels.shape[0], panels.nbytes)
         values = linear.LinearArguments(
             matrix(x),
             pointer(panels),
@@ -70,6 +70,52 @@ class CpuKernels(Kernels):
         )
         self.workers.launch(linear.linear, values, rows, columns=columns, rows_per_item=linear.ROWS_PER_ITEM)
         return y
+
+    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        experts, shares = self.scratch.integers(len(logits) * count), self.scratch.rows(len(logits), count)
+        values = groups.ChooseArguments(matrix(logits), normalize, pointer(experts), matrix(shares))
+        self.workers.launch(groups.choose_experts, values, len(logits), rows_per_item=rowwise.ROWS_PER_ITEM)
+        return experts, shares
+
+    def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
+        rows = len(group_of_row)
+        grouping = Grouping(group_of_row, self.scratch.integers(rows), self.scratch.integers(num_groups + 1))
+        self.workers.launch(groups.group_rows, _groups(grouping), rows, rows_per_item=ALL_ROWS)
+        return grouping
+
+    def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
+        rows, panels, outputs = len(grouping.order), weight.data, weight.out_features // grouping.num_groups
+        y = self.scratch.rows(rows, outputs) if onto is None else onto
+        columns = self._columns(-(-outputs // PANEL), panels.nbytes // grouping.num_groups)
+        workspace_rows = self.workers.count * linear.ROWS_PER_ITEM
+        inputs = self.scratch.rows(workspace_rows, panels.shape[1])
+        results = self.scratch.rows(workspace_rows, -(-(outputs // PANEL + 2) // columns) * PANEL)
+        values = groups.ProductArguments(
+            matrix(x),
+            rows // len(x),
+            _groups(grouping),
+            pointer(panels),
+            FORMATS[panels.dtype],
+            pointer(weight.scales),
+            matrix(y),
+            onto is not None,
+            columns,
+            matrix(inputs),
+            matrix(results),
+        )
+        self.workers.launch(groups.grouped_linear, values, rows, columns=columns, rows_per_item=rowwise.ROWS_PER_ITEM)
+        return y
+
+    def mix(self, x: Tensor, shares: Tensor) -> Tensor:
+        y = self.scratch.rows(len(shares), x.shape[1])
+        values = groups.MixArguments(matrix(x), matrix(shares), matrix(y))
+        self.workers.launch(groups.mix, values, len(y), rows_per_item=rowwise.ROWS_PER_ITEM)
+        return y
+
+    def _columns(self, num_panels: int, weight_bytes: int) -> int:
+        """Into how many work items a matrix's panels are split."""
+        threads = self.workers.count
+        return min(num_panels, threads * -(-weight_bytes // (threads * _WEIGHT_BYTES_PER_ITEM)))
 
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
         y = self.scratch.rows(len(ids), table.in_features)
@@ -169,6 +215,12 @@ class CpuKernels(Kernels):
 
 def _whole_panels(width: int) -> int:
     return -(-width // PANEL) * PANEL
+
+
+def _groups(grouping: Grouping) -> groups.Groups:
+    return groups.Groups(
+        pointer(grouping.group_of_row), pointer(grouping.order), pointer(grouping.starts), grouping.num_groups
+    )
 
 
 def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> attention.Paging:

@@ -19,7 +19,7 @@ from phalanx_shard.kernels.cpu import atomics
 from phalanx_shard.kernels.cpu.backend import CpuKernels
 from phalanx_shard.kernels.cpu.jit import device_function
 from phalanx_shard.kernels.cpu.program import ALL_ROWS, Matrix, arguments, matrix, row_of
-from phalanx_shard.kernels.cpu.simd import LANES, Floats, Longs, load_within, store_within
+from phalanx_shard.kernels.cpu.simd import LANES, Floats, Longs, copy_row, load_within, store_within
 
 _MAILBOX_FLOATS = 1 << 18
 _HEADER_WORDS = 16  # per rank, so that no two ranks write to one cache line
@@ -74,7 +74,7 @@ def exchange(address: int, column: int, first: int, end: int, rows: int, thread:
             count = boxes.headers[boxes.rank * _HEADER_WORDS + _COUNT]
             if senders.start <= boxes.rank < senders.stop:
                 for row in range(height):
-                    _copy(row_of(source, top + row) + left, _mailbox(boxes, boxes.rank, count) + row * span, span)
+                    copy_row(row_of(source, top + row) + left, _mailbox(boxes, boxes.rank, count) + row * span, span)
             if not _meet(boxes):
                 return
             for row in range(height if target.width else 0):
@@ -84,12 +84,6 @@ def exchange(address: int, column: int, first: int, end: int, rows: int, thread:
                     for rank in range(senders.start + 1, senders.stop):  # in rank order on every rank
                         values += load_within(_mailbox(boxes, rank, count) + row * span, index, span, 0.0)
                     store_within(output, index, span, values)
-
-
-@device_function
-def _copy(source: Floats, target: Floats, width: int) -> None:
-    for index in range(0, width, LANES):
-        store_within(target, index, width, load_within(source, index, width, 0.0))
 
 
 class SharedMemoryGroup(Group):

@@ -26,6 +26,11 @@ def device_function(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A device function that is not compiled by itself. Each that is takes as long again as all that it calls."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     """Define a helper by a function that returns its signature and the generator of its LLVM code."""
     return cast(Callable[..., Any], extending.intrinsic(function))

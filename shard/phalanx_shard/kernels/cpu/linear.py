@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from phalanx_shard.kernels.cpu.jit import inlined
 from phalanx_shard.kernels.cpu.memory import allocate
 from phalanx_shard.kernels.cpu.pairs import narrow_row
 from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
@@ -53,6 +54,23 @@ def narrow(address: int, column: int, first: int, end: int, rows: int, thread: i
         narrow_row(row_of(x, row), x.width, row_of(words, row))
 
 
+@inlined
+def multiply_panels(x: Matrix, rows: int, panels: Bytes, num_panels: int, storage: int, y: Matrix) -> None:
+    """y[:rows, : num_panels * PANEL] = x[:rows] @ these adjacent panels."""
+    panel_bytes, runs = x.width * PANEL * element_bytes(storage), two_addresses()
+    look_ahead = _STREAMING_LOOK_AHEAD_BYTES if rows <= TILE_ROWS else panel_bytes
+    # A few rows cut the panels into equal stretches and go through them side by side, and then do the remainder.
+    at_once = PANELS_AT_ONCE[rows] if rows < len(PANELS_AT_ONCE) else 0
+    gap = num_panels // at_once if at_once else 0
+    index = 0
+    while index < num_panels:
+        runs[0] = address_of(panels) + index * panel_bytes
+        runs[1] = runs[0] + look_ahead
+        outputs = Matrix(y.data + index * PANEL, y.stride, PANEL)
+        multiply(x, rows, runs, x.width, storage, outputs, gap if index < gap else 0)
+        index = gap * at_once if index + 1 == gap else index + 1
+
+
 class LinearArguments(NamedTuple):
     x: Matrix
     panels: Bytes
@@ -66,21 +84,11 @@ class LinearArguments(NamedTuple):
 def linear(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
     x, panels, storage, scales, bias, y, columns = arguments(LinearArguments, address)
     num_panels = (y.width + PANEL - 1) // PANEL
-    panel_bytes = x.width * PANEL * element_bytes(storage)
-    look_ahead = _STREAMING_LOOK_AHEAD_BYTES if end - first <= TILE_ROWS else panel_bytes
-    inputs, runs = Matrix(row_of(x, first), x.stride, x.width), two_addresses()
     first_panel, end_panel = column * num_panels // columns, (column + 1) * num_panels // columns
-    # A few rows cut the panels into equal stretches and go through them side by side, and then do the remainder.
-    at_once = PANELS_AT_ONCE[end - first] if end - first < len(PANELS_AT_ONCE) else 0
-    gap = (end_panel - first_panel) // at_once if at_once else 0
-    index = first_panel
-    while index < end_panel:
-        is_abreast = index < first_panel + gap
-        runs[0] = address_of(panels) + index * panel_bytes
-        runs[1] = runs[0] + look_ahead
-        outputs = Matrix(row_of(y, first) + index * PANEL, y.stride, PANEL)
-        multiply(inputs, end - first, runs, x.width, storage, outputs, gap if is_abreast else 0)
-        index = first_panel + gap * at_once if index + 1 == first_panel + gap else index + 1
+    own_panels = panels + first_panel * x.width * PANEL * element_bytes(storage)
+    outputs = Matrix(row_of(y, first) + first_panel * PANEL, y.stride, y.width)
+    inputs = Matrix(row_of(x, first), x.stride, x.width)
+    multiply_panels(inputs, end - first, own_panels, end_panel - first_panel, storage, outputs)
     if address_of(scales) or address_of(bias):
         for row in range(first, end):
             for lane in range(first_panel * PANEL, end_panel * PANEL, LANES):

@@ -50,3 +50,6 @@ class Scratch:
         array = np.ndarray((count, width), np.float32, pages, strides=(4 * stride, 4))
         weakref.finalize(array, free.append, pages)
         return torch.from_numpy(array)
+
+    def integers(self, count: int) -> Tensor:
+        return self.rows(1, count)[0].view(torch.int32)

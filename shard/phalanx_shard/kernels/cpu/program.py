@@ -1,7 +1,8 @@
 """Running kernels on a rank's threads, one at a time or a recorded forward pass at once.
 
 A launch is a kernel, its arguments and a grid of work items: `columns` by however many blocks of
-`rows_per_item` rows the batch has. A program is a list of launches, run in order with no Python in between.
+`rows_per_item` rows it has. Those are the batch's rows, or a multiple of them, as when each goes to several
+experts. A program is a list of launches, run in order with no Python in between.
 Threads claim items from a counter, and wait only for items that have been claimed. So a thread that wakes
 late, or has lost its core to the router between items, holds nobody up.
 """
@@ -27,11 +28,11 @@ from phalanx_shard.kernels.cpu.jit import compile_cached, device_function, intri
 from phalanx_shard.kernels.cpu.simd import I64, Floats, Longs, address_of
 from phalanx_shard.resources import Cores
 
-# kernel(address of its arguments, column, first row, end row, rows in the batch, thread)
+# kernel(address of its arguments, column, first row, end row, rows of the launch, thread)
 Kernel = Callable[[int, int, int, int, int, int], None]
 ALL_ROWS = 1 << 30
 
-_LAUNCH_WORDS = 40  # kernel, columns, rows_per_item, then the arguments
+_LAUNCH_WORDS = 40  # kernel, columns, rows_per_item, rows for each of the batch's, then the arguments
 _COUNTER_WORDS = 2  # items claimed, items done
 
 
@@ -100,12 +101,12 @@ def _invoke(typing: Any, kernel: Any, values: Any) -> Any:
     return types.void(types.int64, types.UniTuple(types.int64, 6)), generate
 
 
-def _work(launches: Longs, num_launches: int, counters: Longs, rows: int, thread: int) -> None:
+def _work(launches: Longs, num_launches: int, counters: Longs, batch_rows: int, thread: int) -> None:
     for index in range(num_launches):
         launch = launches + index * _LAUNCH_WORDS
         claimed = counters + index * _COUNTER_WORDS
         done = claimed + 1
-        rows_per_item = launch[2]
+        rows_per_item, rows = launch[2], launch[3] * batch_rows
         row_blocks = (rows + rows_per_item - 1) // rows_per_item
         items = launch[1] * row_blocks
         finished = 0
@@ -113,7 +114,7 @@ def _work(launches: Longs, num_launches: int, counters: Longs, rows: int, thread
         while item < items:
             first = item % row_blocks * rows_per_item
             end = min(first + rows_per_item, rows)
-            _invoke(launch[0], (address_of(launch + 3), item // row_blocks, first, end, rows, thread))
+            _invoke(launch[0], (address_of(launch + 4), item // row_blocks, first, end, rows, thread))
             finished += 1
             item = atomics.fetch_add(claimed, 1)
         atomics.fetch_add(done, finished)
@@ -143,6 +144,7 @@ class Workers:
         self.count = cores.count
         self._cores = cores
         self._recording: list[list[int]] | None = None
+        self._recorded_rows = 0
         words = types.CPointer(types.int64)
         self._compiled = compile_cached(_work, types.void(words, types.int64, words, types.int64, types.int64))
         self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(self._compiled.address)
@@ -154,8 +156,9 @@ class Workers:
         self, kernel: Kernel, values: tuple[Any, ...], rows: int, *, columns: int = 1, rows_per_item: int = 1
     ) -> None:
         """Run a kernel now or, while recording, whenever the program is run and on however many rows then."""
-        words = [_compiled(kernel).address, columns, rows_per_item, *_encode(values)]
-        assert len(words) <= _LAUNCH_WORDS
+        batch_rows = rows if self._recording is None else self._recorded_rows
+        words = [_compiled(kernel).address, columns, rows_per_item, rows // batch_rows, *_encode(values)]
+        assert len(words) <= _LAUNCH_WORDS and rows % batch_rows == 0
         words += [0] * (_LAUNCH_WORDS - len(words))
         if self._recording is None:
             self.run(Program([words]), rows, helpers=columns * -(-rows // rows_per_item) - 1)
@@ -163,8 +166,8 @@ class Workers:
             self._recording.append(words)
 
     @contextmanager
-    def recording(self) -> Iterator[list[list[int]]]:
-        self._recording = []
+    def recording(self, batch_rows: int) -> Iterator[list[list[int]]]:
+        self._recording, self._recorded_rows = [], batch_rows
         try:
             yield self._recording
         finally:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx_shard.batch import Batch
+from phalanx_shard.batch import NO_ADAPTER, Batch
 from phalanx_shard.kernels.cpu.program import Program, Workers
 from phalanx_shard.kernels.interface import Forward
 
@@ -27,6 +27,7 @@ class Replay:
             )
         for buffer, source in zip(self._rows, (batch.token_ids, batch.positions, batch.sequence_of_row), strict=True):
             buffer[:rows] = source.numpy()
+        self._adapters[:rows] = NO_ADAPTER if batch.adapter_of_row is None else batch.adapter_of_row.numpy()
         self._block_table[:sequences, :blocks] = batch.block_table.numpy()
         self._workers.run(self._program, rows)
         return self._output[:rows]
@@ -34,9 +35,12 @@ class Replay:
     def _record(self, rows: int, sequences: int, blocks: int) -> None:
         self._capacity = (rows, sequences, blocks)
         self._rows = [np.zeros(rows, np.int32) for _ in range(3)]
+        self._adapters = np.zeros(rows, np.int32)
         self._block_table = np.zeros((sequences, blocks), np.int32)
         token_ids, positions, sequence_of_row, table = map(torch.from_numpy, [*self._rows, self._block_table])
-        unread = torch.empty(0)
-        with self._workers.recording() as launches:
-            self._output = self._forward(Batch(token_ids, positions, sequence_of_row, unread, table, chunks=()))
+        batch = Batch(
+            token_ids, positions, sequence_of_row, torch.empty(0), table, (), torch.from_numpy(self._adapters)
+        )
+        with self._workers.recording(rows) as launches:
+            self._output = self._forward(batch)
         self._program = Program(launches)

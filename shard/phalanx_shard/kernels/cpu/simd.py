@@ -213,6 +213,12 @@ def store_within(row: Floats, index: int, width: int, vector: Vector) -> None:
         _store_masked(row + index, width - index, vector)
 
 
+@device_function
+def copy_row(source: Floats, target: Floats, width: int) -> None:
+    for index in range(0, width, LANES):
+        store_within(target, index, width, load_within(source, index, width, 0.0))
+
+
 @intrinsic
 def _bits_to_exponent(typing: Any, vector: Any) -> Any:
     def emit(builder: Any, value: Any) -> Any:

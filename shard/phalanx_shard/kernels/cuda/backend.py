@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx_shard.batch import Batch
-from phalanx_shard.kernels.cuda import attention, linear, rowwise, sampling
+from phalanx_shard.batch import Batch, Grouping
+from phalanx_shard.kernels.cuda import attention, groups, linear, rowwise, sampling
 from phalanx_shard.kernels.cuda import cache as paging
 from phalanx_shard.kernels.interface import (
     Activation,
@@ -34,6 +34,7 @@ class CudaKernels(Kernels):
     - one sequence of 17 to 256 rows (large attention tiles);
     - with int8 weights, also one of more than 256 rows. The product's tile changes above 16 and above 256 rows, which
       for the output head are the rows of logits;
+    - with experts or adapters, the same three sizes, counted in rows per group;
     - `sample` and `logprobs` once each at the served vocabulary size, with any rows and settings.
     """
 
@@ -64,6 +65,18 @@ class CudaKernels(Kernels):
             return functional.linear(x, weight.data, weight.bias)
         return linear.int8_linear(x, weight)
 
+    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        return groups.choose_experts(logits, count, normalize)
+
+    def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
+        return groups.group_rows(group_of_row, num_groups)
+
+    def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
+        return groups.grouped_linear(x, weight, grouping, onto)
+
+    def mix(self, x: Tensor, shares: Tensor) -> Tensor:
+        return groups.mix(x, shares)
+
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
         y = torch.empty(len(ids), table.in_features, dtype=self.dtype, device=self.device)
         rowwise.embed(ids, table, first_id, y)
@@ -90,8 +103,8 @@ class CudaKernels(Kernels):
         return paging.rotate_and_cache(qkv, rotary, cache, spec, batch)
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
-        groups = self._head_groups[spec.kv_head_of_query]
-        return attention.attend(queries, cache, spec, batch, groups, self._multiprocessors)
+        heads = self._head_groups[spec.kv_head_of_query]
+        return attention.attend(queries, cache, spec, batch, heads, self._multiprocessors)
 
     def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, settings)

@@ -17,18 +17,18 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _tile(x: Tensor) -> _Tile:
-    if x.itemsize == 4:  # exact float32 products do not use the tensor cores, and need many registers
+def tile_for(rows: int, element_bytes: int) -> _Tile:
+    if element_bytes == 4:  # exact float32 products do not use the tensor cores, and need many registers
         return _Tile(rows=32, outputs=64, depth=32, warps=4, stages=2)
-    if len(x) <= 16:  # bound by memory: enough programs for every multiprocessor, each with many bytes in flight
+    if rows <= 16:  # bound by memory: enough programs for every multiprocessor, each with many bytes in flight
         return _Tile(rows=16, outputs=32, depth=256, warps=4, stages=4)
-    if len(x) <= 256:
+    if rows <= 256:
         return _Tile(rows=64, outputs=64, depth=128, warps=4, stages=3)
     return _Tile(rows=128, outputs=128, depth=64, warps=4, stages=3)
 
 
 def int8_linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    y, tile = x.new_empty(len(x), weight.out_features), _tile(x)
+    y, tile = x.new_empty(len(x), weight.out_features), tile_for(len(x), x.itemsize)
     # Programs that run together share their weights, which therefore leave memory once.
     grid = (triton.cdiv(len(x), tile.rows), triton.cdiv(weight.out_features, tile.outputs))
     _int8_linear[grid](
@@ -65,21 +65,35 @@ def _int8_linear(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Computes the transpose of y, since Hopper's tensor cores take only the left operand from registers."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[None, :]
     outputs = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
     is_row, is_output = rows < num_rows, outputs < out_features
     x += rows.to(tl.int64) * x_stride
     weight += outputs.to(tl.int64) * in_features
+    sums = multiply(weight, is_output, x, is_row, in_features, ROWS, OUTPUTS, DEPTH)
+    sums *= tl.load(scales + outputs, is_output)
+    if bias is not None:
+        sums += tl.load(bias + outputs, is_output).to(tl.float32)
+    tl.store(y + rows.to(tl.int64) * out_features + outputs, sums, is_row & is_output)
 
+
+@triton.jit
+def multiply(
+    weight: tl.tensor,
+    is_output: tl.tensor,
+    x: tl.tensor,
+    is_row: tl.tensor,
+    in_features: int,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Takes pointers to the rows of each. Gives [OUTPUTS, ROWS], since Hopper's tensor cores take only the left
+    operand from registers."""
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for first in range(0, in_features, DEPTH):
         inputs = first + tl.arange(0, DEPTH)
         left = tl.load(weight + inputs[None, :], is_output & (inputs[None, :] < in_features), other=0)
         right = tl.load(x + inputs[:, None], is_row & (inputs[:, None] < in_features), other=0)
         sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
-
-    sums *= tl.load(scales + outputs, is_output)
-    if bias is not None:
-        sums += tl.load(bias + outputs, is_output).to(tl.float32)
-    tl.store(y + rows.to(tl.int64) * out_features + outputs, sums, is_row & is_output)
+    return sums
