@@ -23,6 +23,8 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "README.md",
     WEIGHT_INDEX,
 ]

@@ -24,6 +24,7 @@ from phalanx_router.keys import gather_keys
 from phalanx_router.limits import resolve_limits
 from phalanx_router.options import RouterOptions, model_names
 from phalanx_router.ports import check_ports
+from phalanx_router.text.chat import ChatTemplate
 from phalanx_router.tls import load_tls
 from phalanx_shard.config import ModelConfig
 
@@ -81,6 +82,8 @@ def _prepare_router(settings: Values) -> dict[str, Any]:
     traces.find_destination(settings["otlp_endpoint"])
     if settings["tokenizer_config_path"] is not None:
         read_json(Path(settings["tokenizer_config_path"]))
+    if options.chat_template is not None:
+        ChatTemplate.read(options.chat_template, {})
     name = settings["tokenizer_name"]
     return {
         **settings,
@@ -102,8 +105,13 @@ def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, Mode
     if settings["cuda_graphs"] and (device == "cpu" or settings["kernels"] == "reference"):
         logger.warning("--cuda-graphs has no effect: graphs need a GPU and the tuned kernels")
     source = locate(settings["model_id"], settings["revision"], settings["huggingface_hub_cache"])
-    config = ModelConfig(source.directory)
+    config = ModelConfig(source.directory, settings["max_total_tokens"])
     config.check_num_shards(num_shards)
+    if settings["max_total_tokens"] is None and config.context_tokens < config.longest_context_tokens:
+        longest = config.longest_context_tokens
+        logger.info(
+            f"serving {config.context_tokens} tokens of context; --max-total-tokens can raise that to {longest}"
+        )
     found = {"device": device, "num_shard": num_shards, "model_path": str(source.directory), "revision": source.commit}
     logger.info(f"found {source.model_id}", extra=found)
     adapters = fetch_adapters(settings["lora_adapters"], settings["huggingface_hub_cache"])

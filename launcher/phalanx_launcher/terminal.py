@@ -29,7 +29,7 @@ _SHARED_OPTIONS = [
     click.option(
         "--max-new-tokens", type=click.IntRange(1, 2**31), help=f"[default: {_DEFAULT_NEW_TOKENS}, if they fit]"
     ),
-    click.option("--temperature", type=float, help="[default: greedy]"),
+    click.option("--temperature", type=float, help="[default: the model's, or greedy]"),
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that reach this probability."),
     click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Sample the same answer again."),
     click.option("--stop", multiple=True, help="End the answer at this text. May be repeated."),

@@ -27,6 +27,7 @@ from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.shards import ShardGroup
 from phalanx_router.supervision import Supervision
+from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_router.text.tokenizer import Tokenizer
 from phalanx_router.text.validation import Validator, ValidChoice
 
@@ -116,7 +117,9 @@ class Model:
         )
         self.engine = Engine(shards, scheduler, liveness, opening, options.step_timeout, options.run_ahead)
         self._recovery = Recovery(shards, self.engine, supervision, options.recovery_timeout, self._adopt_new_shards)
-        self._validator = Validator(tokenizer, self.info.vocab_size, limits, options, self.info.adapters)
+        ignores = options.ignore_generation_config
+        self.defaults = GenerationDefaults() if ignores else GenerationDefaults.read(Path(shard.model_path))
+        self._validator = Validator(tokenizer, self.info.vocab_size, limits, options, self.info.adapters, self.defaults)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, shards, options.validation_workers)
         self.keys = Keys(options.api_key)
@@ -127,7 +130,11 @@ class Model:
         await shards.connect()
         directory = Path(shards.info.model_path)
         tokenizer = await asyncio.to_thread(
-            Tokenizer, options.tokenizer_path or directory, directory, options.tokenizer_config_path
+            Tokenizer,
+            options.tokenizer_path or directory,
+            directory,
+            options.tokenizer_config_path,
+            options.chat_template,
         )
         model = Model(shards, tokenizer, options, supervision)
         await model._recovery.start()

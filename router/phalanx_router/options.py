@@ -13,6 +13,8 @@ class RouterOptions:
     master_shard_uds_path: Path
     tokenizer_path: Path | None
     tokenizer_config_path: Path | None
+    chat_template: Path | None
+    ignore_generation_config: bool
     served_model_name: str | None
     hostname: str
     port: int

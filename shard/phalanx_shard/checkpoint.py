@@ -1,9 +1,8 @@
 """Reading slices of a safetensors checkpoint."""
 
 import math
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -26,22 +25,23 @@ class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor: ...
 
 
-class Checkpoint(ExitStack):
-    """The files are mapped, not read, so a rank touches only the parts that it takes."""
+class _Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Checkpoint:
+    """Each read maps its file anew, so only the parts that a rank takes are in memory, until it has packed them."""
 
     def __init__(self, directory: Path) -> None:
-        super().__init__()
         self._directory = directory
-        self._tensors: dict[str, Any] = {}
-        self.callback(self._tensors.clear)
+        self._tensors: dict[str, _Stored] = {}
         for path in weight_files(directory):
-            try:
-                file = self.enter_context(safe_open(path, framework="pt"))
-            except FileNotFoundError as error:
-                raise FatalError(f"the weight file {path} is missing") from error
-            except (SafetensorError, OSError) as error:
-                raise FatalError(f"the weight file {path} is truncated or damaged ({error})") from error
-            self._tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            with _opened(path) as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                for name, stored in slices.items():
+                    self._tensors[name] = _Stored(path, tuple(stored.get_shape()), stored.get_dtype())
         if not self._tensors:
             raise FatalError(f"the checkpoint in {directory} holds no tensors")
 
@@ -52,7 +52,7 @@ class Checkpoint(ExitStack):
     def dtype(self) -> torch.dtype:
         """That of the largest weight. Small tensors are often kept wider than the rest."""
         weights = [name for name in self._tensors if name.endswith(".weight")] or self._tensors
-        return self._dtype_of(max(weights, key=lambda name: math.prod(self._tensors[name].get_shape())))
+        return self._dtype_of(max(weights, key=lambda name: math.prod(self._tensors[name].shape)))
 
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor:
         """Check a tensor's whole shape, and return these spans of its leading axes."""
@@ -60,13 +60,23 @@ class Checkpoint(ExitStack):
             raise FatalError(f"the checkpoint in {self._directory} has no tensor {name}")
         self._dtype_of(name)
         stored = self._tensors[name]
-        if tuple(stored.get_shape()) != shape:
-            raise FatalError(f"{name} has shape {stored.get_shape()}, but config.json implies {list(shape)}")
-        tensor: Tensor = stored[tuple(slice(span.start, span.stop) for span in spans) or slice(None)]
-        return tensor
+        if stored.shape != shape:
+            raise FatalError(f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}")
+        with _opened(stored.path) as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor[tuple(slice(span.start, span.stop) for span in spans)]
 
     def _dtype_of(self, name: str) -> torch.dtype:
-        stored = self._tensors[name].get_dtype()
+        stored = self._tensors[name].dtype
         if stored not in _DTYPES:
             raise FatalError(f"{name} is stored as {stored}; Phalanx reads {', '.join(_DTYPES)}")
         return _DTYPES[stored]
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except FileNotFoundError as error:
+        raise FatalError(f"the weight file {path} is missing") from error
+    except (SafetensorError, OSError) as error:
+        raise FatalError(f"the weight file {path} is truncated or damaged ({error})") from error

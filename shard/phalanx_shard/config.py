@@ -1,35 +1,37 @@
 """A checkpoint's config.json, with its defaults filled in and its spellings made one. Imports no torch."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
 from phalanx_shard.models import FAMILIES
+from phalanx_shard.rope_config import context_limits, read_rope
 
-# Each type of rotary scaling, and the parameters that it cannot do without.
-_ROPE_TYPES = {
-    "default": (),
-    "linear": ("factor",),
-    "dynamic": ("factor",),
-    "yarn": (),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "longrope": ("short_factor",),
+_STRUCTURED_FIELDS = {
+    "architectures": list,
+    "layer_types": list,
+    "rope_scaling": dict,
+    "rope_parameters": dict,
+    "quantization_config": dict,
+    "text_config": dict,
 }
-_STRUCTURED_FIELDS = {"architectures": list, "rope_scaling": dict, "rope_parameters": dict, "quantization_config": dict}
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class ModelConfig:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, wanted_context_tokens: int | None = None) -> None:
+        """The context is what the model has anyway, unless more is wanted and its scaling can stretch to that."""
         self._path = directory / "config.json"
-        raw = {key: value for key, value in read_json(self._path).items() if value is not None}
-        for key, kind in _STRUCTURED_FIELDS.items():
-            if not isinstance(raw.get(key, kind()), kind):
-                raise FatalError(f"{self._path}: {key} must be a JSON {'list' if kind is list else 'object'}")
+        raw = self._checked(read_json(self._path))
         self.architecture = self._find_architecture(raw)
         self.family = FAMILIES[self.architecture]
-        self._values = {**self.family.defaults, **{self.family.spellings.get(key, key): raw[key] for key in raw}}
-        if quantization := raw.get("quantization_config"):
+        raw |= self._checked(raw.get("text_config") or {})
+        # A null switches off what the family has by default, such as a window.
+        values = {**self.family.defaults, **{self.family.spellings.get(key, key): raw[key] for key in raw}}
+        self._values = {key: value for key, value in values.items() if value is not None}
+        if quantization := self.get("quantization_config"):
             method = quantization.get("quant_method", "an unnamed method")
             raise FatalError(f"{self._path}: the weights are quantized with {method}, which Phalanx cannot read")
 
@@ -39,11 +41,14 @@ class ModelConfig:
         self.num_heads = self.count("num_attention_heads")
         self.num_kv_heads = self.count("num_key_value_heads", self.num_heads)
         self.head_size = self.count("head_dim", self.hidden_size // self.num_heads)
+        self.query_width, self.kv_width = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
         if self.num_heads % self.num_kv_heads:
             raise FatalError(f"{self._path}: num_key_value_heads must divide num_attention_heads")
+        self._check_layer_types()
         self.max_positions = self.count("max_position_embeddings")
-        self.rope = self._read_rope()
-        self.context_tokens = self._find_context_tokens()
+        self.rope, self.window_rope = read_rope(self._values), read_rope(self._values, for_windows=True)
+        usual, self.longest_context_tokens = context_limits(self.rope, self.max_positions)
+        self.context_tokens = max(usual, min(wanted_context_tokens or 0, self.longest_context_tokens))
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
@@ -54,9 +59,34 @@ class ModelConfig:
             raise FatalError(f"{self._path}: {key} must be a positive integer, not {value!r}")
         return value
 
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise FatalError(f"{self._path}: {key} must be a number of at least 0, not {value!r}")
+        return float(value)
+
+    def window(self, layer: int, slides: bool) -> int:
+        """A block's window, or 0. `slides` is the family's own rule, for a config that lists no layer types."""
+        if types := self.get("layer_types"):
+            slides = types[layer] == "sliding_attention"
+        return self.count("sliding_window") if slides and self.get("sliding_window") else 0
+
     def check_num_shards(self, num_shards: int) -> None:
         if num_shards > self.num_heads:
             raise FatalError(f"--num-shard {num_shards} is more than the model's {self.num_heads} attention heads")
+
+    def _checked(self, raw: dict[str, Any]) -> dict[str, Any]:
+        for key, kind in _STRUCTURED_FIELDS.items():
+            if not isinstance(raw.get(key), kind | None):
+                raise FatalError(f"{self._path}: {key} must be a JSON {'list' if kind is list else 'object'}")
+        return raw
+
+    def _check_layer_types(self) -> None:
+        types = self.get("layer_types", [])
+        if others := {str(kind) for kind in types if kind not in _LAYER_TYPES}:
+            raise FatalError(f"{self.architecture} is not supported: it has {', '.join(sorted(others))} layers")
+        if 0 < len(types) < self.num_layers:
+            raise FatalError(f"{self._path}: layer_types must have an entry for each of {self.num_layers} layers")
 
     def _find_architecture(self, raw: dict[str, Any]) -> str:
         declared = raw.get("architectures")
@@ -65,28 +95,3 @@ class ModelConfig:
                 return architecture
         name = ", ".join(map(str, declared)) if declared else raw.get("model_type", "(none declared)")
         raise FatalError(f"the architecture {name} is not supported; Phalanx runs {', '.join(FAMILIES)}")
-
-    def _read_rope(self) -> dict[str, Any]:
-        """The rotary parameters as transformers 5 spells them, whichever way the file does."""
-        given = self.get("rope_scaling") or self.get("rope_parameters", {})
-        rope = {
-            "rope_type": given.get("type", "default"),
-            "rope_theta": self.get("rope_theta"),
-            "original_max_position_embeddings": self.get("original_max_position_embeddings", self.max_positions),
-            **{key: value for key, value in given.items() if value is not None},
-        }
-        kind = rope["rope_type"]
-        if kind not in _ROPE_TYPES:
-            raise FatalError(f"{self._path}: unknown rope scaling {kind!r}; Phalanx knows {', '.join(_ROPE_TYPES)}")
-        if missing := [key for key in _ROPE_TYPES[kind] if key not in rope]:
-            raise FatalError(f"{self._path}: rope scaling {kind!r} needs {', '.join(missing)}")
-        return {"factor": self.max_positions / rope["original_max_position_embeddings"], **rope}
-
-    def _find_context_tokens(self) -> int:
-        # Past these lengths, dynamic scaling and LongRoPE change the angles of tokens that are already cached.
-        original: int = self.rope["original_max_position_embeddings"]
-        if self.rope["rope_type"] == "longrope":
-            return original
-        if self.rope["rope_type"] == "yarn":
-            return max(self.max_positions, int(original * self.rope["factor"]))
-        return self.max_positions

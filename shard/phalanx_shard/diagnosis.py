@@ -56,7 +56,7 @@ def examine_machine(gpus_of_driver: int) -> Iterator[Finding]:
 
 def examine_model(options: ShardOptions) -> Iterator[Finding]:
     """Needs only the model's config.json."""
-    config = ModelConfig(options.model_path)
+    config = ModelConfig(options.model_path, options.max_total_tokens)
     dtype = _stored_dtype(options, config) if options.dtype == "auto" else getattr(torch, options.dtype)
     held_as = options.quantize or name_of(dtype)
     yield Finding("Model", f"{options.model_id}: {config.architecture}, {config.num_layers} layers, {held_as}")
@@ -74,8 +74,7 @@ def examine_model(options: ShardOptions) -> Iterator[Finding]:
 
 def _stored_dtype(options: ShardOptions, config: ModelConfig) -> torch.dtype:
     try:
-        with Checkpoint(options.model_path) as checkpoint:
-            return checkpoint.dtype
+        return Checkpoint(options.model_path).dtype
     except FatalError:  # not downloaded yet
         declared = config.get("dtype") or config.get("torch_dtype")
         return torch.bfloat16 if declared == "bfloat16" else torch.float16 if declared == "float16" else torch.float32

@@ -54,9 +54,8 @@ class LoadedShard:
 
 
 def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
-    config = ModelConfig(options.model_path)
-    with Checkpoint(options.model_path) as checkpoint:
-        return assemble(options, meeting_path, config, checkpoint)
+    config = ModelConfig(options.model_path, options.max_total_tokens)
+    return assemble(options, meeting_path, config, Checkpoint(options.model_path))
 
 
 def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, weights: Weights) -> LoadedShard:

@@ -30,6 +30,7 @@ class ShardOptions:
     max_batch_size: int
     max_batch_prefill_tokens: int | None
     max_batch_total_tokens: int | None
+    max_total_tokens: int | None
     speculate: int
 
     @property

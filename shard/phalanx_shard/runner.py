@@ -93,7 +93,7 @@ class Runner:
             self._sequences[admission].blocks.append(block)
 
     def _logits(self, hidden: Tensor) -> Tensor | None:
-        logits = self._model.head.logits(hidden)
+        logits = self._model.logits(hidden)
         return None if logits is None else logits[:, : self._vocab_size]
 
     def _sample(

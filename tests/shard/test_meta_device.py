@@ -72,7 +72,7 @@ def test_a_forward_pass_never_touches_the_host(build, tmp_path, write, quantized
     mixed = Batch.of([Chunk([1] * 70, 0, [3, 4, 5]), Chunk([2], 9, [6])], META)
     for batch in (FixedInputs(8, 16, META).batch(8), mixed):
         with Watch() as watch:
-            assert model.head.logits(model(batch)).is_meta
+            assert model.logits(model(batch)).is_meta
         assert set(watch.counts) == {"launch"}
 
 

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, and tokenizers to go with them."""
 
 import json
+from copy import deepcopy
 
 import tokenizers
 import torch
@@ -46,20 +47,32 @@ def write_tokenizer(directory, style="byte-level", template=TEMPLATE, more_speci
     return directory
 
 
+# Nothing divides by 2 or 4, and the vocabulary is padded beyond the tokenizer's.
+SHAPE = {
+    "vocab_size": TOKENIZER_SIZE + 11,
+    "hidden_size": 54,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 10,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+
+
+def write(directory, family, **overrides):
+    """`family` names a config class of transformers. An override of None also takes a field out of SHAPE."""
+    fields = {key: value for key, value in (SHAPE | overrides).items() if value is not None or key not in SHAPE}
+    fields = deepcopy(fields) | {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    if family == "Gemma3":
+        return _write(directory, transformers.Gemma3Config(text_config=fields, vision_config=VISION))
+    return _write(directory, getattr(transformers, f"{family}Config")(**fields))
+
+
 def write_llama(directory, **overrides):
-    """Nothing divides by 2 or 4, and the vocabulary is padded beyond the tokenizer's."""
-    shape = {
-        "vocab_size": TOKENIZER_SIZE + 11,
-        "hidden_size": 54,
-        "intermediate_size": 101,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-        "head_dim": 10,
-        "max_position_embeddings": 512,
-        "tie_word_embeddings": False,
-    }
-    return _write(directory, transformers.LlamaConfig(**shape | overrides, bos_token_id=BOS, eos_token_id=EOS))
+    return write(directory, "Llama", **overrides)
 
 
 def write_gpt2(directory, **overrides):
@@ -83,7 +96,11 @@ def edit_config(directory, **changes):
 
 
 def load_reference(directory):
-    return transformers.AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        directory,
+        dtype=torch.float32,
+        attn_implementation="eager",  # the only one with soft caps
+    ).eval()
 
 
 @torch.inference_mode()

@@ -14,6 +14,7 @@ from phalanx.v1.generation_pb2_grpc import TextGenerationServicer
 from phalanx_router import errors
 from phalanx_router.call import Call
 from phalanx_router.choice import Choice
+from phalanx_router.model import Model
 from phalanx_router.registry import Registry
 from phalanx_router.requests import (
     ANY_OBJECT,
@@ -26,7 +27,6 @@ from phalanx_router.requests import (
     OneOf,
     Prompt,
     Regex,
-    Sampling,
     Token,
 )
 from phalanx_router.text.tokenizer import Tokenizer
@@ -60,14 +60,16 @@ class TextGenerationService(TextGenerationServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with _errors_as_statuses(context):
             with Call("grpc", _headers(context)) as call:
-                await call.submit(self._registry.find(request.model), _request(request, stream=False))
+                model = self._registry.find(request.model)
+                await call.submit(model, _request(request, model, stream=False))
                 await call.finish()
                 return await asyncio.to_thread(_whole_reply, call)  # with alternatives it can be very large
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         async with _errors_as_statuses(context):
             with Call("grpc", _headers(context)) as call:
-                await call.submit(self._registry.find(request.model), _request(request, stream=True))
+                model = self._registry.find(request.model)
+                await call.submit(model, _request(request, model, stream=True))
                 async for deltas in call.stream(lambda: _write(context, pb.GenerateStreamResponse())):
                     is_last = deltas[-1].finish_reason is not None
                     reply = pb.GenerateStreamResponse(
@@ -120,11 +122,11 @@ def _prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     return request.text
 
 
-def _request(request: pb.GenerateRequest, stream: bool) -> GenerateRequest:
+def _request(request: pb.GenerateRequest, model: Model, stream: bool) -> GenerateRequest:
     given = {field.name: value for field, value in request.sampling.ListFields()}
     return GenerateRequest(
         prompts=[_prompt(request)],
-        sampling=Sampling(**{"temperature": 1.0 if _FILTERS & given.keys() else 0.0, **given}),
+        sampling=model.defaults.sampling(given, temperature=1.0 if _FILTERS & given.keys() else 0.0),
         adapter=request.adapter,
         max_new_tokens=request.max_new_tokens if request.HasField("max_new_tokens") else None,
         stop=request.stop,

@@ -1,7 +1,8 @@
 """Chat templates, rendered in a sandbox with the helpers that they were written for."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,9 +11,12 @@ import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.model_files import read_json
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.requests import Chat
 from phalanx_router.text.tool_prompt import tools_as_text
+
+_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 class _GenerationTag(ext.Extension):
@@ -34,6 +38,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+@contextmanager
+def _explained(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FatalError(f"cannot read the chat template in {place}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise FatalError(f"the chat template in {place} is not UTF-8: {error}") from error
+    except (jinja2.TemplateSyntaxError, KeyError, TypeError) as error:
+        raise FatalError(f"the chat template in {place} is broken: {error}") from error
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], tools_source: str | None = None) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(
@@ -50,21 +66,29 @@ class ChatTemplate:
         self.uses_think_tags = "<think>" in source or "</think>" in source
 
     @staticmethod
+    def read(path: Path, named_tokens: Mapping[str, str]) -> "ChatTemplate":
+        with _explained(path):
+            source = path.read_text(encoding="utf-8-sig")
+            template = ChatTemplate(source, named_tokens)
+        if "messages" not in source:
+            raise FatalError(f"{path} is not a chat template: it never reads `messages`")
+        return template
+
+    @staticmethod
     def find(
         directory: Path, config: Mapping[str, Any], named_tokens: Mapping[str, str], prefer_config: bool
     ) -> "ChatTemplate | None":
-        path, source = directory / "chat_template.jinja", config.get("chat_template")
-        try:
-            if path.exists() and not (source and prefer_config):
-                source = path.read_text(encoding="utf-8-sig")
-            named: dict[str, Any] = (
-                {entry["name"]: entry["template"] for entry in source}
-                if isinstance(source, list)
-                else {"default": source}
-            )
-            return ChatTemplate(named["default"], named_tokens, named.get("tool_use")) if named.get("default") else None
-        except (jinja2.TemplateSyntaxError, UnicodeDecodeError) as error:
-            raise FatalError(f"the chat template in {directory} is broken: {error}") from error
+        of_processor = read_json(directory / "chat_template.json", optional=True)  # multimodal models may have one
+        source = config.get("chat_template") or of_processor.get("chat_template")
+        with _explained(directory):
+            named: dict[str, Any] = {"default": source}
+            if isinstance(source, list):
+                named = {entry["name"]: entry["template"] for entry in source}
+            if (directory / _FILES["default"]).exists() and not (source and prefer_config):
+                paths = {name: directory / file for name, file in _FILES.items()}
+                named |= {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path.exists()}
+            default = named.get("default")
+            return ChatTemplate(default, named_tokens, named.get("tool_use")) if default else None
 
     def variables(self, chat: Chat) -> dict[str, Any]:
         if not self._arguments.issuperset(chat.template_arguments):

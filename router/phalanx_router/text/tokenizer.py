@@ -23,7 +23,9 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, directory: Path, model_directory: Path, config_path: Path | None = None) -> None:
+    def __init__(
+        self, directory: Path, model_directory: Path, config_path: Path | None = None, template_path: Path | None = None
+    ) -> None:
         self.path = path = directory / "tokenizer.json"
         if not path.exists():
             raise FatalError(f"{directory} has no tokenizer.json; name a model that has one with --tokenizer-name")
@@ -36,7 +38,11 @@ class Tokenizer:
 
         config = read_json(config_path or directory / "tokenizer_config.json", optional=config_path is None)
         named = _named_tokens(read_json(directory / "special_tokens_map.json", optional=True) | config)
-        self.template = ChatTemplate.find(directory, config, named, prefer_config=config_path is not None)
+        self.template = (
+            ChatTemplate.read(template_path, named)
+            if template_path
+            else ChatTemplate.find(directory, config, named, prefer_config=config_path is not None)
+        )
         self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token_id: token.content for token_id, token in added.items()}
@@ -53,7 +59,9 @@ class Tokenizer:
     def encode_chat(self, chat: Chat, most: int = sys.maxsize) -> list[int]:
         """The template decides about start tokens, as in transformers."""
         if self.template is None:
-            raise InvalidRequestError("messages", "cannot be used: this model has no chat template; send plain text")
+            raise InvalidRequestError(
+                "messages", "cannot be used: this model has no chat template (--chat-template); send plain text"
+            )
         variables = self._guard.disguise(self.template.variables(chat))
         try:
             rendered = self.template.render(variables)
@@ -133,9 +141,11 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _end_tokens(model_directory: Path, tokenizer_eos_id: int | None) -> frozenset[int]:
-    """The three places that name end tokens often disagree, and any of them ends an answer."""
+    """The places that name end tokens often disagree, and any of them ends an answer."""
     found = [tokenizer_eos_id]
-    for name in ("config.json", "generation_config.json"):
-        ids = read_json(model_directory / name, optional=True).get("eos_token_id")
+    config = read_json(model_directory / "config.json", optional=True)
+    generation = read_json(model_directory / "generation_config.json", optional=True)
+    for place in (config, config.get("text_config") or {}, generation):
+        ids = place.get("eos_token_id")
         found += ids if isinstance(ids, Sequence) else [ids]
     return frozenset(token_id for token_id in found if token_id is not None)

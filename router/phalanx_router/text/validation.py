@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.errors import FatalError
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.limits import Limits
 from phalanx_router.options import RouterOptions
 from phalanx_router.requests import MAX_MESSAGES, Chat, GenerateRequest, Grammar, Prompt, Sampling
+from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_router.text.grammars import to_lark
 from phalanx_router.text.tokenizer import Tokenizer
 
@@ -38,13 +40,24 @@ class ValidChoice:
 
 class Validator:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, limits: Limits, options: RouterOptions, adapters: Sequence[str]
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        limits: Limits,
+        options: RouterOptions,
+        adapters: Sequence[str],
+        defaults: GenerationDefaults,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._limits = limits
         self._options = options
         self._adapters = {name: number for number, name in enumerate(["", *adapters])}
+        self._default_new_tokens = defaults.max_new_tokens
+        try:
+            self._check_sampling(defaults.sampling({}, temperature=0), top_logprobs=0)
+        except InvalidRequestError as error:
+            raise FatalError(f"generation_config.json: {error}; see --ignore-generation-config") from error
 
     def validate(self, request: GenerateRequest) -> list[ValidChoice]:
         """Returns each prompt's choices in turn. The cheap checks come first."""
@@ -119,7 +132,7 @@ class Validator:
                 f"must be at most {room}, not {max_new_tokens}: the input has {input_tokens} tokens, "
                 f"and input and answer may have {self._limits.max_total_tokens} together",
             )
-        return room if max_new_tokens is None else max_new_tokens
+        return min(room, self._default_new_tokens or room) if max_new_tokens is None else max_new_tokens
 
     def _check_counts(self, request: GenerateRequest, greedy: bool) -> None:
         _check_range("max_new_tokens", request.max_new_tokens, 0, math.inf)

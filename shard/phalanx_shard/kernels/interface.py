@@ -23,6 +23,7 @@ class Activation(IntEnum):
     GELU = 1
     GELU_TANH = 2
     RELU = 3
+    TANH = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class PackedWeight:
     bias: Tensor | None
     out_features: int
     in_features: int
-    scales: Tensor | None = None  # if the data is int8: what to multiply each output by
+    scales: Tensor | None = None  # what to multiply each output by; int8 data always has them
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class NormSpec:
     bias: Tensor | None
     eps: float
     subtract_mean: bool  # LayerNorm if so, otherwise RMSNorm
+
+
+class HeadNorms(NamedTuple):
+    weights: Tensor  # [2, head_size] in float32: for the queries, and for the keys
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -142,6 +148,10 @@ class Kernels(ABC):
     @abstractmethod
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
         """The contents are arbitrary, NaN included: attention reads only what has been written."""
+
+    @abstractmethod
+    def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
+        """Apply RMSNorm to each query head and each key head, in place."""
 
     @abstractmethod
     def rotate_and_cache(

@@ -12,6 +12,7 @@ from phalanx_shard.batch import Batch, Grouping
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
+    HeadNorms,
     Kernels,
     KVCache,
     Logprobs,
@@ -78,8 +79,8 @@ class ReferenceKernels(Kernels):
         total = x if residual is None else x + residual
         if norm.subtract_mean:
             return functional.layer_norm(total, norm.weight.shape, norm.weight, norm.bias, norm.eps), total
-        normed = functional.rms_norm(total.float(), list(norm.weight.shape), eps=norm.eps).to(x.dtype) * norm.weight
-        return normed if norm.bias is None else normed + norm.bias, total
+        normed = functional.rms_norm(total.float(), list(norm.weight.shape), eps=norm.eps) * norm.weight
+        return (normed if norm.bias is None else normed + norm.bias).to(x.dtype), total
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if gated:
@@ -87,6 +88,8 @@ class ReferenceKernels(Kernels):
             return self.activate(gate, activation, gated=False) * up
         if activation is Activation.SILU:
             return functional.silu(x)
+        if activation is Activation.TANH:
+            return x.tanh()
         if activation is Activation.RELU:
             return functional.relu(x)
         return functional.gelu(x, approximate="tanh" if activation is Activation.GELU_TANH else "none")
@@ -94,6 +97,12 @@ class ReferenceKernels(Kernels):
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
         shape = (num_blocks, TOKENS_PER_BLOCK, spec.num_kv_heads, spec.head_size)
         return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2)))
+
+    def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
+        counts = [spec.num_query_heads, spec.num_kv_heads, spec.num_kv_heads]
+        queries, keys, _ = torch.unflatten(qkv, 1, (-1, spec.head_size)).split_with_sizes(counts, dim=1)
+        for heads, weight in zip((queries, keys), norms.weights, strict=True):
+            heads.copy_(functional.rms_norm(heads.float(), [spec.head_size], weight, norms.eps))
 
     def rotate_and_cache(
         self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch

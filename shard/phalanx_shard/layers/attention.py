@@ -1,37 +1,52 @@
 """Self-attention, split over the ranks by query head. A KV head lives on every rank that has a query for it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from phalanx_shard.batch import Batch
-from phalanx_shard.kernels.interface import AttentionSpec, KVCache
+from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, KVCache
 from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from phalanx_shard.layers.rank import Rank
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What a block's heads do between its projections. AttentionSpec describes the fields that it shares."""
+
+    scale: float
+    norms: HeadNorms | None = None
+    rotary: Tensor | None = None
+    window: int = 0
+    soft_cap: float = 0.0
+    alibi_slopes: Sequence[float] = ()  # of all the model's heads
 
 
 class Attention:
     cache: KVCache
 
     def __init__(
-        self,
-        rank: Rank,
-        *,
-        query: Projection,
-        key: Projection,
-        value: Projection,
-        output: Projection,
-        scale: float,
-        rotary: Tensor | None = None,
+        self, rank: Rank, query: Projection, key: Projection, value: Projection, output: Projection, heads: Heads
     ) -> None:
         size, group = rank.config.head_size, rank.config.num_heads // rank.config.num_kv_heads
-        heads = rank.group.share(rank.config.num_heads)
-        first_kv_head, last_kv_head = heads[0] // group, heads[-1] // group
-        query_span = range(heads.start * size, heads.stop * size)
+        own = rank.group.share(rank.config.num_heads)
+        first_kv_head, last_kv_head = own[0] // group, own[-1] // group
+        query_span = range(own.start * size, own.stop * size)
         kv_span = range(first_kv_head * size, (last_kv_head + 1) * size)
+        slopes = heads.alibi_slopes[own.start : own.stop]
 
         self._kernels = rank.kernels
-        self.rotary = rotary
-        self.spec = AttentionSpec(size, tuple(head // group - first_kv_head for head in heads), scale)
+        self.norms, self.rotary = heads.norms, heads.rotary
+        self.spec = AttentionSpec(
+            size,
+            tuple(head // group - first_kv_head for head in own),
+            heads.scale,
+            heads.window,
+            heads.soft_cap,
+            torch.tensor(slopes).to(rank.kernels.device) if slopes else None,
+        )
         self.qkv = ColumnParallelLinear(rank, query.part(query_span), key.part(kv_span), value.part(kv_span))
         self.output = RowParallelLinear(rank, output, query_span)
 
@@ -39,5 +54,8 @@ class Attention:
         self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        queries = self._kernels.rotate_and_cache(self.qkv(x, batch), self.rotary, self.cache, self.spec, batch)
+        qkv = self.qkv(x, batch)
+        if self.norms is not None:
+            self._kernels.norm_heads(qkv, self.norms, self.spec)
+        queries = self._kernels.rotate_and_cache(qkv, self.rotary, self.cache, self.spec, batch)
         return self.output(self._kernels.attend(queries, self.cache, self.spec, batch), batch)

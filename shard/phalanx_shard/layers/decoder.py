@@ -32,12 +32,38 @@ class Block:
 
 
 @dataclass(frozen=True)
+class SandwichBlock(Block):
+    """Each layer's output has a norm too, before it joins the residual stream."""
+
+    after_attention: Norm
+    after_mlp: Norm
+
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm(x, residual)
+        x, _ = self.after_attention(self.attention(x, batch), None)
+        x, residual = self.mlp_norm(x, residual)
+        return self.after_mlp(self.mlp(x, batch), None)[0], residual
+
+
+class ParallelBlock(Block):
+    """Both layers read the same residual stream."""
+
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm(x, residual)
+        mlp_input, _ = self.mlp_norm(residual, None)
+        _, residual = self.mlp_norm(self.attention(x, batch), residual)  # for its addition alone
+        return self.mlp(mlp_input, batch), residual
+
+
+@dataclass(frozen=True)
 class Decoder:
     embedding: Embedding
     blocks: list[Block]
     norm: Norm
     head: Embedding
     position_embedding: Embedding | None = None
+    embedding_norm: Norm | None = None
+    logit_soft_cap: float = 0.0
     group_by_adapter: Callable[[Tensor], Grouping] | None = None  # if there are adapters
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -45,10 +71,15 @@ class Decoder:
         if self.group_by_adapter is not None and batch.adapter_of_row is not None:
             batch = replace(batch, by_adapter=self.group_by_adapter(batch.adapter_of_row))
         x = self.embedding(batch.token_ids)
+        if self.embedding_norm is not None:
+            x, _ = self.embedding_norm(x, None)
         residual = None if self.position_embedding is None else self.position_embedding(batch.positions)
         for block in self.blocks:
             x, residual = block(x, residual, batch)
         return self.norm(x, residual)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        return self.head.logits(hidden, self.logit_soft_cap)
 
     @property
     def projections(self) -> list[PackedWeight]:

@@ -1,26 +1,41 @@
 """A table split over the ranks by id. It serves as an embedding, as the output head, or as both."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
+from phalanx_shard.kernels.interface import Activation
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.rank import Rank
 
 
 class Embedding:
-    def __init__(self, rank: Rank, name: str, num_ids: int) -> None:
+    def __init__(self, rank: Rank, name: str, num_ids: int, scale: float = 1.0) -> None:
+        """The scale is for look-ups only, and not for logits."""
         self._kernels, self._group = rank.kernels, rank.group
         self._ids = rank.group.share(num_ids)
         self._widths = [len(rank.group.share(num_ids, peer)) for peer in range(rank.group.size)]
         rows = Projection(name, num_ids, rank.config.hidden_size).part(self._ids)
-        self.table = rank.pack(rows.read_weight(rank))
+        self.table = self._scaled_table = rank.pack(rows.read_weight(rank))
+        if scale != 1:
+            scales = (
+                torch.ones(len(self._ids)).to(rank.kernels.device) if self.table.scales is None else self.table.scales
+            )
+            rounded = torch.tensor(scale).to(rank.weight_dtype).item()  # as in training
+            self._scaled_table = replace(self.table, scales=scales * rounded)
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return self._group.all_reduce(self._kernels.embed(ids, self.table, self._ids.start))
+        return self._group.all_reduce(self._kernels.embed(ids, self._scaled_table, self._ids.start))
 
-    def logits(self, hidden: Tensor) -> Tensor | None:
+    def logits(self, hidden: Tensor, soft_cap: float) -> Tensor | None:
         """[rows, ids] in float32 on rank 0, and None on the others."""
         whole = self._group.gather_columns(self._kernels.linear(hidden, self.table), self._widths)
-        return None if whole is None else whole.float()
+        if whole is None:
+            return None
+        if soft_cap:  # torch's own tanh does not promise the same bits in every batch
+            return self._kernels.activate(whole.float().div_(soft_cap), Activation.TANH, gated=False).mul_(soft_cap)
+        return whole.float()
 
 
 def output_head(rank: Rank, name: str, embedding: Embedding) -> Embedding:

@@ -1,9 +1,10 @@
 """Linear layers, split over the ranks by their outputs or by their inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,17 @@ from phalanx_shard.adapter import Adapter
 from phalanx_shard.batch import Batch
 from phalanx_shard.layers.low_rank import LowRankUpdate
 from phalanx_shard.layers.rank import Rank
+
+
+class Strand(NamedTuple):
+    """One of several layers whose outputs are stored in turns."""
+
+    number: int = 0
+    of: int = 1
+    run: int = 1
+
+
+_WHOLE = Strand()
 
 
 @dataclass(frozen=True)
@@ -24,27 +36,42 @@ class Projection:
     bias: bool = False
     transposed: bool = False  # stored as [in, out]
     outputs: range | None = None
+    strand: Strand = _WHOLE  # `outputs` counts within it
 
     @property
     def span(self) -> range:
-        return range(self.out_features) if self.outputs is None else self.outputs
+        return range(self.out_features // self.strand.of) if self.outputs is None else self.outputs
 
     def part(self, outputs: range) -> "Projection":
         return replace(self, outputs=self.span[outputs.start : outputs.stop])
 
     def split(self, *widths: int) -> list["Projection"]:
-        """Take apart layers that are stored fused."""
+        """Take apart layers that are stored one after the other."""
         return [self.part(range(sum(widths[:index]), sum(widths[: index + 1]))) for index in range(len(widths))]
 
+    def unweave(self, count: int, run: int) -> list["Projection"]:
+        """Take apart layers whose outputs are stored in turns, `run` at a time. Their parts must be whole runs."""
+        return [replace(self, strand=Strand(index, count, run)) for index in range(count)]
+
+    def select(self, read: Callable[[range], Tensor]) -> Tensor:
+        """This projection's outputs, from a function that reads a span of the stored ones along its first axis."""
+        index, count, run = self.strand
+        stored = read(range(self.span.start * count, self.span.stop * count))
+        return stored if count == 1 else stored.unflatten(0, (-1, count, run))[:, index].flatten(0, 1)
+
     def read_weight(self, rank: Rank, inputs: range | None = None) -> Tensor:
-        shape = (self.out_features, self.in_features)
-        spans = (self.span, range(self.in_features) if inputs is None else inputs)
-        if self.transposed:
-            return rank.checkpoint.read(f"{self.name}.weight", shape[::-1], *spans[::-1]).T.to(rank.weight_dtype)
-        return rank.checkpoint.read(f"{self.name}.weight", shape, *spans).to(rank.weight_dtype)
+        name, shape = f"{self.name}.weight", (self.out_features, self.in_features)
+        columns = range(self.in_features) if inputs is None else inputs
+
+        def read(rows: range) -> Tensor:
+            if self.transposed:
+                return rank.checkpoint.read(name, shape[::-1], columns, rows).T
+            return rank.checkpoint.read(name, shape, rows, columns)
+
+        return self.select(read).to(rank.weight_dtype)
 
     def read_bias(self, rank: Rank) -> Tensor:
-        return rank.checkpoint.read(f"{self.name}.bias", (self.out_features,), self.span)
+        return self.select(lambda rows: rank.checkpoint.read(f"{self.name}.bias", (self.out_features,), rows))
 
 
 class Linear:

@@ -1,6 +1,7 @@
 """What a layer needs to build itself."""
 
 from collections.abc import Sequence
+import ctypes
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,8 @@ from phalanx_shard.config import ModelConfig
 from phalanx_shard.group import Group
 from phalanx_shard.kernels.interface import Kernels, PackedWeight
 from phalanx_shard.layers.quantization import quantize_int8
+
+_LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Rank:
     adapters: Sequence[Adapter] = ()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+        # Each weight passes through a few copies on the heap, whose holes glibc would keep: half the weights' size.
+        _LIBC.malloc_trim(0)
         if not self.quantized:
             return self.kernels.pack(weight, bias)
         rounded, scales = quantize_int8(weight)

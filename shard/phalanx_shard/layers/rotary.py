@@ -1,20 +1,24 @@
 """The table of rotary angles, with the scalings that stretch it to longer contexts."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from phalanx.internal.errors import FatalError
 from phalanx_shard.layers.rank import Rank
+from phalanx_shard.rope_config import Rope
 
 
-def rotary_table(rank: Rank) -> Tensor:
-    """[positions, head_size]: the cosines, then the sines. In float32 throughout, as models were trained."""
-    rope, size = rank.config.rope, rank.config.head_size
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+def rotary_table(rank: Rank, rope: Rope) -> Tensor:
+    """[positions, rotated dimensions]: the cosines, then the sines. In float32 throughout, as models were trained."""
+    size, length = int(rank.config.head_size * rope["partial_rotary_factor"]), rank.config.context_tokens
+    theta = rope["rope_theta"]
+    if rope["rope_type"] == "dynamic":
+        theta *= (1 + rope["factor"] * (length / rank.config.max_positions - 1)) ** (size / (size - 2))
+    frequencies = 1.0 / theta ** (torch.arange(0, size, 2).float() / size)
     magnitude = 1.0
-    match rope["rope_type"]:  # "dynamic" changes nothing within the context that is served
+    match rope["rope_type"]:
         case "linear":
             frequencies /= rope["factor"]
         case "llama3":
@@ -25,11 +29,14 @@ def rotary_table(rank: Rank) -> Tensor:
             frequencies = frequencies.lerp(frequencies / rope["factor"], _yarn_stretch(rope, size))
             magnitude = _yarn_magnitude(rope)
         case "longrope":
-            frequencies /= torch.tensor(rope["short_factor"])
+            name = "long_factor" if length > rope["original_max_position_embeddings"] else "short_factor"
+            if len(rope[name]) != len(frequencies):
+                raise FatalError(f"config.json: {name} must have {len(frequencies)} entries")
+            frequencies /= torch.tensor(rope[name])
             magnitude = math.sqrt(1 + math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"]))
     if rope["rope_type"] in ("yarn", "longrope"):
         magnitude = rope.get("attention_factor", magnitude)
-    angles = torch.arange(rank.config.context_tokens).float().outer(frequencies)
+    angles = torch.arange(length).float().outer(frequencies)
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude).to(rank.kernels.device)
 
 
@@ -37,7 +44,7 @@ def _ramp(x: Tensor, low: float, high: float) -> Tensor:
     return ((x - low) / max(high - low, 1e-3)).clamp(0, 1)
 
 
-def _yarn_stretch(rope: dict[str, Any], size: int) -> Tensor:
+def _yarn_stretch(rope: Rope, size: int) -> Tensor:
     """0 for the pairs that turn often within the original context, and 1 for those that hardly do."""
 
     def pair_with(turns: float) -> float:
@@ -49,7 +56,7 @@ def _yarn_stretch(rope: dict[str, Any], size: int) -> Tensor:
     return _ramp(torch.arange(size // 2).float(), max(low, 0), min(high, size - 1))
 
 
-def _yarn_magnitude(rope: dict[str, Any]) -> float:
+def _yarn_magnitude(rope: Rope) -> float:
     growth = 0.1 * math.log(max(rope["factor"], 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))

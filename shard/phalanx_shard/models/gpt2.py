@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from phalanx_shard.layers.attention import Attention
+from phalanx_shard.layers.attention import Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
 from phalanx_shard.layers.embedding import Embedding, output_head
 from phalanx_shard.layers.linear import Projection
@@ -15,7 +15,7 @@ def build(rank: Rank) -> Decoder:
     config = rank.config
     hidden, inner = config.hidden_size, config.count("n_inner", 4 * config.hidden_size)
     layer = partial(Projection, bias=True, transposed=True)
-    norm = partial(layer_norm, rank, eps=config.get("layer_norm_epsilon"))
+    norm = partial(layer_norm, rank, eps=config.number("layer_norm_epsilon"))
     # The original checkpoints were saved without the model's outer wrapper.
     root = "" if "wte.weight" in rank.checkpoint else "transformer."
 
@@ -26,7 +26,7 @@ def build(rank: Rank) -> Decoder:
             scale /= index + 1
         query, key, value = layer(f"{name}.attn.c_attn", 3 * hidden, hidden).split(hidden, hidden, hidden)
         output = layer(f"{name}.attn.c_proj", hidden, hidden)
-        attention = Attention(rank, query=query, key=key, value=value, output=output, scale=scale)
+        attention = Attention(rank, query, key, value, output, Heads(scale))
         mlp = Mlp(
             rank,
             config.get("activation_function"),

@@ -1,45 +1,71 @@
-"""Llama 1 to 3, and models of the same shape such as SmolLM2."""
+"""Llama 1 to 3, and models of the same shape such as SmolLM2. Its relatives override what they do differently."""
 
 from functools import partial
 
-from phalanx_shard.layers.attention import Attention
+from phalanx_shard.layers.attention import Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
 from phalanx_shard.layers.embedding import Embedding, output_head
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
-from phalanx_shard.layers.norm import rms_norm
+from phalanx_shard.layers.norm import Norm, rms_norm
 from phalanx_shard.layers.rank import Rank
 from phalanx_shard.layers.rotary import rotary_table
 
 
+class Llama:
+    """A method's `name` is that of its layer in the checkpoint, and `index` counts the blocks."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank, self.config = rank, rank.config
+        self.hidden = rank.config.hidden_size
+        self.rotary = rotary_table(rank, rank.config.rope)
+
+    def decoder(self) -> Decoder:
+        embedding = Embedding(self.rank, "model.embed_tokens", self.config.vocab_size)
+        head = output_head(self.rank, "lm_head", embedding)
+        return Decoder(embedding, self.blocks("model"), self.norm("model.norm"), head)
+
+    def blocks(self, root: str) -> list[Block]:
+        return [self.block(f"{root}.layers.{index}", index) for index in range(self.config.num_layers)]
+
+    def block(self, name: str, index: int) -> Block:
+        return Block(
+            self.norm(f"{name}.input_layernorm"),
+            self.attention(f"{name}.self_attn", index),
+            self.norm(f"{name}.post_attention_layernorm"),
+            self.mlp(name, index),
+        )
+
+    def norm(self, name: str) -> Norm:
+        return rms_norm(self.rank, name, self.config.number("rms_norm_eps"))
+
+    def attention(self, name: str, index: int) -> Attention:
+        bias = self.config.get("attention_bias", False)
+        output = Projection(f"{name}.o_proj", self.hidden, self.config.query_width, bias)
+        return Attention(self.rank, *self.qkv(name, bias), output, self.heads(name, index))
+
+    def qkv(self, name: str, bias: bool) -> tuple[Projection, Projection, Projection]:
+        layer = partial(Projection, in_features=self.hidden, bias=bias)
+        query = layer(f"{name}.q_proj", self.config.query_width)
+        return query, layer(f"{name}.k_proj", self.config.kv_width), layer(f"{name}.v_proj", self.config.kv_width)
+
+    def heads(self, name: str, index: int) -> Heads:
+        return Heads(scale=self.config.head_size**-0.5, rotary=self.rotary)
+
+    def mlp(self, block_name: str, index: int) -> Mlp:
+        inner = self.config.count("intermediate_size")
+        layer = partial(Projection, bias=self.config.get("mlp_bias", False))
+        return Mlp(
+            self.rank,
+            self.activation(),
+            gate=layer(f"{block_name}.mlp.gate_proj", inner, self.hidden),
+            up=layer(f"{block_name}.mlp.up_proj", inner, self.hidden),
+            down=layer(f"{block_name}.mlp.down_proj", self.hidden, inner),
+        )
+
+    def activation(self) -> str:
+        return str(self.config.get("hidden_act"))
+
+
 def build(rank: Rank) -> Decoder:
-    config = rank.config
-    hidden, inner = config.hidden_size, config.count("intermediate_size")
-    query_width, kv_width = config.num_heads * config.head_size, config.num_kv_heads * config.head_size
-    attention_layer = partial(Projection, bias=config.get("attention_bias", False))
-    mlp_layer = partial(Projection, bias=config.get("mlp_bias", False))
-    norm = partial(rms_norm, rank, eps=config.get("rms_norm_eps"))
-    rotary = rotary_table(rank)
-
-    def block(name: str) -> Block:
-        attention = Attention(
-            rank,
-            query=attention_layer(f"{name}.self_attn.q_proj", query_width, hidden),
-            key=attention_layer(f"{name}.self_attn.k_proj", kv_width, hidden),
-            value=attention_layer(f"{name}.self_attn.v_proj", kv_width, hidden),
-            output=attention_layer(f"{name}.self_attn.o_proj", hidden, query_width),
-            scale=config.head_size**-0.5,
-            rotary=rotary,
-        )
-        mlp = Mlp(
-            rank,
-            config.get("hidden_act"),
-            gate=mlp_layer(f"{name}.mlp.gate_proj", inner, hidden),
-            up=mlp_layer(f"{name}.mlp.up_proj", inner, hidden),
-            down=mlp_layer(f"{name}.mlp.down_proj", hidden, inner),
-        )
-        return Block(norm(f"{name}.input_layernorm"), attention, norm(f"{name}.post_attention_layernorm"), mlp)
-
-    embedding = Embedding(rank, "model.embed_tokens", config.vocab_size)
-    blocks = [block(f"model.layers.{index}") for index in range(config.num_layers)]
-    return Decoder(embedding, blocks, norm("model.norm"), output_head(rank, "lm_head", embedding))
+    return Llama(rank).decoder()

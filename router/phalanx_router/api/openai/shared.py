@@ -22,7 +22,6 @@ from phalanx_router.requests import (
     JsonSchema,
     OneOf,
     Regex,
-    Sampling,
 )
 
 Json = dict[str, Any]
@@ -36,7 +35,7 @@ FINISH_REASONS = {
 
 # What TGI's manual and the Hugging Face client put in `model`, which TGI never looked at.
 _PLACEHOLDER_MODELS = ("tgi", "dummy", "-")
-_SAMPLING_FIELDS = {"temperature", "top_p", "min_p", "typical_p", "logit_bias"}
+_SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "logit_bias"}
 _SAMPLING_FIELDS |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
@@ -56,9 +55,12 @@ async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, st
         raise InvalidRequestError(first, f"cannot be combined with `{second}`, which also constrains the answer")
     # OpenAI's seeds are signed.
     seed = body.seed + 2**64 if body.seed is not None and -(2**63) <= body.seed < 0 else body.seed
+    given = body.model_dump(include=_SAMPLING_FIELDS, exclude_unset=True)
+    if body.top_k == -1:
+        given["top_k"] = 0
     request = GenerateRequest(
         prompts=(),
-        sampling=Sampling(**body.model_dump(include=_SAMPLING_FIELDS), top_k=max(body.top_k, 0), seed=seed),
+        sampling=model.defaults.sampling(given | {"seed": seed}, temperature=body.temperature),
         adapter=body.model if body.model in model.info.adapters else "",
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
         stop_token_ids=body.stop_token_ids,

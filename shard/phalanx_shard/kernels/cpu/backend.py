@@ -19,6 +19,7 @@ from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
     Forward,
+    HeadNorms,
     Kernels,
     KVCache,
     Logprobs,
@@ -161,6 +162,12 @@ class CpuKernels(Kernels):
             allocate((num_blocks, heads, TOKENS_PER_BLOCK // PANEL, -(-spec.head_size // pair), PANEL), dtype),
             allocate((num_blocks, heads, value_panels, TOKENS_PER_BLOCK // pair, PANEL), dtype),
         )
+
+    def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
+        values = rowwise.HeadNormArguments(
+            matrix(qkv), matrix(norms.weights), float(norms.eps), spec.num_query_heads, spec.num_kv_heads
+        )
+        self.workers.launch(rowwise.norm_heads, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
 
     def rotate_and_cache(
         self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch

@@ -17,12 +17,14 @@ from phalanx_shard.kernels.cpu.simd import (
     load_within,
     splat,
     store,
+    store_within,
 )
 from phalanx_shard.kernels.interface import Activation
 
 ROWS_PER_ITEM = 8
 
 _SILU, _GELU, _GELU_TANH = int(Activation.SILU), int(Activation.GELU), int(Activation.GELU_TANH)
+_TANH = int(Activation.TANH)
 
 
 class NormArguments(NamedTuple):
@@ -59,6 +61,30 @@ def add_and_norm(address: int, column: int, first: int, end: int, rows: int, thr
             store(row_of(y, row) + index, values)
 
 
+class HeadNormArguments(NamedTuple):
+    qkv: Matrix
+    weights: Matrix
+    eps: float
+    num_query_heads: int
+    num_kv_heads: int
+
+
+def norm_heads(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    qkv, weights, eps, num_query_heads, num_kv_heads = arguments(HeadNormArguments, address)
+    size = weights.width
+    for row in range(first, end):
+        for number in range(num_query_heads + num_kv_heads):
+            head, squares = row_of(qkv, row) + number * size, splat(0.0)
+            weight = row_of(weights, 0 if number < num_query_heads else 1)
+            for index in range(0, size, LANES):
+                values = load_within(head, index, size, 0.0)
+                squares = fma(values, values, squares)
+            scale = 1 / math.sqrt(lane_sum(squares) / size + eps)
+            for index in range(0, size, LANES):
+                values = load_within(head, index, size, 0.0) * scale * load_within(weight, index, size, 0.0)
+                store_within(head, index, size, values)
+
+
 class ActivateArguments(NamedTuple):
     x: Matrix  # twice as wide as y if gated
     activation: int
@@ -86,6 +112,8 @@ def _activation(x: Vector, activation: int) -> Vector:
     if activation == _GELU:
         tail = _normal_tail(if_less(x, 0.0, 0.0 - x, x))
         return x * if_less(x, 0.0, tail, 1.0 - tail)
+    if activation == _TANH:
+        return 1.0 - 2.0 / (exp(x + x) + 1.0)
     return if_less(x, 0.0, 0.0, x)
 
 

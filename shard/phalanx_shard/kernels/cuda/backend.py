@@ -13,6 +13,7 @@ from phalanx_shard.kernels.cuda import cache as paging
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
+    HeadNorms,
     Kernels,
     KVCache,
     Logprobs,
@@ -96,6 +97,9 @@ class CudaKernels(Kernels):
                 max(end - start for start, end in pairwise(starts)),
             )
         return paging.allocate(spec, num_blocks, dtype, self.device)
+
+    def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
+        rowwise.norm_heads(qkv, norms, spec)
 
     def rotate_and_cache(
         self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch

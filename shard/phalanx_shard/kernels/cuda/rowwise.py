@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from phalanx_shard.kernels.interface import Activation, NormSpec, PackedWeight
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec, PackedWeight
 
 _COLUMNS_PER_PROGRAM = 1024
+_HEADS_PER_PROGRAM = 8
 
 
 def embed(ids: Tensor, table: PackedWeight, first_id: int, y: Tensor) -> None:
@@ -92,6 +93,43 @@ def _add_and_norm(
     tl.store(y + row * width + columns, values, inside)
 
 
+def norm_heads(qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
+    num_heads = spec.num_query_heads + spec.num_kv_heads
+    _norm_heads[(len(qkv), triton.cdiv(num_heads, _HEADS_PER_PROGRAM))](
+        qkv,
+        qkv.stride(0),
+        norms.weights,
+        float(norms.eps),
+        spec.num_query_heads,
+        num_heads,
+        spec.head_size,
+        HEADS=_HEADS_PER_PROGRAM,
+        COLUMNS=triton.next_power_of_2(spec.head_size),
+    )
+
+
+@triton.jit
+def _norm_heads(
+    qkv: tl.tensor,
+    stride: int,
+    weights: tl.tensor,
+    eps: float,
+    num_query_heads: int,
+    num_heads: int,
+    size: int,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = (heads < num_heads) & (columns < size)
+    places = qkv + tl.program_id(0).to(tl.int64) * stride + heads * size + columns
+    values = tl.load(places, inside, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / size + eps)
+    values *= tl.load(weights + tl.where(heads < num_query_heads, 0, size) + columns, inside, other=0)
+    tl.store(places, values, inside)
+
+
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     rows, width = len(x), x.shape[1] // 2 if gated else x.shape[1]
     y = x.new_empty(rows, width)
@@ -121,6 +159,8 @@ def _activate(
     elif ACTIVATION == "GELU_TANH":
         # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 sqrt(2 / pi).
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif ACTIVATION == "TANH":
+        values = 2 * tl.sigmoid(2 * values) - 1
     else:
         tl.static_assert(ACTIVATION == "RELU")
         values = tl.where(values < 0, 0.0, values)  # unlike a maximum, this passes NaN on

@@ -1,0 +1,50 @@
+"""Gemma 2: norms on both sides of each layer, windows in every other block, and soft caps on scores and logits."""
+
+from phalanx.internal.errors import FatalError
+from phalanx_shard.layers.attention import Heads
+from phalanx_shard.layers.decoder import Block, Decoder, SandwichBlock
+from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.norm import Norm, rms_norm
+from phalanx_shard.layers.rank import Rank
+from phalanx_shard.models.llama import Llama
+
+
+class Gemma2(Llama):
+    def decoder(self, root: str = "model", head_name: str = "lm_head") -> Decoder:
+        if self.config.get("use_bidirectional_attention"):
+            raise FatalError("config.json sets use_bidirectional_attention, so this model does not generate text")
+        embedding = Embedding(self.rank, f"{root}.embed_tokens", self.config.vocab_size, scale=self.hidden**0.5)
+        head = output_head(self.rank, head_name, embedding)
+        soft_cap = self.config.number("final_logit_softcapping", 0.0)
+        return Decoder(embedding, self.blocks(root), self.norm(f"{root}.norm"), head, logit_soft_cap=soft_cap)
+
+    def block(self, name: str, index: int) -> Block:
+        return SandwichBlock(
+            self.norm(f"{name}.input_layernorm"),
+            self.attention(f"{name}.self_attn", index),
+            self.norm(f"{name}.pre_feedforward_layernorm"),
+            self.mlp(name, index),
+            after_attention=self.norm(f"{name}.post_attention_layernorm"),
+            after_mlp=self.norm(f"{name}.post_feedforward_layernorm"),
+        )
+
+    def norm(self, name: str) -> Norm:
+        return rms_norm(self.rank, name, self.config.number("rms_norm_eps"), offset=1.0)
+
+    def heads(self, name: str, index: int) -> Heads:
+        return Heads(
+            scale=self.config.number("query_pre_attn_scalar") ** -0.5,
+            rotary=self.rotary,
+            window=self.config.window(index, self.slides(index)),
+            soft_cap=self.config.number("attn_logit_softcapping", 0.0),
+        )
+
+    def slides(self, index: int) -> bool:
+        return (index + 1) % self.config.count("sliding_window_pattern") > 0
+
+    def activation(self) -> str:
+        return str(self.config.get("hidden_activation", "gelu_pytorch_tanh"))
+
+
+def build(rank: Rank) -> Decoder:
+    return Gemma2(rank).decoder()
