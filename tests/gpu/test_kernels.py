@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from phalanx.internal.protocol import NULL_BLOCK, blocks_for
 from phalanx_shard.batch import Batch, Chunk
 from phalanx_shard.kernels.cuda.backend import CudaKernels
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, NormSpec
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, NormSpec
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.quantization import quantize_int8
 
@@ -136,6 +136,16 @@ def test_add_and_norm(tuned, width, subtract_mean, has_residual):
     actual = tuned.add_and_norm(moved(tuned, x), moved(tuned, residual), norm_there)
     for part, expected in zip(actual, REFERENCE.add_and_norm(x, residual, norm), strict=True):
         assert_matches(tuned, part, expected)
+
+
+@pytest.mark.parametrize(("head_size", "kv_head_of_query"), [(10, (0, 0, 1)), (128, (0,) * 9)])
+def test_norm_heads(tuned, head_size, kv_head_of_query):
+    spec, weights = AttentionSpec(head_size, kv_head_of_query, 1.0), torch.randn(2, head_size)
+    expected = randn(tuned, 3, (spec.num_query_heads + 2 * spec.num_kv_heads) * head_size)
+    actual = moved(tuned, expected)
+    tuned.norm_heads(actual, HeadNorms(weights.to(DEVICE), 1e-6), spec)
+    REFERENCE.norm_heads(expected, HeadNorms(weights, 1e-6), spec)
+    assert_matches(tuned, actual, expected)
 
 
 @pytest.mark.parametrize("activation", Activation)

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from phalanx_shard.batch import Batch
 from phalanx_shard.kernels.cuda.backend import CudaKernels
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec
 
 META = torch.device("meta")
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256  # Llama-3-8B
@@ -57,6 +57,7 @@ def step(kernels, rows, sequences, columns):
         cache = kernels.new_cache(spec, 100_000, kernels.dtype)
         qkv = empty(rows, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
         rotary = empty(8192, rotated, dtype=torch.float32) if rotated else None
+        kernels.norm_heads(qkv, HeadNorms(empty(2, spec.head_size, dtype=torch.float32), 1e-6), spec)
         kernels.attend(kernels.rotate_and_cache(qkv, rotary, cache, spec, batch), cache, spec, batch)
 
     x, vector = empty(rows, HIDDEN), empty(HIDDEN)

@@ -12,7 +12,7 @@ from phalanx.internal.protocol import blocks_for
 from phalanx_shard.batch import Batch, Chunk
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.invented import noise
-from phalanx_shard.kernels.interface import AttentionSpec, Draw, Kernels, NormSpec, PackedWeight
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, Kernels, NormSpec, PackedWeight
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
@@ -63,6 +63,10 @@ def check_kernels(
     layers = [block.attention for block in model.blocks]
     for layer in {(each.spec.window, each.rotary is None): each for each in layers}.values():
         check.attention(layer.spec, layer.rotary, config.context_tokens)
+    if layers[0].norms is not None:
+        check.head_norms(layers[0].spec)
+    if model.logit_soft_cap:
+        check.soft_cap(config.vocab_size)
     check.sampling(config.vocab_size)
 
 
@@ -125,6 +129,18 @@ class _Comparison:
     def activation(self, mlp: Mlp | Experts) -> None:
         x = self._random(self._effort.rows[-1], mlp.up_width)
         self._compare("activate", *(kernels.activate(x, mlp.activation, mlp.gated) for kernels in self._both))
+
+    def soft_cap(self, vocab_size: int) -> None:
+        x = noise(2, vocab_size).to(self._tuned.device)
+        self._compare("activate", *(kernels.activate(x, Activation.TANH, gated=False) for kernels in self._both))
+
+    def head_norms(self, spec: AttentionSpec) -> None:
+        norms = HeadNorms(self._random(2, spec.head_size).float(), eps=1e-6)
+        ours = self._random(self._effort.rows[-1], (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
+        theirs = ours.clone()
+        self._tuned.norm_heads(ours, norms, spec)
+        self._reference.norm_heads(theirs, norms, spec)
+        self._compare("norm_heads", ours, theirs)
 
     def attention(self, spec: AttentionSpec, rotary: Tensor | None, context_tokens: int) -> None:
         """Two prompts; then a decode beside a further chunk; then two decodes; then one."""

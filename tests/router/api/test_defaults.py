@@ -91,4 +91,5 @@ async def test_named_templates_as_transformers_saves_them(directory):
     async with fake_router(directory) as router:
         for tools, expected in (([], "sky"), ([{"function": {"name": "blue"}}], "blue")):
             await router.http.post("/v1/chat/completions", json={"messages": CHAT, "tools": tools, "max_tokens": 1})
-            assert router.model.tokenizer.decode(last_admission(router).token_ids) == expected
+            admission = last_admission(router)
+            assert router.model.tokenizer.decode(admission.token_ids[: admission.prompt_tokens]) == expected
