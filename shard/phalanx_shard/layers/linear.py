@@ -114,5 +114,5 @@ def _joined_factors(adapter: Adapter, parts: Sequence[Projection], inputs: range
     for (name, outputs, width), of_layer in groupby(parts, attrgetter("name", "out_features", "in_features")):
         a, b = adapter.factors(name, outputs, width) or (torch.empty(0, width), torch.empty(outputs, 0))
         firsts.append(a[:, inputs.start : inputs.stop])
-        seconds.append(torch.cat([b[part.span] for part in of_layer]))
+        seconds.append(torch.cat([part.select(b.__getitem__) for part in of_layer]))
     return torch.cat(firsts), torch.block_diag(*seconds)

@@ -1,7 +1,7 @@
 """What a layer needs to build itself."""
 
-from collections.abc import Sequence
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch

@@ -5,6 +5,7 @@ from functools import partial
 from phalanx_shard.layers.attention import Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
 from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import Norm, rms_norm
@@ -52,7 +53,7 @@ class Llama:
     def heads(self, name: str, index: int) -> Heads:
         return Heads(scale=self.config.head_size**-0.5, rotary=self.rotary)
 
-    def mlp(self, block_name: str, index: int) -> Mlp:
+    def mlp(self, block_name: str, index: int) -> Mlp | Experts:
         inner = self.config.count("intermediate_size")
         layer = partial(Projection, bias=self.config.get("mlp_bias", False))
         return Mlp(
