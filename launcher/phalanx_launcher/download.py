@@ -16,7 +16,7 @@ from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
 logger = logging.getLogger(__name__)
 
 _HUB_SECONDS = 10
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -49,7 +49,7 @@ class ModelSource:
 
 
 def locate(
-    model_id: str, revision: str | None = None, cache: str | None = None, files: Sequence[str] = _SMALL_FILES
+    model_id: str, revision: str | None = None, cache: str | None = None, files: Sequence[str] = SMALL_FILES
 ) -> ModelSource:
     """By default, fetch all but the weights, so that a model can be refused before its gigabytes are downloaded."""
     directory = Path(model_id).expanduser()

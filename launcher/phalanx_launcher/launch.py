@@ -17,7 +17,7 @@ from phalanx_launcher import processes, traces
 from phalanx_launcher.adapters import fetch_adapters
 from phalanx_launcher.devices import place_shards
 from phalanx_launcher.doctor import examine
-from phalanx_launcher.download import ModelSource, locate
+from phalanx_launcher.download import SMALL_FILES, ModelSource, locate
 from phalanx_launcher.settings import Values, options_from
 from phalanx_launcher.supervisor import supervise
 from phalanx_router.keys import gather_keys
@@ -104,9 +104,12 @@ def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, Mode
         settings = {**settings, "kernels": "reference"}
     if settings["cuda_graphs"] and (device == "cpu" or settings["kernels"] == "reference"):
         logger.warning("--cuda-graphs has no effect: graphs need a GPU and the tuned kernels")
-    source = locate(settings["model_id"], settings["revision"], settings["huggingface_hub_cache"])
-    config = ModelConfig(source.directory, settings["max_total_tokens"])
+    files = SMALL_FILES + ["*.py"] * settings["trust_remote_code"]
+    source = locate(settings["model_id"], settings["revision"], settings["huggingface_hub_cache"], files)
+    config = ModelConfig(source.directory, settings["max_total_tokens"], settings["trust_remote_code"])
     config.check_num_shards(num_shards)
+    if config.family is None and settings["lora_adapters"]:
+        raise FatalError(f"{config.architecture} runs through transformers, which does not go with --lora-adapters")
     if settings["max_total_tokens"] is None and config.context_tokens < config.longest_context_tokens:
         longest = config.longest_context_tokens
         logger.info(

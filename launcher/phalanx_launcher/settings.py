@@ -94,6 +94,8 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("model_id", _TEXT, "HuggingFaceTB/SmolLM2-135M-Instruct", _SHARD,
                 "A model on the Hugging Face Hub, or a directory with config.json and safetensors weights."),
         Setting("revision", _TEXT, None, _SHARD, "The model's branch, tag or commit on the Hub.", unset="main"),
+        Setting("trust_remote_code", _SWITCH, False, _SHARD,
+                "Run the Python code in a checkpoint, if its architecture is not built in."),
         Setting("tokenizer_name", _TEXT, None, _ROUTER,
                 "A Hub model or directory to take the tokenizer and chat template from.", unset="the model's own"),
         Setting("tokenizer_config_path", _TEXT, None, _ROUTER,

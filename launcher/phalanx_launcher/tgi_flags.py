@@ -29,7 +29,6 @@ FLAGS = {
     "ngrok": _Flag(_NO_TUNNEL, refused=True, is_switch=True),
     "ngrok_authtoken": _Flag(_NO_TUNNEL),
     "ngrok_edge": _Flag(_NO_TUNNEL),
-    "trust_remote_code": _Flag("no code from a checkpoint is ever run", is_switch=True),
     "waiting_served_ratio": _Flag("waiting requests join any step that has room"),
     "enable_prefill_logprobs": _Flag("prompt logprobs are always available", is_switch=True),
     "master_addr": _Flag(_NO_RENDEZVOUS),

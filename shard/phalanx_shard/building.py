@@ -9,6 +9,7 @@ from phalanx_shard.layers.rank import Rank
 
 
 def build_model(rank: Rank) -> Decoder:
+    assert rank.config.family is not None
     model: Decoder = importlib.import_module(f"phalanx_shard.models.{rank.config.family.module}").build(rank)
     for adapter in rank.adapters:
         adapter.refuse_unused()

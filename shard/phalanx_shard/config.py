@@ -6,6 +6,7 @@ from typing import Any
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
+from phalanx_shard.borrowed.config import read_fields, refuse
 from phalanx_shard.models import FAMILIES
 from phalanx_shard.rope_config import context_limits, read_rope
 
@@ -16,24 +17,30 @@ _STRUCTURED_FIELDS = {
     "rope_parameters": dict,
     "quantization_config": dict,
     "text_config": dict,
+    "auto_map": dict,
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class ModelConfig:
-    def __init__(self, directory: Path, wanted_context_tokens: int | None = None) -> None:
+    def __init__(self, directory: Path, wanted_context_tokens: int | None = None, trust_remote_code: bool = False) -> None:
         """The context is what the model has anyway, unless more is wanted and its scaling can stretch to that."""
+        self.directory, self.trusts_remote_code = directory, trust_remote_code
         self._path = directory / "config.json"
         raw = self._checked(read_json(self._path))
-        self.architecture = self._find_architecture(raw)
-        self.family = FAMILIES[self.architecture]
-        raw |= self._checked(raw.get("text_config") or {})
-        # A null switches off what the family has by default, such as a window.
-        values = {**self.family.defaults, **{self.family.spellings.get(key, key): raw[key] for key in raw}}
-        self._values = {key: value for key, value in values.items() if value is not None}
-        if quantization := self.get("quantization_config"):
+        self.architecture = _find_architecture(raw)
+        self.family = FAMILIES.get(self.architecture)  # None if the model is borrowed from transformers
+        merged = raw | self._checked(raw.get("text_config") or {})
+        if quantization := raw.get("quantization_config") or merged.get("quantization_config"):
             method = quantization.get("quant_method", "an unnamed method")
             raise FatalError(f"{self._path}: the weights are quantized with {method}, which Phalanx cannot read")
+        if self.family is None:
+            values = read_fields(directory, raw, self.architecture, trust_remote_code)
+        else:
+            values = {**self.family.defaults, **{self.family.spellings.get(key, key): merged[key] for key in merged}}
+        # A null switches off what the family has by default, such as a window.
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._check_layer_types()
 
         self.vocab_size = self.count("vocab_size")
         self.hidden_size = self.count("hidden_size")
@@ -44,10 +51,11 @@ class ModelConfig:
         self.query_width, self.kv_width = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
         if self.num_heads % self.num_kv_heads:
             raise FatalError(f"{self._path}: num_key_value_heads must divide num_attention_heads")
-        self._check_layer_types()
+        self.max_shards = 1 if self.family is None else self.num_heads
         self.max_positions = self.count("max_position_embeddings")
         self.rope, self.window_rope = read_rope(self._values), read_rope(self._values, for_windows=True)
-        usual, self.longest_context_tokens = context_limits(self.rope, self.max_positions)
+        usual, longest = context_limits(self.rope, self.max_positions)
+        self.longest_context_tokens = usual if self.family is None else longest
         self.context_tokens = max(usual, min(wanted_context_tokens or 0, self.longest_context_tokens))
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -72,6 +80,8 @@ class ModelConfig:
         return self.count("sliding_window") if slides and self.get("sliding_window") else 0
 
     def check_num_shards(self, num_shards: int) -> None:
+        if self.family is None and num_shards > 1:
+            raise FatalError(f"{self.architecture} runs through transformers, which needs --num-shard 1")
         if num_shards > self.num_heads:
             raise FatalError(f"--num-shard {num_shards} is more than the model's {self.num_heads} attention heads")
 
@@ -84,14 +94,14 @@ class ModelConfig:
     def _check_layer_types(self) -> None:
         types = self.get("layer_types", [])
         if others := {str(kind) for kind in types if kind not in _LAYER_TYPES}:
-            raise FatalError(f"{self.architecture} is not supported: it has {', '.join(sorted(others))} layers")
-        if 0 < len(types) < self.num_layers:
-            raise FatalError(f"{self._path}: layer_types must have an entry for each of {self.num_layers} layers")
+            refuse(self.architecture, f"it has {', '.join(sorted(others))} layers")
+        if 0 < len(types) < (num_layers := self.count("num_hidden_layers")):
+            raise FatalError(f"{self._path}: layer_types must have an entry for each of {num_layers} layers")
 
-    def _find_architecture(self, raw: dict[str, Any]) -> str:
-        declared = raw.get("architectures")
-        for architecture, family in FAMILIES.items():
-            if architecture in declared if declared else family.model_type == raw.get("model_type"):
-                return architecture
-        name = ", ".join(map(str, declared)) if declared else raw.get("model_type", "(none declared)")
-        raise FatalError(f"the architecture {name} is not supported; Phalanx runs {', '.join(FAMILIES)}")
+
+def _find_architecture(raw: dict[str, Any]) -> str:
+    declared = raw.get("architectures")
+    for architecture, family in FAMILIES.items():
+        if architecture in declared if declared else family.model_type == raw.get("model_type"):
+            return architecture
+    return str(declared[0] if declared else raw.get("model_type", "(none declared)"))

@@ -56,7 +56,7 @@ def examine_machine(gpus_of_driver: int) -> Iterator[Finding]:
 
 def examine_model(options: ShardOptions) -> Iterator[Finding]:
     """Needs only the model's config.json."""
-    config = ModelConfig(options.model_path, options.max_total_tokens)
+    config = ModelConfig(options.model_path, options.max_total_tokens, options.trust_remote_code)
     dtype = _stored_dtype(options, config) if options.dtype == "auto" else getattr(torch, options.dtype)
     held_as = options.quantize or name_of(dtype)
     yield Finding("Model", f"{options.model_id}: {config.architecture}, {config.num_layers} layers, {held_as}")
@@ -66,7 +66,7 @@ def examine_model(options: ShardOptions) -> Iterator[Finding]:
         rooms = dict.fromkeys(_USUAL_SHARD_COUNTS | {len(gpus)}, min(gpu.allowed_bytes for gpu in gpus) - MARGIN_BYTES)
     else:
         rooms = {count: Resources().free_bytes() // count for count in (1, options.num_shard)}
-    for count in sorted(count for count in rooms if count <= config.num_heads):
+    for count in sorted(count for count in rooms if count <= config.max_shards):
         last_rank = replace(options, num_shard=count, rank=count - 1)  # its share is the largest
         yield _fit(config, last_rank, dtype, rooms[count], is_chosen=count == options.num_shard)
     yield _self_check(config, options, dtype, rooms[1])
@@ -96,6 +96,8 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
     """Starts one shard as a server would, but with one layer, of random weights."""
     if options.kernels == "reference":
         return Finding("Self-check", "not run: the reference kernels are what others are checked against")
+    if config.family is None:
+        return Finding("Self-check", "not run: this model runs through transformers, and is checked when it starts")
     config = copy(config)
     config.num_layers = 1
     options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, lora_adapters=())

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
+from phalanx.internal.protocol import RESERVED_BLOCKS, TOKENS_PER_BLOCK, blocks_for
 from phalanx_shard.adapter import open_adapters
 from phalanx_shard.building import build_model
 from phalanx_shard.config import ModelConfig
@@ -28,23 +28,11 @@ class Footprint(NamedTuple):
     def of(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> "Footprint":
         on_gpu = options.device == "cuda"
         activation_dtype = dtype if on_gpu else torch.float32
-        kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activation_dtype)
-        group = Group(options.rank, options.num_shard)
-        model = build_model(Rank(config, Outline(dtype), kernels, group, dtype, False, open_adapters(options)))
-
-        weights = model.weights
-        if options.quantize:
-            weight_bytes = sum(weight.data.numel() + 4 * weight.out_features for weight in weights)
-        else:
-            weight_bytes = sum(weight.data.nbytes for weight in weights)
-        adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.updates)
-        weight_bytes += adapted * activation_dtype.itemsize
-        widths = [weight.out_features + weight.in_features for weight in model.projections]
-        widest = max(widths + [each.per_row * (each.up_width + config.hidden_size) for each in model.mixtures])
+        cache_dtype = activation_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+        measure = _estimate_borrowed if config.family is None else _measure_outline
+        weight_bytes, widest, block_bytes = measure(config, options, dtype, activation_dtype, cache_dtype)
         step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
         step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
-        cache_dtype = activation_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
-        block_bytes = model.allocate_cache(1, cache_dtype)
         least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
         return Footprint(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes)
 
@@ -69,3 +57,30 @@ class Footprint(NamedTuple):
             f"({self.weight_bytes:,} of weights, {self.step_bytes:,} for the largest step, {self.cache_bytes:,} of "
             f"KV cache), and may use {allowed_bytes:,}. You could {', or '.join(remedies)}"
         )
+
+
+def _measure_outline(
+    config: ModelConfig, options: ShardOptions, dtype: torch.dtype, activations: torch.dtype, cache: torch.dtype
+) -> tuple[int, int, int]:
+    """The bytes of the weights, the most that a layer reads and writes per row, and the bytes of a block."""
+    kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activations)
+    group = Group(options.rank, options.num_shard)
+    model = build_model(Rank(config, Outline(dtype), kernels, group, dtype, False, open_adapters(options)))
+    if options.quantize:
+        weight_bytes = sum(weight.data.numel() + 4 * weight.out_features for weight in model.weights)
+    else:
+        weight_bytes = sum(weight.data.nbytes for weight in model.weights)
+    adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.updates)
+    widths = [weight.out_features + weight.in_features for weight in model.projections]
+    widths += [each.per_row * (each.up_width + config.hidden_size) for each in model.mixtures]
+    return weight_bytes + adapted * activations.itemsize, max(widths), model.allocate_cache(1, cache)
+
+
+def _estimate_borrowed(
+    config: ModelConfig, options: ShardOptions, dtype: torch.dtype, activations: torch.dtype, cache: torch.dtype
+) -> tuple[int, int, int]:
+    from phalanx_shard.borrowed.model import count_parameters  # needs the extra
+
+    weight_bytes = count_parameters(config) * (1 if options.quantize else dtype.itemsize)
+    block_bytes = 2 * config.num_layers * config.kv_width * TOKENS_PER_BLOCK * cache.itemsize
+    return weight_bytes, 9 * config.hidden_size, block_bytes  # as in a gated layer of the usual width

@@ -22,7 +22,7 @@ from phalanx_shard.config import ModelConfig
 from phalanx_shard.footprint import Footprint
 from phalanx_shard.gpu import Gpu
 from phalanx_shard.kernels.interface import Kernels
-from phalanx_shard.layers.decoder import Decoder
+from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.rank import Rank
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.resources import Cores, Resources
@@ -40,7 +40,7 @@ _LEAST_HOST_IDLE_BYTES = 512 << 20
 @dataclass(frozen=True)
 class LoadedShard:
     runner: Runner
-    model: Decoder
+    model: Network
     info: pb.ShardInfo
     device: torch.device
     cores: Cores
@@ -54,7 +54,7 @@ class LoadedShard:
 
 
 def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
-    config = ModelConfig(options.model_path, options.max_total_tokens)
+    config = ModelConfig(options.model_path, options.max_total_tokens, options.trust_remote_code)
     return assemble(options, meeting_path, config, Checkpoint(options.model_path))
 
 
@@ -65,16 +65,21 @@ def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, wei
     check = SelfCheck(backend.group, gpu, failure_is_fatal=options.kernels == "tuned")
     adapters = open_adapters(options)
 
-    def build(kernels: Kernels) -> Decoder:
-        return build_model(Rank(config, weights, kernels, backend.group, dtype, options.quantize == "int8", adapters))
+    def build(kernels: Kernels) -> Network:
+        rank = Rank(config, weights, kernels, backend.group, dtype, options.quantize == "int8", adapters)
+        if config.family is not None:
+            return build_model(rank)
+        from phalanx_shard.borrowed.model import BorrowedModel  # needs the extra
 
-    def build_tuned() -> tuple[Kernels, Decoder]:
+        return BorrowedModel(rank)
+
+    def build_tuned() -> tuple[Kernels, Network]:
         kernels = backend.tuned_kernels()
         model = build(kernels)
         check_kernels(kernels, model, config, dtype, backend.cache_dtype)
         return kernels, model
 
-    def build_best() -> tuple[Kernels, Decoder]:
+    def build_best() -> tuple[Kernels, Network]:
         if options.kernels != "reference" and (built := check.attempt("kernels", build_tuned)):
             return built
         if gpu is not None:
@@ -84,6 +89,7 @@ def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, wei
 
     if gpu is None:
         kernels, model = build_best()
+        model.verify()
         num_blocks = _allocate_host_cache(options, model, backend.cache_dtype)
         runner = Runner(model, kernels, backend.group)
     else:
@@ -92,10 +98,12 @@ def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, wei
             raise FatalError(footprint.refusal(options, gpu.allowed_bytes))
         try:
             kernels, model = build_best()
+            model.verify()
             runner = Runner(model, kernels, backend.group)
             warm_up = WarmUp(options, config, gpu, model, runner, check)
             # The reference attention loops over sequences on the host, which a graph cannot hold.
-            num_blocks = warm_up.run(backend.cache_dtype, footprint, with_graphs=kernels.name == "tuned")
+            with_graphs = kernels.name == "tuned" and model.is_recordable
+            num_blocks = warm_up.run(backend.cache_dtype, footprint, with_graphs)
         except torch.OutOfMemoryError as error:
             step_bytes = max(footprint.step_bytes, gpu.allowed_bytes - footprint.weight_bytes)
             refusal = footprint._replace(step_bytes=step_bytes).refusal(options, gpu.allowed_bytes)
@@ -136,12 +144,12 @@ def _step_limits(options: ShardOptions) -> dict[str, int]:
     }
 
 
-def _host_idle_blocks(options: ShardOptions, model: Decoder, num_blocks: int) -> int:
+def _host_idle_blocks(options: ShardOptions, model: Network, num_blocks: int) -> int:
     weight_bytes = sum(weight.data.nbytes for weight in model.weights)
     return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // model.cache_bytes
 
 
-def _allocate_host_cache(options: ShardOptions, model: Decoder, dtype: torch.dtype) -> int:
+def _allocate_host_cache(options: ShardOptions, model: Network, dtype: torch.dtype) -> int:
     """Returns the number of blocks."""
     block_bytes = model.allocate_cache(1, dtype)
     free_bytes = Resources().free_bytes() // options.num_shard

@@ -14,6 +14,7 @@ class ShardOptions:
     model_path: Path
     model_id: str
     revision: str
+    trust_remote_code: bool
     rank: int
     num_shard: int
     shard_uds_path: Path

@@ -13,7 +13,7 @@ from phalanx_shard.batch import Batch, Chunk
 from phalanx_shard.graphs import DecodeGraphs
 from phalanx_shard.group import Group
 from phalanx_shard.kernels.interface import Kernels
-from phalanx_shard.layers.decoder import Decoder
+from phalanx_shard.layers.network import Network
 from phalanx_shard.sampling import sampler
 from phalanx_shard.sampling.grammar import Grammars
 from phalanx_shard.sequence import SequenceState
@@ -24,12 +24,12 @@ _PROMPT_ROWS_PER_SLICE = 64
 
 
 class Runner:
-    def __init__(self, model: Decoder, kernels: Kernels, group: Group) -> None:
+    def __init__(self, model: Network, kernels: Kernels, group: Group) -> None:
         self.group = group
         self.graphs: DecodeGraphs | None = None
         self._model = model
         self._kernels = kernels
-        self._forward = kernels.compile(model)
+        self._forward = kernels.compile(model) if model.is_recordable else model
         self._sequences: dict[int, SequenceState] = {}
         self._vocab_size = 0
         self.grammars = Grammars(pb.Open())

@@ -14,7 +14,7 @@ from phalanx_shard.config import ModelConfig
 from phalanx_shard.footprint import Footprint
 from phalanx_shard.gpu import Gpu
 from phalanx_shard.graphs import DecodeGraphs, default_sizes
-from phalanx_shard.layers.decoder import Decoder
+from phalanx_shard.layers.network import Network
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.runner import Runner
 from phalanx_shard.self_check.replay import check_replay
@@ -27,7 +27,7 @@ _SMALLEST_CACHE_BLOCKS = RESERVED_BLOCKS + 1
 
 class WarmUp:
     def __init__(
-        self, options: ShardOptions, config: ModelConfig, gpu: Gpu, model: Decoder, runner: Runner, check: SelfCheck
+        self, options: ShardOptions, config: ModelConfig, gpu: Gpu, model: Network, runner: Runner, check: SelfCheck
     ) -> None:
         self._options, self._config, self._gpu = options, config, gpu
         self._model, self._runner, self._check = model, runner, check
@@ -40,8 +40,8 @@ class WarmUp:
         """Leaves the model with its cache and the runner with its graphs. Returns the number of blocks."""
         gpu, runner = self._gpu, self._runner
         block_bytes = self._model.allocate_cache(_SMALLEST_CACHE_BLOCKS, cache_dtype) // _SMALLEST_CACHE_BLOCKS
-        for block in self._model.blocks:
-            for part in block.attention.cache:
+        for attention in self._model.attentions:
+            for part in attention.cache:
                 part.zero_()  # the steps attend to positions that nothing has written
         for sampled_rows, prompt_tokens in self._smaller_shapes():
             self._step(sampled_rows, prompt_tokens)

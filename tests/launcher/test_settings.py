@@ -47,7 +47,7 @@ def test_a_tgi_command_line_needs_only_the_programs_name_changed(parse, caplog):
     assert (values["model_id"], values["port"], values["log_level"]) == ("gpt2", 80, "warning")
     tgi_flags.report(values)
     named = {message.split()[0] for message in caplog.messages}
-    assert named == {"--waiting-served-ratio", "--trust-remote-code", "--usage-stats"}
+    assert named == {"--waiting-served-ratio", "--usage-stats"}
 
 
 def test_graph_sizes(parse):

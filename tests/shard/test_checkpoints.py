@@ -69,7 +69,7 @@ def truncate(path):
         (lambda d: checkpoints.edit_config(d, hidden_size="big"), "hidden_size must be a positive integer"),
         (lambda d: checkpoints.edit_config(d, rope_scaling="linear"), "rope_scaling must be a JSON object"),
         (lambda d: checkpoints.edit_config(d, hidden_act="mish"), "activation 'mish' is not supported"),
-        (lambda d: checkpoints.edit_config(d, architectures=["T5Model"]), "T5Model is not supported"),
+        (lambda d: checkpoints.edit_config(d, architectures=["LlamaModel"]), "LlamaModel is not supported"),
         (lambda d: checkpoints.edit_config(d, rope_scaling={"type": "novel"}), "unknown rope scaling 'novel'"),
         (lambda d: checkpoints.edit_config(d, quantization_config={"quant_method": "awq"}), "quantized with awq"),
     ],

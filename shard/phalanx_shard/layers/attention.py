@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from phalanx_shard.batch import Batch
-from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, KVCache
+from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, Kernels, KVCache
 from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from phalanx_shard.layers.rank import Rank
 
@@ -24,9 +24,28 @@ class Heads:
     alibi_slopes: Sequence[float] = ()  # of all the model's heads
 
 
-class Attention:
+class PagedAttention:
+    """A rank's heads of one block, and their cache."""
+
     cache: KVCache
 
+    def __init__(
+        self, kernels: Kernels, spec: AttentionSpec, norms: HeadNorms | None = None, rotary: Tensor | None = None
+    ) -> None:
+        self._kernels = kernels
+        self.spec, self.norms, self.rotary = spec, norms, rotary
+
+    def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> None:
+        self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
+
+    def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
+        if self.norms is not None:
+            self._kernels.norm_heads(qkv, self.norms, self.spec)
+        queries = self._kernels.rotate_and_cache(qkv, self.rotary, self.cache, self.spec, batch)
+        return self._kernels.attend(queries, self.cache, self.spec, batch)
+
+
+class Attention(PagedAttention):
     def __init__(
         self, rank: Rank, query: Projection, key: Projection, value: Projection, output: Projection, heads: Heads
     ) -> None:
@@ -37,9 +56,7 @@ class Attention:
         kv_span = range(first_kv_head * size, (last_kv_head + 1) * size)
         slopes = heads.alibi_slopes[own.start : own.stop]
 
-        self._kernels = rank.kernels
-        self.norms, self.rotary = heads.norms, heads.rotary
-        self.spec = AttentionSpec(
+        spec = AttentionSpec(
             size,
             tuple(head // group - first_kv_head for head in own),
             heads.scale,
@@ -47,15 +64,9 @@ class Attention:
             heads.soft_cap,
             torch.tensor(slopes).to(rank.kernels.device) if slopes else None,
         )
+        super().__init__(rank.kernels, spec, heads.norms, heads.rotary)
         self.qkv = ColumnParallelLinear(rank, query.part(query_span), key.part(kv_span), value.part(kv_span))
         self.output = RowParallelLinear(rank, output, query_span)
 
-    def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> None:
-        self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
-
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv = self.qkv(x, batch)
-        if self.norms is not None:
-            self._kernels.norm_heads(qkv, self.norms, self.spec)
-        queries = self._kernels.rotate_and_cache(qkv, self.rotary, self.cache, self.spec, batch)
-        return self.output(self._kernels.attend(queries, self.cache, self.spec, batch), batch)
+        return self.output(self.attend(self.qkv(x, batch), batch), batch)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from phalanx_shard.batch import Batch, Grouping
@@ -14,6 +13,7 @@ from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.linear import Linear
 from phalanx_shard.layers.low_rank import LowRankUpdate
 from phalanx_shard.layers.mlp import Mlp
+from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.norm import Norm
 
 
@@ -56,7 +56,7 @@ class ParallelBlock(Block):
 
 
 @dataclass(frozen=True)
-class Decoder:
+class Decoder(Network):
     embedding: Embedding
     blocks: list[Block]
     norm: Norm
@@ -67,7 +67,6 @@ class Decoder:
     group_by_adapter: Callable[[Tensor], Grouping] | None = None  # if there are adapters
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The final hidden states, [rows, hidden_size], the same on every rank."""
         if self.group_by_adapter is not None and batch.adapter_of_row is not None:
             batch = replace(batch, by_adapter=self.group_by_adapter(batch.adapter_of_row))
         x = self.embedding(batch.token_ids)
@@ -80,6 +79,10 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         return self.head.logits(hidden, self.logit_soft_cap)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [block.attention for block in self.blocks]
 
     @property
     def projections(self) -> list[PackedWeight]:
@@ -96,7 +99,6 @@ class Decoder:
 
     @property
     def weights(self) -> list[PackedWeight]:
-        """All the base model's matrices."""
         return [*self.projections, *self.tables, *(stack for each in self.mixtures for stack in (each.up, each.down))]
 
     @property
@@ -109,13 +111,3 @@ class Decoder:
     def tables(self) -> list[PackedWeight]:
         """A tied head counts once."""
         return [each.table for each in dict.fromkeys([self.embedding, self.head, self.position_embedding]) if each]
-
-    def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> int:
-        """Returns the bytes that it takes on this rank."""
-        for block in self.blocks:
-            block.attention.allocate_cache(num_blocks, dtype)
-        return self.cache_bytes
-
-    @property
-    def cache_bytes(self) -> int:
-        return sum(part.nbytes for block in self.blocks for part in block.attention.cache)

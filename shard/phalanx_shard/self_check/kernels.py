@@ -17,6 +17,7 @@ from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.mlp import Mlp
+from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.self_check.verdict import MismatchError, compare
 
@@ -43,14 +44,23 @@ _LIKELY_TOKENS = 12
 
 @torch.inference_mode()
 def check_kernels(
-    tuned: Kernels, model: Decoder, config: ModelConfig, weight_dtype: torch.dtype, cache_dtype: torch.dtype
+    tuned: Kernels, model: Network, config: ModelConfig, weight_dtype: torch.dtype, cache_dtype: torch.dtype
 ) -> None:
     """Raises MismatchError. Runs no collective, so an error on one rank leaves no other waiting."""
     check = _Comparison(tuned, weight_dtype, cache_dtype)
-    for weight in {
-        (each.out_features, each.in_features): each for each in [*model.projections, *model.tables]
-    }.values():
+    matrices = [*model.projections, *model.tables] if isinstance(model, Decoder) else model.weights
+    for weight in {(each.out_features, each.in_features): each for each in matrices}.values():
         check.product(weight)
+    if isinstance(model, Decoder):
+        _check_layers(check, model, config)
+    for layer in {(each.spec.window, each.rotary is None): each for each in model.attentions}.values():
+        check.attention(layer.spec, layer.rotary, config.context_tokens)
+        if layer.norms is not None:
+            check.head_norms(layer.spec)
+    check.sampling(config.vocab_size)
+
+
+def _check_layers(check: "_Comparison", model: Decoder, config: ModelConfig) -> None:
     for mixture in model.mixtures[:1]:
         check.choice(mixture)
         check.grouped_product(mixture.up, mixture.count, repeats=mixture.per_row)
@@ -60,14 +70,8 @@ def check_kernels(
         check.grouped_product(update.expand, update.num_adapters, adds=True)
     check.norm(model.norm.spec)
     check.activation(model.blocks[0].mlp)
-    layers = [block.attention for block in model.blocks]
-    for layer in {(each.spec.window, each.rotary is None): each for each in layers}.values():
-        check.attention(layer.spec, layer.rotary, config.context_tokens)
-    if layers[0].norms is not None:
-        check.head_norms(layers[0].spec)
     if model.logit_soft_cap:
         check.soft_cap(config.vocab_size)
-    check.sampling(config.vocab_size)
 
 
 class _Comparison:

@@ -1,0 +1,48 @@
+"""Whether transformers can lend us an architecture, and the few fields of its config that we need."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+from phalanx.internal.errors import FatalError
+
+_FIELDS = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"]
+_FIELDS += ["max_position_embeddings", "layer_types"]
+
+
+def refuse(architecture: str, reason: str) -> NoReturn:
+    raise FatalError(f"the architecture {architecture} is not supported: {reason}")
+
+
+def read_fields(directory: Path, raw: dict[str, Any], architecture: str, trust_remote_code: bool) -> dict[str, Any]:
+    """Under their usual names, and with transformers' defaults."""
+    if find_spec("transformers") is None:
+        refuse(architecture, "it is not built in. With the extra `transformers` installed, it may run through that")
+    import transformers
+
+    has_own_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
+    if str(raw.get("model_type")) not in transformers.CONFIG_MAPPING and not (has_own_code and trust_remote_code):
+        if has_own_code:
+            refuse(architecture, "it needs the Python code in its checkpoint, which only --trust-remote-code runs")
+        refuse(architecture, f"neither Phalanx nor transformers {transformers.__version__} knows it")
+    try:
+        config = transformers.AutoConfig.from_pretrained(directory, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each config class checks its fields in its own way
+        refuse(architecture, f"transformers cannot read its config.json: {error}")
+    if not (has_own_code and trust_remote_code):
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        if kind is None or config.is_encoder_decoder or kind.__name__ not in (config.architectures or [kind.__name__]):
+            refuse(architecture, "it is not a decoder-only language model")
+        check_attention_is_replaceable(kind, architecture)
+
+    text = config.get_text_config()
+    fields = {name: getattr(text, name, None) for name in _FIELDS}
+    # transformers computes the angles. These two only bear on the context.
+    if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") in ("yarn", "longrope"):
+        fields["rope_parameters"] = rope
+    return fields
+
+
+def check_attention_is_replaceable(kind: Any, architecture: str) -> None:
+    if not kind.is_backend_compatible():
+        refuse(architecture, "its code in transformers does not let its attention be replaced")

@@ -1,0 +1,45 @@
+"""What a shard needs of a model, be it made of our layers or borrowed from transformers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from phalanx_shard.batch import Batch
+from phalanx_shard.kernels.interface import PackedWeight
+from phalanx_shard.layers.attention import PagedAttention
+
+
+class Network(ABC):
+    is_recordable = True  # whether a forward pass is only our kernels
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Tensor:
+        """The final hidden states, [rows, hidden_size], the same on every rank."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        """[rows, vocabulary] in float32 on rank 0, and None on the others."""
+
+    @property
+    @abstractmethod
+    def attentions(self) -> Sequence[PagedAttention]: ...
+
+    @property
+    @abstractmethod
+    def weights(self) -> list[PackedWeight]:
+        """All the base model's matrices."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Raises FatalError if the model cannot be served. Runs before the cache is allocated."""
+
+    def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> int:
+        """Returns the bytes that it takes on this rank."""
+        for attention in self.attentions:
+            attention.allocate_cache(num_blocks, dtype)
+        return self.cache_bytes
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(part.nbytes for attention in self.attentions for part in attention.cache)
