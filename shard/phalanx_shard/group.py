@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed
 
 # The router watches for stalls. This only has to outlast the slowest rank's loading.
-_PATIENCE = timedelta(hours=2)
+PATIENCE = timedelta(hours=2)
 
 
 class GroupAbortedError(Exception):
@@ -40,8 +40,8 @@ class Group:
         """Give every rank rank 0's int32 vector. All pass one of the same length, which may be overwritten."""
         return ids
 
-    def ranks_where(self, condition: bool) -> list[int]:
-        """Tell every rank on which of them a condition holds."""
+    def ranks_where(self, condition: bool, patience: timedelta = PATIENCE) -> list[int]:
+        """Tell every rank on which of them a condition holds. Over NCCL and gloo it may raise TimeoutError."""
         votes = torch.zeros(1, self.size)
         votes[0, self.rank] = condition
         return [rank for rank, vote in enumerate(self.all_reduce(votes)[0].tolist()) if vote]
@@ -61,14 +61,14 @@ class TorchGroup(Group):
         # All ranks are on this host, so nothing needs to listen beyond loopback.
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self._store = distributed.FileStore(str(meeting_path), size)  # type: ignore[attr-defined]
-        self._store.set_timeout(_PATIENCE)
+        self._store.set_timeout(PATIENCE)
         self._votes_held = 0
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=self._store,
             rank=rank,
             world_size=size,
-            timeout=_PATIENCE,
+            timeout=PATIENCE,
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -87,8 +87,13 @@ class TorchGroup(Group):
         distributed.broadcast(ids, src=0)
         return ids
 
-    def ranks_where(self, condition: bool) -> list[int]:
+    def ranks_where(self, condition: bool, patience: timedelta = PATIENCE) -> list[int]:
         # Not a collective: after an error on one rank, it could be paired with a peer's forward pass.
         self._votes_held += 1
         self._store.set(f"vote {self._votes_held} {self.rank}", "yes" if condition else "no")
-        return [rank for rank in range(self.size) if self._store.get(f"vote {self._votes_held} {rank}") == b"yes"]
+        keys = [f"vote {self._votes_held} {rank}" for rank in range(self.size)]
+        try:
+            self._store.wait(keys, patience)
+        except RuntimeError as error:
+            raise TimeoutError from error
+        return [rank for rank, key in enumerate(keys) if self._store.get(key) == b"yes"]

@@ -5,6 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from datetime import timedelta
+from phalanx.internal.errors import FatalError
+from phalanx_shard.group import TorchGroup
+from phalanx_shard.self_check import verdict
 
 from phalanx.internal.errors import FatalError
 from phalanx_shard.kernels.cpu.backend import CpuKernels
@@ -57,3 +62,11 @@ def test_a_cpu_start_imports_nothing_slow(tiny_llama):
     start = f"from benchmarks.in_process import *; load(Path({str(tiny_llama)!r}), device='cpu', kernels='tuned')"
     modules = subprocess.check_output([sys.executable, "-c", f"{start}; import sys; print(*sys.modules)"], text=True)
     assert {"torch._dynamo", "sympy", "triton"}.isdisjoint(modules.split())
+
+
+def test_a_rank_does_not_wait_for_ever_for_peers_that_it_left_in_a_collective(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_, **__: None)  # the peer never comes
+    monkeypatch.setattr(verdict, "_GRAPH_PATIENCE", timedelta(milliseconds=1))
+    check = verdict.SelfCheck(TorchGroup(0, 2, tmp_path / "meeting", torch.device("cpu")), None, failure_is_fatal=False)
+    with pytest.raises(FatalError, match=r"the other shards are stuck; start with --cuda-graphs 0\. ZeroDivisionError"):
+        check.attempt("graphs", lambda: 1 / 0)

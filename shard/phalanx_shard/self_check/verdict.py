@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from phalanx.internal.errors import FatalError
 from phalanx_shard.gpu import Gpu
-from phalanx_shard.group import Group
+from phalanx_shard.group import PATIENCE, Group
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _INSTEAD = {"kernels": "the reference kernels", "graphs": "steps without graphs"}
+_AVOID = {"kernels": "--kernels reference", "graphs": "--cuda-graphs 0"}
+# A rank that fails amid a forward pass leaves its peers in a collective, and they never come to vote.
+_GRAPH_PATIENCE = timedelta(minutes=5)
 
 
 class MismatchError(Exception):
@@ -48,7 +52,12 @@ class SelfCheck:
             cause = str(error) if isinstance(error, MismatchError) else f"{type(error).__name__}: {error}"
             logger.error(f"the {part} failed the self-check: {cause}", exc_info=not isinstance(error, MismatchError))
         self._require_working_device(part)
-        if not (failed := self._group.ranks_where(bool(cause))):
+        try:
+            failed = self._group.ranks_where(bool(cause), _GRAPH_PATIENCE if cause and part == "graphs" else PATIENCE)
+        except TimeoutError:
+            problem = f"the {part} failed the self-check, and the other shards are stuck; start with {_AVOID[part]}"
+            raise FatalError(f"{problem}. {cause}") from None
+        if not failed:
             return result
         verdict = f"the {part} failed the self-check on shard {', '.join(map(str, failed))}"
         if self._failure_is_fatal:
@@ -62,5 +71,5 @@ class SelfCheck:
             if self._gpu is not None:
                 self._gpu.synchronize()
         except RuntimeError as error:
-            flag = "--kernels reference" if part == "kernels" else "--cuda-graphs 0"
-            raise FatalError(f"the GPU faulted in the self-check of the {part}; start with {flag}. {error}") from error
+            problem = f"the GPU faulted in the self-check of the {part}; start with {_AVOID[part]}"
+            raise FatalError(f"{problem}. {error}") from error
