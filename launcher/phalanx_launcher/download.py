@@ -56,7 +56,7 @@ def locate(
     if directory.is_dir():
         if revision is not None:
             raise FatalError(f"--revision and @REVISION are for the Hub, and {model_id} is a directory")
-        return ModelSource(model_id, directory.absolute())
+        return ModelSource(model_id, directory.resolve())  # a link may point elsewhere by the next restart
     snapshot = partial(snapshot_download, model_id, allow_patterns=list(files), cache_dir=cache)
     with _explained(model_id, revision), disable_progress_bars():
         try:

@@ -23,7 +23,9 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class ModelConfig:
-    def __init__(self, directory: Path, wanted_context_tokens: int | None = None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, directory: Path, wanted_context_tokens: int | None = None, trust_remote_code: bool = False
+    ) -> None:
         """The context is what the model has anyway, unless more is wanted and its scaling can stretch to that."""
         self.directory, self.trusts_remote_code = directory, trust_remote_code
         self._path = directory / "config.json"

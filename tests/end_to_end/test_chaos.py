@@ -16,7 +16,6 @@ def test_load_leaves_nothing_behind_and_faults_change_no_answer(tiny_llama):
             assert outcomes.keys() == {"ok", "invalid", "overloaded", "left"}
         with Server(*flags, "--otlp-endpoint", f"127.0.0.1:{collector.grpc_port}") as server:
             asyncio.run(Chaos(server, seed=0, new_tokens=120).run(num_faults=3))
-            assert server.metric("phalanx_restarts_total", process="shards") == 3
             assert server.metric("phalanx_replays_total") > 0
             assert server.records("killed by signal 9") and server.records("stacks of shard 0:\n.*hread")
             [replay, *_] = wait_until(lambda: [span for span in collector.spans if span.name == "replay"])

@@ -5,6 +5,7 @@ import pytest
 
 from phalanx import Client, PhalanxError
 from phalanx.internal.errors import FatalError
+from phalanx_launcher.download import locate
 from phalanx_launcher.restarts import RestartBudget
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
 
@@ -102,3 +103,8 @@ def test_a_request_that_exhausts_one_ranks_memory_fails_alone_and_costs_no_resta
         os.kill(server.records("^started shard 1$")[-1]["pid"], signal.SIGSTOP)  # with nothing running
         server.wait_for("^restarting the shards: shard 1 was stopped")
         assert not server.is_healthy()
+
+
+def test_restarts_keep_to_the_directory_that_a_link_named_at_first(tiny_llama, tmp_path):
+    (link := tmp_path / "current").symlink_to(tiny_llama)
+    assert locate(str(link)).directory == tiny_llama.resolve()

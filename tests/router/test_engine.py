@@ -53,7 +53,7 @@ async def test_a_full_queue_refuses_at_once_and_health_stays_good(tokenizer_dire
 
 
 async def test_a_probe_runs_before_every_batch_at_interval_zero(tokenizer_directory):
-    async with fake_router(tokenizer_directory, liveness_interval=0) as router:
+    async with fake_router(tokenizer_directory, liveness_interval=0, run_ahead="off") as router:
         await start(router, [5], 3)
         assert [step.admissions == [0] for step in router.shard.steps] == [True] + [True, False] * 3
         assert router.shard.steps[0].admitted[0].blocks == [1, 2]

@@ -20,7 +20,7 @@ CASES = {
     "Cohere2": {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5},
     "OPT": {"ffn_dim": 101, "word_embed_proj_dim": 40, "num_key_value_heads": None},
     "Starcoder2": {"sliding_window": 40},
-    "Olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
+    "Olmoe": {"intermediate_size": 96, "num_experts": 5, "num_experts_per_tok": 2},
 }
 REMOTE_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -59,7 +59,9 @@ def test_the_footprint_counts_its_parameters_and_its_cache(tmp_path):
     values = {"model_path": tmp_path, "revision": "", "num_shard": 1, "device": "cpu", "shard_uds_path": "unused"}
     footprint = Footprint.of(ModelConfig(tmp_path), options(ShardOptions, **values), torch.float32)
     assert footprint.weight_bytes == sum(each.nbytes for each in load_file(tmp_path / "model.safetensors").values())
-    assert footprint.block_bytes == Ranks(tmp_path, kernels="reference").shards[0].model.allocate_cache(1, torch.float32)
+    assert footprint.block_bytes == Ranks(tmp_path, kernels="reference").shards[0].model.allocate_cache(
+        1, torch.float32
+    )
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,9 @@ def with_code(tmp_path, monkeypatch):
     def with_code(name, code):
         directory = checkpoints.write_llama(tmp_path / name)
         expected = expected_logprobs(directory)
-        (directory / "novel.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n" + code.replace("novel", name))
+        (directory / "novel.py").write_text(
+            f"open({str(tmp_path / 'ran')!r}, 'w').close()\n" + code.replace("novel", name)
+        )
         classes = {"AutoConfig": "novel.NovelConfig", "AutoModelForCausalLM": "novel.NovelForCausalLM"}
         checkpoints.edit_config(directory, architectures=["NovelForCausalLM"], model_type=name, auto_map=classes)
         return directory, expected

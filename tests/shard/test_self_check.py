@@ -2,17 +2,16 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
-from datetime import timedelta
-from phalanx.internal.errors import FatalError
-from phalanx_shard.group import TorchGroup
-from phalanx_shard.self_check import verdict
 
 from phalanx.internal.errors import FatalError
+from phalanx_shard.group import TorchGroup
 from phalanx_shard.kernels.cpu.backend import CpuKernels
+from phalanx_shard.self_check import verdict
 from tests.support.servers import Process, Server
 
 # By kernel: how to get its arguments subtly wrong.

@@ -77,6 +77,7 @@ class Chaos:
                     tasks.create_task(self._repeat(index, requests[index], expected[index]))
                 await self._disturb(num_faults)
                 self._is_over = True
+        assert self.server.metric("phalanx_restarts_total", process="shards") == num_faults, self.server.log
         assert not self.server.errors
 
     def _request(self, way, client, variant):
