@@ -68,7 +68,9 @@ class Streams:
         self._numbers = count(1)
         self._running: list[int] = []
 
-    def prefill(self, prompts: Sequence[list[int]], new_tokens: int, **sampling: Any) -> pb.StepResult:
+    def prefill(
+        self, prompts: Sequence[list[int]], new_tokens: int, adapter: int = 0, **sampling: Any
+    ) -> pb.StepResult:
         """Admit these prompts in one step, beside a decode of the sequences that are running."""
         admitted = []
         for prompt in prompts:
@@ -83,6 +85,7 @@ class Streams:
                     prompt_tokens=len(prompt),
                     blocks=blocks,
                     sampling=settings,
+                    adapter=adapter,
                 )
             )
         counts = [1] * len(self._running) + [len(prompt) for prompt in prompts]

@@ -15,6 +15,11 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_mixtral(tmp_path_factory):
+    return checkpoints.write(tmp_path_factory.mktemp("tiny-mixtral"), "Mixtral", **checkpoints.EXPERTS)
+
+
+@pytest.fixture(scope="session")
 def tiny_adapters(tiny_llama, tmp_path_factory):
     from tests.support.adapters import write_pair  # PEFT is slow to import
 

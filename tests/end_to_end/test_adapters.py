@@ -19,12 +19,6 @@ PROMPT = list(range(20, 90))
 LONG = {"max_new_tokens": 40, "ignore_eos": True}
 
 
-def serve(tiny_llama, directories, *arguments):
-    listed = ", ".join(f"{name}={directory}" for name, directory in directories.items())
-    common = ["--model-id", tiny_llama, "--served-model-name", "base", "--num-shard", 2]
-    return Server(*common, *arguments, environment={"LORA_ADAPTERS": listed})
-
-
 @pytest.fixture(scope="module")
 def directories(tiny_adapters, tmp_path_factory):
     parent = tmp_path_factory.mktemp("with space")
@@ -33,30 +27,23 @@ def directories(tiny_adapters, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny_llama, directories):
-    with serve(tiny_llama, directories, "--speculate", 2, "--max-restarts", 2) as server:
+    listed = ", ".join(f"{name}={directory}" for name, directory in directories.items())
+    arguments = ["--model-id", tiny_llama, "--served-model-name", "base", "--num-shard", 2, "--speculate", 2]
+    with Server(*arguments, environment={"LORA_ADAPTERS": listed}) as server:
         yield server
 
 
-def together(server, prompt=PROMPT, **options):
+def together(server, prompt=PROMPT):
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda name: server.client.generate(prompt, adapter=name, **LONG, **options), NAMES))
+        return list(pool.map(lambda name: server.client.generate(prompt, adapter=name, **LONG), NAMES))
 
 
-def assert_each_matches_peft(server, tiny_llama, directories):
+def test_each_matches_peft(server, tiny_llama, directories):
     for name, reply in zip(NAMES, together(server), strict=True):
         ids, logprobs = zip(*answer_of(reply), strict=True)
         model = load_adapted(tiny_llama, directories.get(name))
         expected = checkpoints.reference_logprobs(model, [*PROMPT, *ids], checkpoints.TOKENIZER_SIZE)[69:-1]
         assert list(logprobs) == pytest.approx(expected[range(40), ids].tolist(), abs=2e-4)
-
-
-def test_each_matches_peft(server, tiny_llama, directories):
-    assert_each_matches_peft(server, tiny_llama, directories)
-
-
-def test_each_matches_peft_with_the_reference_kernels(tiny_llama, directories):
-    with serve(tiny_llama, directories, "--kernels", "reference") as server:
-        assert_each_matches_peft(server, tiny_llama, directories)
 
 
 def test_each_has_its_own_prefix_cache_and_the_bits_that_it_has_alone(server):

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from benchmarks import in_process
 from benchmarks.in_process import LLAMA_3_8B, Streams, write_checkpoint
 from phalanx.internal.errors import FatalError
 from phalanx_shard import loading
+from phalanx_shard.invented import noise
 from tests.support import triton_interpreter
 from tests.support.pretend_gpu import PretendGpu
 from tests.support.scenario import logprobs_of, play, tokens_of
@@ -26,6 +28,7 @@ LAYERS, DECODES = (3, 20) if HAS_GPU else (1, 2)
 SMALL = {"vocab_size": 301, "num_hidden_layers": LAYERS, "max_position_embeddings": 128}
 LLAMA = SMALL | {"model_type": "llama", "hidden_size": 54, "intermediate_size": 101, "head_dim": 10}
 LLAMA |= {"num_attention_heads": 6, "num_key_value_heads": 3 if HAS_GPU else 1}
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 3, "intermediate_size": 21}
 GPT2 = SMALL | {"model_type": "gpt2", "hidden_size": 50, "num_attention_heads": 5}
 # The interpreter takes milliseconds for each row of each kernel, so warm-up is kept short.
 LIMITS = {"speculate": 2} if HAS_GPU else {"max_batch_size": 2, "max_batch_prefill_tokens": 2, "cuda_graphs": [1, 6]}
@@ -70,6 +73,19 @@ def test_a_model_generates_the_references_tokens(tmp_path, config, settings):
     assert tokens_of(results) == tokens_of(expected)
     assert logprobs_of(results) == pytest.approx(logprobs_of(expected), abs=1e-3)
     assert any(result.drafts for result in results)
+
+
+def test_experts_and_an_adapter_generate_the_references_tokens(tmp_path):
+    write_checkpoint(tmp_path, MIXTRAL, torch.float32)
+    shapes = {"v_proj.lora_A": (8, 54), "v_proj.lora_B": (10 * MIXTRAL["num_key_value_heads"], 8)}
+    tensors = {f"model.layers.0.self_attn.{name}.weight": noise(*shape, scale=0.2) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    adapters = {"lora_adapters": [("tuned", tmp_path)]}
+    shard = load(tmp_path, **adapters)
+    results, expected = play(shard, DECODES), reference_results(tmp_path, **adapters)
+    assert shard.info.cuda_graphs and tokens_of(results) == tokens_of(expected)
+    assert logprobs_of(results) == pytest.approx(logprobs_of(expected), abs=1e-3)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")

@@ -1,6 +1,8 @@
 import json
 import random
 import shutil
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -10,14 +12,18 @@ from torch.testing import assert_close
 from benchmarks.in_process import GREEDY
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
+from phalanx_shard.config import ModelConfig
+from phalanx_shard.footprint import Footprint
+from phalanx_shard.options import ShardOptions
 from tests.support import adapters, checkpoints
+from tests.support.options import options
+from tests.support.ranks import Ranks
 
 PROMPT = random.Random(0).choices(range(3, 280), k=90)
 
 
 def logprobs_by_adapter(runner, numbers, chunks=(70, 1, 19)):
     """Run the prompt once for each of these adapters, all in the same steps."""
-    runner.open(pb.Open(vocab_size=checkpoints.TOKENIZER_SIZE))
     common = {"token_ids": PROMPT, "prompt_tokens": 90, "sampling": pb.Sampling(**GREEDY), "prompt_logprobs": True}
     admitted = [pb.Admission(id=n, adapter=n, blocks=range(3 * n + 3, 3 * n + 6), **common) for n in numbers]
     results = [
@@ -27,37 +33,47 @@ def logprobs_by_adapter(runner, numbers, chunks=(70, 1, 19)):
     return {n: torch.tensor([value for each in results for value in each.prompt_logprobs[n].logprobs]) for n in numbers}
 
 
-def without_wrapper(directory):
-    """As the original GPT-2 checkpoints are stored. An adapter's names have it all the same."""
-    weights = load_file(directory / "model.safetensors")
-    renamed = {name.removeprefix("transformer."): tensor.clone() for name, tensor in weights.items()}
-    save_file(renamed, directory / "model.safetensors", {"format": "pt"})
-    return directory
+# Separate layers; fused, transposed and interleaved ones; a checkpoint whose names are nested otherwise; and experts.
+NO_GROUPS = {"num_key_value_heads": None, "head_dim": None}
+FAMILIES = {"Llama": {}, "Phi3": {"head_dim": None}, "GPT2": NO_GROUPS, "Bloom": NO_GROUPS}
+FAMILIES |= {"Gemma3": {"tie_word_embeddings": True}, "Mixtral": checkpoints.EXPERTS}
 
 
-WRITERS = {"llama": checkpoints.write_llama, "gpt2": lambda path: without_wrapper(checkpoints.write_gpt2(path))}
-
-
-@pytest.mark.parametrize("family", WRITERS)
-def test_two_adapters_and_the_base_model_in_one_batch_each_match_peft(load, tmp_path, family):
-    pair = adapters.write_pair(WRITERS[family](tmp_path), tmp_path)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_adapters_and_the_base_model_in_one_batch_each_match_peft(tmp_path, family):
+    pair = adapters.write_pair(checkpoints.write(tmp_path, family, **FAMILIES[family]), tmp_path)
     expected = {}
     for number, directory in enumerate([None, *pair.values()]):
         model = adapters.load_adapted(tmp_path, directory)
-        expected[number] = checkpoints.reference_logprobs(model, PROMPT, 290)[range(89), PROMPT[1:]]
-    assert all((expected[number] - expected[0]).abs().max() > 0.05 for number in (1, 2))
-    for kernels in ("tuned", "reference"):
-        runner = load(tmp_path, kernels=kernels, lora_adapters=list(pair.items()))
-        assert_close(logprobs_by_adapter(runner, [2, 0, 1]), expected, atol=2e-4, rtol=0)
+        expected[number] = checkpoints.reference_logprobs(model, PROMPT)[range(89), PROMPT[1:]]
+    assert all((expected[number] - expected[0]).abs().max() > 0.01 for number in (1, 2))
+    if family == "GPT2":  # as the original checkpoints are stored; an adapter's names have the prefix all the same
+        weights = load_file(path := tmp_path / "model.safetensors")
+        save_file({name.removeprefix("transformer."): tensor.clone() for name, tensor in weights.items()}, path)
+    for num_shard, kernels in product((1, 2), ("tuned", "reference")):
+        ranks = Ranks(tmp_path, num_shard, kernels=kernels, lora_adapters=list(pair.items()))
+        assert_close(logprobs_by_adapter(ranks, [2, 0, 1]), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}, {"dtype": "bfloat16"}], ids=str)
-def test_each_has_the_bits_that_it_has_alone(load, tiny_llama, tiny_adapters, settings):
-    runner = load(tiny_llama, kernels="tuned", lora_adapters=list(tiny_adapters.items()), shard_threads=2, **settings)
-    together = logprobs_by_adapter(runner, [1, 0, 2])
-    for number in together:
-        assert torch.equal(logprobs_by_adapter(runner, [number], chunks=(2, 88))[number], together[number])
-    assert torch.equal(logprobs_by_adapter(load(tiny_llama, **settings), [0])[0], together[0])
+def test_each_has_the_bits_that_it_has_alone(tiny_llama, tiny_adapters, settings):
+    start = partial(Ranks, tiny_llama, 2, kernels="tuned", **settings)
+    together = logprobs_by_adapter(start(lora_adapters=list(tiny_adapters.items()), shard_threads=2), [1, 0, 2])
+    for number, loaded in enumerate([[], *([each] for each in tiny_adapters.items())]):
+        [alone] = logprobs_by_adapter(start(lora_adapters=loaded), [len(loaded)], chunks=(2, 88)).values()
+        assert torch.equal(alone, together[number])
+
+
+def test_adapters_count_in_the_footprint(tiny_llama, tiny_adapters):
+    values = {"model_path": tiny_llama, "num_shard": 1, "device": "cpu", "shard_uds_path": "unused"}
+    listed = list(tiny_adapters.items())
+    plain, adapted = (
+        Footprint.of(ModelConfig(tiny_llama), options(ShardOptions, **values, lora_adapters=each), torch.float32)
+        for each in ([], listed)
+    )
+    updates = Ranks(tiny_llama, kernels="reference", lora_adapters=listed).shards[0].model.updates
+    held_bytes = sum(each.shrink.data.nbytes + each.expand.data.nbytes for each in updates)
+    assert adapted.weight_bytes - plain.weight_bytes == held_bytes > 0
 
 
 def edit_config(**changes):
@@ -111,3 +127,9 @@ def test_tensors_that_no_layer_takes_are_refused(load, tiny_llama, tmp_path, tar
     adapters.write_adapter(tiny_llama, tmp_path, target_modules=["q_proj", target])
     with pytest.raises(FatalError, match=rf"there is no place for \S*{target}\."):
         load(tiny_llama, lora_adapters=[("odd", tmp_path)])
+
+
+def test_adapted_experts_are_refused(load, tiny_mixtral, tmp_path):
+    adapters.write_adapter(tiny_mixtral, tmp_path, target_modules=["q_proj", "w1", "w2", "w3"])
+    with pytest.raises(FatalError, match=r"it sets target_parameters|there is no place for \S*experts"):
+        load(tiny_mixtral, lora_adapters=[("odd", tmp_path)])

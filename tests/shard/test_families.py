@@ -35,8 +35,12 @@ CASES = {
     "Llama biased": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "Mistral": WINDOW,
     "Mistral without a window": {"sliding_window": None},
+    "Mixtral": WINDOW | checkpoints.EXPERTS,
     "Qwen2": QWEN_WINDOW | {"rope_parameters": YARN},
     "Qwen3": QWEN_WINDOW | {"rope_parameters": YARN},
+    "Qwen3Moe": QWEN_WINDOW | checkpoints.EXPERTS | {"norm_topk_prob": True},
+    "Qwen3Moe partly dense": checkpoints.EXPERTS
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
     "Gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "Gemma3Text": GEMMA3,
     "Gemma3": GEMMA3,

@@ -10,7 +10,7 @@ from phalanx_router.limits import check_step_limits
 from phalanx_router.options import RouterOptions
 from phalanx_shard import loading
 from phalanx_shard.backends import Backend
-from phalanx_shard.batch import Chunk
+from phalanx_shard.batch import NO_ADAPTER, Chunk
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.footprint import Footprint
 from phalanx_shard.graphs import FixedInputs, default_sizes
@@ -41,13 +41,20 @@ def test_padded_steps_give_the_bits_of_plain_ones(start, monkeypatch):
     assert replayed == [2, 8, *[8] * 12]  # all steps but the two with long prompts
 
 
+def test_padded_steps_keep_each_rows_adapter_and_experts(start, tiny_adapters, tiny_mixtral):
+    for settings in ({"lora_adapters": list(tiny_adapters.items())}, {"model_path": tiny_mixtral}):
+        shard = start(cuda_graphs=[2, 8], kernels="tuned", **settings)
+        assert play(shard) == play(start(cuda_graphs=[], **settings)) != play(start())
+
+
 def test_rows_that_an_earlier_step_used_are_aimed_at_the_null_block_again():
     inputs = FixedInputs(4, 2, torch.device("cpu"))
     batch = inputs.batch(4)
-    inputs.fill([Chunk([5, 6, 7, 8], 40, [9, 4])], 4)
+    inputs.fill([Chunk([5, 6, 7, 8], 40, [9, 4], adapter=0)], 4)
     inputs.fill([Chunk([3], 33, [7, 8])], 4)
     assert (batch.token_ids.tolist(), batch.positions.tolist()) == ([3, 0, 0, 0], [33, 0, 0, 0])
     assert batch.block_table[:, 0].tolist() == [7, *[NULL_BLOCK] * 3]
+    assert batch.adapter_of_row.tolist() == [NO_ADAPTER] * 4
 
 
 def test_default_sizes_reach_the_largest_decode_step(start):

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx_shard.adapter import Adapter
 from phalanx_shard.batch import Batch, Chunk
 from phalanx_shard.building import build_model
 from phalanx_shard.config import ModelConfig
@@ -56,9 +57,11 @@ def build(monkeypatch):
     def launch(kernel, *args, **kwargs):
         assert devices_in(args, kwargs) == {"meta"}, f"{kernel} got a tensor on the host"
 
-    def build(directory, quantized=False):
+    def build(directory, quantized=False, adapters=()):
         kernels, dtype = CudaKernels(META, torch.bfloat16), torch.bfloat16
-        model = build_model(Rank(ModelConfig(directory), RandomWeights(dtype), kernels, Group(), dtype, quantized))
+        model = build_model(
+            Rank(ModelConfig(directory), RandomWeights(dtype), kernels, Group(), dtype, quantized, adapters)
+        )
         model.allocate_cache(64, dtype)
         return model, kernels
 
@@ -68,8 +71,16 @@ def build(monkeypatch):
 
 @pytest.mark.parametrize(("write", "quantized"), [(checkpoints.write_llama, True), (checkpoints.write_gpt2, False)])
 def test_a_forward_pass_never_touches_the_host(build, tmp_path, write, quantized):
-    model, _ = build(write(tmp_path), quantized)
-    mixed = Batch.of([Chunk([1] * 70, 0, [3, 4, 5]), Chunk([2], 9, [6])], META)
+    assert_only_launches(build(write(tmp_path), quantized)[0])
+
+
+def test_nor_does_one_with_experts_or_adapters(build, tiny_mixtral, tiny_llama, tiny_adapters):
+    assert_only_launches(build(tiny_mixtral)[0])
+    assert_only_launches(build(tiny_llama, adapters=[Adapter(*each) for each in tiny_adapters.items()])[0])
+
+
+def assert_only_launches(model):
+    mixed = Batch.of([Chunk([1] * 70, 0, [3, 4, 5], adapter=1), Chunk([2], 9, [6])], META)
     for batch in (FixedInputs(8, 16, META).batch(8), mixed):
         with Watch() as watch:
             assert model.logits(model(batch)).is_meta

@@ -17,6 +17,10 @@ from tests.support.servers import Process, Server
 # By kernel: how to get its arguments subtly wrong.
 FAULTS = {
     "linear": lambda x, weight: (x, replace(weight, data=weight.data.roll(1, dims=1))),
+    "choose_experts": lambda logits, count, normalize: (logits, count, not normalize),
+    "group_rows": lambda group_of_row, num_groups: (group_of_row.clamp(max=1), num_groups),
+    "grouped_linear": lambda x, weight, groups, onto: (x.roll(1, dims=0), weight, groups, onto),
+    "mix": lambda x, shares: (x, shares.flip(1)),
     "embed": lambda ids, table, first_id: (ids, table, first_id + 1),
     "add_and_norm": lambda x, residual, norm: (x, None, norm),
     "activate": lambda x, activation, gated: (x * 1.05, activation, gated),
@@ -28,11 +32,18 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("kernel", FAULTS)
-def test_each_wrong_kernel_is_named_and_is_fatal_if_tuned_was_demanded(load, tiny_llama, monkeypatch, kernel):
+def test_each_wrong_kernel_is_named_and_is_fatal_if_tuned_was_demanded(load, tiny_mixtral, monkeypatch, kernel):
     right = getattr(CpuKernels, kernel)
     monkeypatch.setattr(CpuKernels, kernel, lambda kernels, *arguments: right(kernels, *FAULTS[kernel](*arguments)))
     with pytest.raises(FatalError, match=f"allows no fallback: {kernel} "):
-        load(tiny_llama, kernels="tuned")
+        load(tiny_mixtral, kernels="tuned")
+
+
+def test_a_product_that_does_not_add_an_adapters_part_is_named(load, tiny_llama, tiny_adapters, monkeypatch):
+    right = CpuKernels.grouped_linear
+    monkeypatch.setattr(CpuKernels, "grouped_linear", lambda *arguments: right(*arguments[:-1]))
+    with pytest.raises(FatalError, match="allows no fallback: grouped_linear "):
+        load(tiny_llama, kernels="tuned", lora_adapters=list(tiny_adapters.items()))
 
 
 def test_a_wrong_kernel_on_one_rank_makes_both_fall_back(tiny_llama, tiny_server):

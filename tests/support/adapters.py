@@ -8,9 +8,13 @@ import torch
 from tests.support.checkpoints import load_reference
 
 # Between them: all layers and only some, ranks that differ within a fused product, and both kinds of scale.
-EVERYWHERE = {"target_modules": "all-linear", "r": 4, "lora_alpha": 6}
+EVERYWHERE = {
+    "target_modules": r"(?!.*vision).*\.(\w+_proj|c_attn|c_fc|query_key_value|dense\w*)",
+    "r": 4,
+    "lora_alpha": 6,
+}
 PATTERNED = {
-    "target_modules": r".*\.1\..*(q_proj|v_proj|down_proj|qkv_proj|c_attn|query_key_value)",
+    "target_modules": r"(?!.*vision).*\.1\..*(q_proj|v_proj|down_proj|qkv_proj|c_attn|query_key_value)",
     "r": 3,
     "use_rslora": True,
     "rank_pattern": {"v_proj": 17, "c_attn": 5},

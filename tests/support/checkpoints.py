@@ -59,6 +59,7 @@ SHAPE = {
     "max_position_embeddings": 512,
     "tie_word_embeddings": False,
 }
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 23}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 
 
@@ -100,6 +101,7 @@ def load_reference(directory):
         directory,
         dtype=torch.float32,
         attn_implementation="eager",  # the only one with soft caps
+        experts_implementation="eager",  # the only one for odd widths
     ).eval()
 
 

@@ -28,6 +28,10 @@ _LLAMA = _shape(32000, 4096, 11008, 32, 32, 2048) | {"hidden_act": "silu", "rms_
 _MISTRAL = _LLAMA | _shape(32000, 4096, 14336, 32, 32, 131072) | {"num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN2 = _LLAMA | _shape(151936, 4096, 22016, 32, 32, 32768)
 _QWEN2 |= {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_MIXTRAL = _MISTRAL | {"num_experts": 8, "num_experts_per_tok": 2, "sliding_window": None}
+_MIXTRAL |= {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
+_QWEN3_MOE = _LLAMA | _shape(151936, 2048, 6144, 24, 32, 32768) | {"num_key_value_heads": 4, "sliding_window": 4096}
+_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1}
 _PHI3 = _LLAMA | _shape(32064, 3072, 8192, 32, 32, 4096) | {"rms_norm_eps": 1e-5}
 _GEMMA = _LLAMA | _shape(256000, 2304, 9216, 26, 8, 8192) | {"num_key_value_heads": 4, "head_dim": 256}
 _GEMMA |= {"hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096}
@@ -43,14 +47,17 @@ _GPT2 |= {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
 _BLOOM = _shape(250880, 64, None, 2, 8, 2048) | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
 
 _NEOX_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}
+_EXPERT_NAMES = {"num_local_experts": "num_experts"}
 _SHORT_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
 _GPT2_NAMES = _SHORT_NAMES | {"n_embd": "hidden_size", "n_positions": "max_position_embeddings"}
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", "llama", _LLAMA),
     "MistralForCausalLM": Family("mistral", "mistral", _MISTRAL),
+    "MixtralForCausalLM": Family("mixtral", "mixtral", _MIXTRAL, _EXPERT_NAMES),
     "Qwen2ForCausalLM": Family("qwen2", "qwen2", _QWEN2),
     "Qwen3ForCausalLM": Family("qwen3", "qwen3", _QWEN2 | {"head_dim": 128}),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", "qwen3_moe", _QWEN3_MOE, _EXPERT_NAMES),
     "Gemma2ForCausalLM": Family("gemma2", "gemma2", _GEMMA2),
     "Gemma3ForCausalLM": Family("gemma3", "gemma3_text", _GEMMA3),
     "Gemma3ForConditionalGeneration": Family("gemma3", "gemma3", _GEMMA3),
