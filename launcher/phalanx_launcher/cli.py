@@ -9,9 +9,10 @@ import click
 
 from phalanx import __version__
 from phalanx.internal.errors import FatalError
-from phalanx_launcher import logs, tgi_flags
+from phalanx_launcher import logs, model_store, tgi_flags
 from phalanx_launcher.bench.command import bench
 from phalanx_launcher.flags import SettingsCommand
+from phalanx_launcher.sagemaker import sagemaker
 from phalanx_launcher.settings import Values
 from phalanx_launcher.terminal import chat, generate
 
@@ -23,6 +24,8 @@ class _Commands(click.Group):
         """Flags with no command mean `serve`, so that a TGI command line needs only the program's name changed."""
         if args and args[0].startswith("-") and args[0] not in ("--version", *ctx.help_option_names):
             args = ["serve", *args]
+        elif args[:1] == ["djl-serving"]:  # how the SageMaker SDK starts a container
+            args = ["serve", *args[1:]]
         return super().parse_args(ctx, args)
 
 
@@ -59,6 +62,7 @@ def doctor(**settings: Any) -> None:
 main.add_command(generate)
 main.add_command(chat)
 main.add_command(bench)
+main.add_command(sagemaker)
 
 
 def _launch(command: str, settings: Values) -> None:
@@ -66,6 +70,9 @@ def _launch(command: str, settings: Values) -> None:
     logs.configure("launcher" if command == "serve" else command, settings["log_level"], settings["json_output"])
     try:
         tgi_flags.report(settings)
+        if settings.get("model_store") is not None:
+            source_of = click.get_current_context().get_parameter_source
+            settings = model_store.apply(settings, lambda name: source_of(name) != click.core.ParameterSource.DEFAULT)
         from phalanx_launcher import launch  # its imports would slow down the client commands
 
         getattr(launch, command)(settings)

@@ -1,4 +1,4 @@
-"""Finding a model's files: in a directory, in the Hugging Face cache, or on the Hub."""
+"""Finding a model's files: in a directory, in the Hugging Face cache, on the Hub, or in S3."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
+from phalanx_launcher import s3
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +35,14 @@ SMALL_FILES = [
 class ModelSource:
     model_id: str
     directory: Path
-    commit: str = ""  # empty for a local directory
+    commit: str = ""  # empty unless it is from the Hub
     cache: str | None = None
+    in_s3: s3.CachedPrefix | None = None
 
     def fetch_weights(self) -> None:
         names = [str(path.relative_to(self.directory)) for path in weight_files(self.directory)]
+        if self.in_s3:
+            self.in_s3.fetch(names)
         for name in names:
             if self.commit and not (self.directory / name).exists():
                 # One by one in this thread, where a signal can stop it.
@@ -52,6 +56,12 @@ def locate(
     model_id: str, revision: str | None = None, cache: str | None = None, files: Sequence[str] = SMALL_FILES
 ) -> ModelSource:
     """By default, fetch all but the weights, so that a model can be refused before its gigabytes are downloaded."""
+    if model_id.startswith(s3.SCHEME):
+        if revision is not None:
+            raise FatalError(f"--revision and @REVISION are for the Hub, and {model_id} is in S3")
+        in_s3 = s3.CachedPrefix(model_id, Path(cache or constants.HF_ASSETS_CACHE).expanduser() / "phalanx-s3", files)
+        in_s3.fetch(in_s3.small_files)
+        return ModelSource(model_id, in_s3.directory, in_s3=in_s3)
     directory = Path(model_id).expanduser()
     if directory.is_dir():
         if revision is not None:

@@ -92,7 +92,11 @@ _SERVING = "serve router shard"
 SETTINGS: dict[str, list[Setting]] = {
     "Model": [
         Setting("model_id", _TEXT, "HuggingFaceTB/SmolLM2-135M-Instruct", _SHARD,
-                "A model on the Hugging Face Hub, or a directory with config.json and safetensors weights."),
+                "A model on the Hugging Face Hub, or a directory or s3:// prefix with config.json and safetensors "
+                "weights."),
+        Setting("model_store", _TEXT, None, "serve",
+                "A directory with a model or a serving.properties, as in DJL Serving's and SageMaker's containers. "
+                "Their variables are then read too.", unset="none", short="-s"),
         Setting("revision", _TEXT, None, _SHARD, "The model's branch, tag or commit on the Hub.", unset="main"),
         Setting("trust_remote_code", _SWITCH, False, _SHARD,
                 "Run the Python code in a checkpoint, if its architecture is not built in."),
@@ -149,10 +153,14 @@ SETTINGS: dict[str, list[Setting]] = {
     "Listening": [
         Setting("hostname", _TEXT, "127.0.0.1", _ROUTER, "The address to listen on; 0.0.0.0 is all of them.",
                 environment="PHALANX_HOSTNAME"),
-        Setting("port", _PORT, 3000, _ROUTER, "The HTTP port; 0 picks a free one.", short="-p"),
+        Setting("port", _PORT, 3000, _ROUTER,
+                "The HTTP port; 0 picks a free one. With --model-store the default is 8080.", short="-p"),
         Setting("grpc_port", _PORT, 50051, _ROUTER, "The gRPC port; 0 picks a free one."),
         Setting("prometheus_port", _PORT, None, _ROUTER,
                 "A port that serves only metrics and probes; 0 picks a free one.", unset="none"),
+        Setting("dialect", _one_of("tgi", "djl", "djl-tgi", "jetstream"), "tgi", _ROUTER,
+                "Whose answers POST /invocations and GET / give; djl-tgi is DJL Serving with tgi_compat. With "
+                "--model-store the default is djl."),
         Setting("cors_allow_origin", _Origin(), (), _ROUTER,
                 "An origin whose pages may call the HTTP API, or * for all. May be repeated.", unset="none"),
     ],

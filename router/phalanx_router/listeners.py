@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from uvicorn.protocols.http import httptools_impl
 
 from phalanx.v1 import generation_pb2, generation_pb2_grpc
 from phalanx_router.api.grpc_generation import TextGenerationService
@@ -24,6 +25,9 @@ from phalanx_router.tls import Tls, load_tls
 
 # By the time the listeners stop, every request has its answer or its error, and only has to be written out.
 _FAREWELL_SECONDS = 1
+
+# The SageMaker SDK looks for these words. From Python 3.13 on, uvicorn would say "Unprocessable Content".
+httptools_impl.STATUS_LINE[422] = b"HTTP/1.1 422 Unprocessable Entity\r\n"
 
 
 @asynccontextmanager

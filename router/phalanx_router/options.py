@@ -18,6 +18,7 @@ class RouterOptions:
     served_model_name: str | None
     hostname: str
     port: int
+    dialect: str
     cors_allow_origin: list[str]
     grpc_port: int
     prometheus_port: int | None

@@ -21,9 +21,15 @@ def openai(server):
     return reply.json()["choices"][0]["text"]
 
 
+def djl(server):
+    reply = post(server, "/predictions/model", inputs=PROMPT, parameters={"max_new_tokens": NEW_TOKENS})
+    return reply.json()["generated_text"]
+
+
 WAYS_IN = [
     tgi,
     openai,
+    djl,
 ]
 
 

@@ -6,11 +6,12 @@ from urllib.parse import urlsplit
 
 from tests.support.servers import Server
 
-GENERATING = ["/", "/generate", "/generate_stream", "/v1/completions", "/v1/chat/completions"]
+GENERATING = ["/", "/generate", "/generate_stream", "/v1/completions", "/v1/chat/completions", "/predictions/tiny"]
 # A random model name would end most requests at a 404, before their other fields are looked at.
 CONFIG = """
 [parameters]
 "body.model" = "tiny"
+"path.name" = "tiny"
 """
 
 

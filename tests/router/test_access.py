@@ -53,7 +53,7 @@ async def test_only_the_probes_are_open_over_http(guarded):
                         opened.add((method, path, reply.status_code))
                 reply = await http.request(method, path, headers={"authorization": "bearer second"})
                 assert reply.status_code != 401
-    assert opened == {("GET", path, 200) for path in ("/", "/health", "/livez", "/readyz")}
+    assert opened == {("GET", path, 200) for path in ("/", "/health", "/livez", "/ping", "/readyz")}
 
 
 async def test_only_health_is_open_over_grpc(guarded):

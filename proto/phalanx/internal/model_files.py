@@ -31,4 +31,12 @@ def weight_files(directory: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise FatalError(f"{index} needs a weight_map from tensor names to file names")
-    return [directory / name for name in sorted(set(weight_map.values()))]
+    names = sorted(set(weight_map.values()))
+    if outside := [name for name in names if not stays_inside(name)]:
+        raise FatalError(f"{index} names a file outside the model's directory: {outside[0]}")
+    return [directory / name for name in names]
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a path, joined to a directory, is below that directory."""
+    return not name.startswith("/") and ".." not in name.split("/")

@@ -27,6 +27,7 @@ _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cac
 class Dialect:
     name: str
     error_response: Callable[[RequestError], Response]  # its body is also the event that ends a failed stream
+    error_event: Callable[[RequestError], Any] | None = None  # unless this gives another
 
 
 def registry_of(request: Request) -> Registry:
@@ -52,6 +53,10 @@ def takes(body: type[pydantic.BaseModel]) -> dict[str, Any]:
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
     """Whatever the content type says, since `curl -d` calls JSON a form."""
+    return _parse(await _receive(request), kind)
+
+
+async def _receive(request: Request) -> bytearray:
     limit: int = request.app.state.payload_limit
     body = bytearray()
     try:
@@ -64,6 +69,10 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         raise InvalidRequestError("body", f"did not arrive within {_BODY_SECONDS} s") from None
     except ClientDisconnect as error:
         raise CallerLeftError from error
+    return body
+
+
+def _parse(body: bytearray, kind: type[Body]) -> Body:
     try:
         return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except pydantic.ValidationError as error:
@@ -114,6 +123,8 @@ class Exchange(Response):
             raise
         except RequestError as error:
             response = self._dialect.error_response(error)
+            if self._is_streaming and self._dialect.error_event:
+                response = json_response(self._dialect.error_event(error))
         finally:
             if self._watcher is not None:
                 self._watcher.cancel()
@@ -125,9 +136,11 @@ class Exchange(Response):
             await response(scope, receive, send)
 
     async def read(self, kind: type[Body]) -> Body:
-        body = await read_body(self._request, kind)
-        self._watcher = asyncio.create_task(self._watch_for_disconnect())
-        return body
+        """May be called again, to read the same body as another kind."""
+        if self._watcher is None:
+            self._body = await _receive(self._request)
+            self._watcher = asyncio.create_task(self._watch_for_disconnect())
+        return _parse(self._body, kind)
 
     async def start_stream(self, headers: Mapping[str, str] | None = None) -> None:
         self._is_streaming = True

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from phalanx_router import metrics
 from phalanx_router.keys import REFUSAL, Keys
 
-OPEN_PATHS = frozenset({"/", "/health", "/livez", "/readyz"})  # for GET only
+OPEN_PATHS = frozenset({"/", "/health", "/livez", "/ping", "/readyz"})  # for GET only
 OPEN_METHODS = frozenset(f"/grpc.health.v1.Health/{name}" for name in ("Check", "List", "Watch"))
 
 

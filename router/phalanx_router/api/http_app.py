@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from phalanx import __version__
 from phalanx_router.api import server_routes
+from phalanx_router.api.djl import routes as djl
 from phalanx_router.api.exchange import json_response
 from phalanx_router.api.guards import HttpGuard
 from phalanx_router.api.openai import routes as openai
@@ -35,8 +36,8 @@ def new_monitoring_app(registry: Registry, keys: Keys) -> FastAPI:
 
 def new_app(registry: Registry, keys: Keys, options: RouterOptions) -> FastAPI:
     app = _guarded_app(registry, keys, openapi_url="/api-doc/openapi.json")
-    app.state.payload_limit = options.payload_limit
-    for router in (tgi.router, openai.router, server_routes.pages):
+    app.state.payload_limit, app.state.dialect = options.payload_limit, options.dialect
+    for router in (tgi.router, openai.router, djl.router, server_routes.pages):
         app.include_router(router)
     app.openapi = lambda: _openapi(app)  # type: ignore[method-assign]
     # Added last, so that it is outside the guard: a browser's preflight carries no key.
@@ -60,7 +61,7 @@ def _guarded_app(registry: Registry, keys: Keys, openapi_url: str | None) -> Fas
         exception_handlers={RequestError: _refuse, HTTPException: _no_such_route},
         telemetry=_NO_TELEMETRY,
     )
-    app.state.registry = registry
+    app.state.registry, app.state.dialect = registry, "tgi"
     app.include_router(server_routes.monitoring)
     if keys:
         app.add_middleware(HttpGuard, keys=keys, refusal=_no_key)
@@ -72,6 +73,8 @@ def _is_openai(request: Request) -> bool:
 
 
 async def _refuse(request: Request, error: RequestError) -> Response:
+    if request.scope["path"].startswith("/models"):
+        return djl.DIALECT.error_response(error)
     return (openai.DIALECT if _is_openai(request) else tgi.DIALECT).error_response(error)
 
 
@@ -89,7 +92,7 @@ def _no_key(request: Request) -> Response:
 def _openapi(app: FastAPI) -> dict[str, Any]:
     """Add the schemas of the request bodies, which FastAPI never sees."""
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    bodies: list[type[BaseModel]] = [*tgi.BODIES, *openai.BODIES]
+    bodies: list[type[BaseModel]] = [*tgi.BODIES, *openai.BODIES, *djl.BODIES]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )

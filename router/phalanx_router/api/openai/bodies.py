@@ -21,7 +21,7 @@ def _check_count(count: int, most: int, things: str) -> None:
         raise ValueError(f"it has more than {most} {things}")
 
 
-class _Fields(BaseModel):
+class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -33,33 +33,33 @@ class _Fields(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
 
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = Field(default=False, description="Puts the usage so far in every chunk.")
     include_obfuscation: Literal[False] = False
 
 
-class NamedSchema(_Fields):
+class NamedSchema(Fields):
     name: str = ""
     description: str = ""
     schema_: _Schema | bool = Field(default=True, alias="schema")
     strict: bool = Field(default=True, description="The schema is enforced either way.")
 
 
-class ResponseFormat(_Fields):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: NamedSchema | None = None
     value: _Schema | str | None = Field(default=None, description="TGI's place for the schema or the regex.")
 
 
-class StructuredOutputs(_Fields):
+class StructuredOutputs(Fields):
     json_: _Schema | str | None = Field(default=None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: _Strings | None = None
 
 
-class SharedBody(_Fields):
+class SharedBody(Fields):
     model: str = ""
     max_tokens: int | None = None
     n: int = 1
@@ -102,23 +102,23 @@ class CompletionBody(SharedBody):
     best_of: int | None = None
 
 
-class Function(_Fields):
+class Function(Fields):
     name: str = Field(min_length=1, max_length=256)
     description: str = ""
     parameters: _Schema = {}
     strict: bool = False
 
 
-class Tool(_Fields):
+class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
 
-class FunctionName(_Fields):
+class FunctionName(Fields):
     name: str
 
 
-class NamedToolChoice(_Fields):
+class NamedToolChoice(Fields):
     type: Literal["function"] = "function"
     function: FunctionName
 

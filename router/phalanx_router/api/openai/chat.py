@@ -27,7 +27,10 @@ _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$s
 
 
 async def complete(exchange: Exchange) -> Response | None:
-    body = await exchange.read(ChatBody)
+    return await answer(exchange, await exchange.read(ChatBody))
+
+
+async def answer(exchange: Exchange, body: ChatBody) -> Response | None:
     call, model = exchange.call, shared.find_model(exchange.registry, body.model)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")

@@ -20,7 +20,10 @@ _FIELD_NAMES |= dict.fromkeys(["text", "token_ids", "prompts"], "prompt")
 
 
 async def complete(exchange: Exchange) -> Response | None:
-    body = await exchange.read(CompletionBody)
+    return await answer(exchange, await exchange.read(CompletionBody))
+
+
+async def answer(exchange: Exchange, body: CompletionBody) -> Response | None:
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
     call = exchange.call

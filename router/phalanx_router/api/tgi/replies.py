@@ -1,4 +1,4 @@
-"""TGI's results, events and headers."""
+"""TGI's results, events and headers. `as_lmi` spells the tokens as DJL Serving does."""
 
 from typing import Any
 
@@ -8,23 +8,49 @@ from phalanx_router.requests import Delta, Token
 from phalanx_router.text.tokenizer import Tokenizer
 
 
-def result(call: Call, prefix: str, with_details: bool) -> dict[str, Any]:
-    tokenizer = call.model.tokenizer
-    best, *others = call.ranked()
+class _Speller:
+    def __init__(self, tokenizer: Tokenizer, as_lmi: bool) -> None:
+        self._tokenizer, self._as_lmi = tokenizer, as_lmi
+
+    def plain(self, token: Token) -> dict[str, Any]:
+        key = "log_prob" if self._as_lmi else "logprob"
+        return {"id": token.id, "text": self._tokenizer.token_text(token.id), key: token.logprob}
+
+    def marked(self, token: Token) -> dict[str, Any]:
+        special = token.id in self._tokenizer.special_ids
+        mark = {"special": special} if not self._as_lmi else {"special_token": True} if special else {}
+        return self.plain(token) | mark
+
+    def generated(self, delta: Delta) -> dict[str, Any]:
+        """Clients join these texts, so they are the stream's own pieces. TGI's clients skip the special ones."""
+        assert delta.token is not None
+        token = self.marked(delta.token)
+        return token if token.get("special") else {**token, "text": delta.text}
+
+    def alternatives(self, delta: Delta) -> list[dict[str, Any]]:
+        assert delta.token is not None
+        return [self.marked(token) for token in delta.token.alternatives]
+
+
+def result(call: Call, prefix: str, with_details: bool, prompt_index: int = 0, as_lmi: bool = False) -> dict[str, Any]:
+    speller = _Speller(call.model.tokenizer, as_lmi)
+    best, *others = call.ranked(prompt_index)
     reply: dict[str, Any] = {"generated_text": prefix + best.text}
     if with_details:
-        reply["details"] = _details(best, tokenizer)
+        reply["details"] = _details(best, speller)
     if with_details and others:
-        sequences = [{"generated_text": prefix + other.text, **_details(other, tokenizer)} for other in others]
+        sequences = [{"generated_text": prefix + other.text, **_details(other, speller)} for other in others]
         reply["details"]["best_of_sequences"] = sequences
     return reply
 
 
-def stream_event(call: Call, index: int, delta: Delta, prefix: str, with_details: bool) -> dict[str, Any]:
-    tokenizer, choice = call.model.tokenizer, call.choices[0]
-    reply = {"index": index, "token": _generated(delta, tokenizer), "generated_text": None, "details": None}
+def stream_event(
+    call: Call, index: int, delta: Delta, prefix: str, with_details: bool, as_lmi: bool = False
+) -> dict[str, Any]:
+    speller, choice = _Speller(call.model.tokenizer, as_lmi), call.choices[0]
+    reply = {"index": index, "token": speller.generated(delta), "generated_text": None, "details": None}
     if choice.valid.sampling.top_logprobs:
-        reply["top_tokens"] = _alternatives(delta, tokenizer)
+        reply["top_tokens"] = speller.alternatives(delta)
     if delta.finish_reason is not None:
         reply["generated_text"] = prefix + choice.text
         if with_details:
@@ -65,30 +91,12 @@ def _ending(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _details(choice: Choice, tokenizer: Tokenizer) -> dict[str, Any]:
-    prefill = [{"id": t.id, "text": tokenizer.token_text(t.id), "logprob": t.logprob} for t in choice.prompt_tokens]
+def _details(choice: Choice, speller: _Speller) -> dict[str, Any]:
     details = {
         **_ending(choice),
-        "prefill": prefill,
-        "tokens": [_generated(delta, tokenizer) for delta in choice.deltas],
+        "prefill": [speller.plain(token) for token in choice.prompt_tokens],
+        "tokens": [speller.generated(delta) for delta in choice.deltas],
     }
     if choice.valid.sampling.top_logprobs:
-        details["top_tokens"] = [_alternatives(delta, tokenizer) for delta in choice.deltas]
+        details["top_tokens"] = [speller.alternatives(delta) for delta in choice.deltas]
     return details
-
-
-def _generated(delta: Delta, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Clients join the texts of the tokens that are not special, so those are the stream's own pieces."""
-    assert delta.token is not None
-    token = _token(delta.token, tokenizer)
-    return token if token["special"] else {**token, "text": delta.text}
-
-
-def _alternatives(delta: Delta, tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    assert delta.token is not None
-    return [_token(token, tokenizer) for token in delta.token.alternatives]
-
-
-def _token(token: Token, tokenizer: Tokenizer) -> dict[str, Any]:
-    special = token.id in tokenizer.special_ids
-    return {"id": token.id, "text": tokenizer.token_text(token.id), "logprob": token.logprob, "special": special}

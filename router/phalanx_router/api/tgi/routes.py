@@ -18,6 +18,7 @@ from phalanx_router.api.tgi.metrics import TgiMetrics
 _STATUS_AND_TYPE = {
     errors.InvalidRequestError: (422, "validation"),
     errors.TooLargeError: (413, "validation"),
+    errors.UnknownModelError: (404, "validation"),
     errors.OverloadedError: (429, "overloaded"),
     errors.UnavailableError: (503, "incomplete_generation"),
 }
@@ -40,24 +41,26 @@ REGISTRY.register(TgiMetrics())
 @router.post("/generate", openapi_extra=takes(GenerateBody))
 async def generate(request: Request) -> Response:
     """Generate a whole answer."""
-    return Exchange(request, DIALECT, partial(_generate, stream=False))
+    return Exchange(request, DIALECT, partial(answer, stream=False))
 
 
 @router.post("/generate_stream", openapi_extra=takes(GenerateBody))
 async def generate_stream(request: Request) -> Response:
     """Generate an answer as server-sent events, one per token."""
-    return Exchange(request, DIALECT, partial(_generate, stream=True))
+    return Exchange(request, DIALECT, partial(answer, stream=True))
 
 
 @router.post("/", openapi_extra=takes(CompatBody))
 async def generate_or_stream(request: Request) -> Response:
     """A stream, or an array of one result. For a text-generation model, return_full_text defaults to true."""
-    return Exchange(request, DIALECT, partial(_generate, stream=None))
+    return Exchange(request, DIALECT, partial(answer, stream=None))
 
 
-async def _generate(exchange: Exchange, stream: bool | None) -> Response | None:
+async def answer(exchange: Exchange, stream: bool | None, adapter: str = "") -> Response | None:
+    """With `stream` None, the body decides, as on POST /."""
     body = await exchange.read(CompatBody if stream is None else GenerateBody)
     call, model, given = exchange.call, exchange.registry.find(), body.parameters or Parameters()
+    given.adapter_id = adapter or given.adapter_id
     full_text = given.return_full_text
     if isinstance(body, CompatBody):
         stream = body.stream

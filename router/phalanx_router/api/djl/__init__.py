@@ -1,0 +1,1 @@
+"""DJL Serving with its LMI handlers, and the routes that SageMaker calls."""

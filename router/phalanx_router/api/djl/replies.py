@@ -1,0 +1,56 @@
+"""LMI's results, lines and errors. The first two are TGI's, with the inputs added and the tokens spelled otherwise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import Response
+
+from phalanx_router import errors
+from phalanx_router.api.djl.bodies import FIELD_NAMES
+from phalanx_router.api.exchange import json_response
+from phalanx_router.api.tgi import replies as tgi
+from phalanx_router.call import Call
+from phalanx_router.requests import Delta
+
+# DJL answers a bad body with 424. Only a 422 stops the SageMaker SDK from taking that for "not ready yet".
+_STATUS_AND_TYPE = {
+    errors.InvalidRequestError: (422, "BadRequestException"),
+    errors.TooLargeError: (413, "BadRequestException"),
+    errors.UnknownModelError: (404, "ModelNotFoundException"),
+    errors.OverloadedError: (503, "WlmCapacityException"),
+    errors.UnavailableError: (503, "ServiceUnavailableException"),
+}
+
+
+def results(call: Call, prompts: Sequence[str], full_text: bool, with_details: bool, as_tgi: bool) -> list[Any]:
+    replies = []
+    for index, inputs in enumerate(prompts):
+        reply = tgi.result(call, inputs if full_text else "", with_details, index, as_lmi=not as_tgi)
+        if with_details:
+            reply["details"]["inputs"] = inputs
+        replies.append(reply)
+    return replies
+
+
+def line(call: Call, index: int, delta: Delta, inputs: str, full_text: bool, with_details: bool, as_tgi: bool) -> Any:
+    reply = tgi.stream_event(call, index, delta, inputs if full_text else "", with_details, as_lmi=not as_tgi)
+    if reply["details"]:
+        reply["details"]["inputs"] = inputs
+    # LMI's clients know the last line by its keys.
+    return reply if as_tgi else {key: value for key, value in reply.items() if value is not None and key != "index"}
+
+
+def error_response(error: errors.RequestError) -> Response:
+    """The handlers' errors have `error`, and the server's have `type` and `message`. These have all three."""
+    status, kind = _STATUS_AND_TYPE.get(type(error), (500, "TranslateException"))
+    message = str(error.spelled(FIELD_NAMES) if isinstance(error, errors.InvalidRequestError) else error)
+    return json_response({"code": status, "type": kind, "message": message, "error": message}, status)
+
+
+def failed_line(error: errors.RequestError) -> Any:
+    return {
+        "token": {"id": -1, "text": "", "log_prob": -1, "special_token": True},
+        "generated_text": "",
+        "details": {"finish_reason": "error", "generated_tokens": None, "inputs": None},
+        "error": str(error),
+    }
