@@ -75,6 +75,7 @@ def test_a_model_generates_the_references_tokens(tmp_path, config, settings):
     assert any(result.drafts for result in results)
 
 
+@ON_GPU  # it takes the interpreter a minute
 def test_experts_and_an_adapter_generate_the_references_tokens(tmp_path):
     write_checkpoint(tmp_path, MIXTRAL, torch.float32)
     shapes = {"v_proj.lora_A": (8, 54), "v_proj.lora_B": (10 * MIXTRAL["num_key_value_heads"], 8)}
