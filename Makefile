@@ -62,6 +62,7 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]' --requirement $<
+	$(@D)/bin/pip install --quiet --no-deps google-jetstream==0.2.2  # for its stubs, which need no JAX
 	@touch $@
 
 $(TEXT_GENERATION_VENV)/.installed: tests/clients/requirements-text-generation.txt constraints.txt

@@ -71,6 +71,11 @@ class Call:
         return bool(self.choices) and not self._unfinished
 
     @property
+    def is_drained(self) -> bool:
+        """Whether `stream` has yielded its last deltas."""
+        return self.is_finished and not self._unread
+
+    @property
     def timings(self) -> Timings:
         return self._observation.timings
 

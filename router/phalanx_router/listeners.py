@@ -13,10 +13,13 @@ from grpc_reflection.v1alpha import reflection
 from uvicorn.protocols.http import httptools_impl
 
 from phalanx.v1 import generation_pb2, generation_pb2_grpc
+from phalanx_router.api.grpc_exchange import Methods
 from phalanx_router.api.grpc_generation import TextGenerationService
 from phalanx_router.api.grpc_health import HealthService
 from phalanx_router.api.guards import GrpcGuard
 from phalanx_router.api.http_app import new_app, new_monitoring_app
+from phalanx_router.api.jetstream.service import OrchestratorService
+from phalanx_router.api.kserve.service import InferenceService
 from phalanx_router.keys import Keys
 from phalanx_router.options import RouterOptions
 from phalanx_router.ports import bind, host_and_port
@@ -43,6 +46,13 @@ async def listening(registry: Registry, options: RouterOptions) -> AsyncIterator
         listeners["prometheus_port"] = _http(new_monitoring_app(registry, keys), listener, tls)
     async with AsyncExitStack() as stack:
         yield {name: await stack.enter_async_context(each) for name, each in listeners.items()}
+
+
+def other_servers_services(registry: Registry, options: RouterOptions) -> dict[str, Methods]:
+    return {
+        "jetstream_proto.Orchestrator": OrchestratorService(registry).methods,
+        "inference.GRPCInferenceService": InferenceService(registry, options.max_concurrent_requests).methods,
+    }
 
 
 class _HttpServer(uvicorn.Server):
@@ -93,7 +103,9 @@ async def _grpc(registry: Registry, keys: Keys, tls: Tls | None, options: Router
     )
     name = generation_pb2.DESCRIPTOR.services_by_name["TextGeneration"].full_name
     generation_pb2_grpc.add_TextGenerationServicer_to_server(TextGenerationService(registry), server)
-    health_pb2_grpc.add_HealthServicer_to_server(HealthService(registry, [name]), server)  # type: ignore[arg-type]
+    others = other_servers_services(registry, options)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*service) for service in others.items()])
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(registry, [name, *others]), server)  # type: ignore[arg-type]
     health_name = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
     reflection.enable_server_reflection([name, health_name, reflection.SERVICE_NAME], server)
     # gRPC would not say why it cannot bind.

@@ -30,6 +30,11 @@ PHASE_SECONDS = _seconds("request_phase", "Time that successful requests spent i
 INFERENCE_SECONDS = _seconds("request_inference", "A successful request's prefill and decode together.")
 FIRST_TOKEN_SECONDS = _seconds("time_to_first_token", "From a request's arrival to its first token.")
 TOKEN_SECONDS = _seconds("time_per_output_token", "A successful request's mean time between tokens.")
+INPUT_TOKEN_SECONDS = Histogram(
+    "phalanx_time_per_input_token_seconds",
+    "A successful request's prefill, divided by its input tokens.",
+    buckets=(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, *_SECONDS[:10]),
+)
 REQUEST_INPUT_TOKENS = _counts("request_input_tokens", "Input length of successful requests.")
 REQUEST_OUTPUT_TOKENS = _counts("request_output_tokens", "Output length of successful requests.")
 REQUEST_MAX_NEW_TOKENS = _counts("request_max_new_tokens", "The output limit of successful requests.")
@@ -40,6 +45,7 @@ OUTPUT_TOKENS = Counter("phalanx_output_tokens", "Generated tokens, counted as t
 
 QUEUED_SEQUENCES = Gauge("phalanx_queued_sequences", "Sequences waiting for a place in the batch.")
 RUNNING_SEQUENCES = Gauge("phalanx_running_sequences", "Sequences that have a place in the batch.")
+MAX_RUNNING_SEQUENCES = Gauge("phalanx_max_running_sequences", "Places in the batch.")
 BATCH_SEQUENCES = _counts("batch_sequences", "Sequences per step.")
 BATCH_TOKENS = _counts("batch_tokens", "Tokens computed per step.")
 BATCH_ADMISSIONS = _counts("batch_admissions", "Sequences that joined the batch, per step in which any did.")
@@ -59,6 +65,7 @@ RESTARTS = Counter("phalanx_restarts", "Restarts by the launcher, of the shards 
 RECOVERY_SECONDS = _seconds("recovery", "From a failure of the shards until new ones passed their probe.")
 REPLAYS = Counter("phalanx_replays", "Sequences that had to be computed again because the shards failed.")
 POISONOUS_REQUESTS = Counter("phalanx_poisonous_requests", "Requests that failed for crashing the shards.")
+START_SECONDS = Gauge("phalanx_start_seconds", "How long the router waited for the model to be ready.")
 LOOP_LAG_SECONDS = _seconds("event_loop_lag", "How late the router's event loop ran a timer.")
 LOOP_TASKS = Gauge("phalanx_event_loop_tasks", "Tasks in the router's event loop.")
 FALLBACK = Gauge("phalanx_fallback", "Whether the kernels or the graphs failed the self-check at start.", ["part"])

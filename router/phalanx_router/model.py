@@ -1,6 +1,7 @@
 """A served model: its tokenizer, its limits and its engine, put together from what the shards report."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -127,6 +128,7 @@ class Model:
 
     @staticmethod
     async def load(shards: ShardGroup, options: RouterOptions, supervision: Supervision) -> "Model":
+        began = time.monotonic()
         await shards.connect()
         directory = Path(shards.info.model_path)
         tokenizer = await asyncio.to_thread(
@@ -138,6 +140,7 @@ class Model:
         )
         model = Model(shards, tokenizer, options, supervision)
         await model._recovery.start()
+        metrics.START_SECONDS.set(time.monotonic() - began)
         return model
 
     async def run(self) -> None:
@@ -219,6 +222,7 @@ def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
     )
     scheduler = Scheduler(pool, policy)
     metrics.QUEUED_SEQUENCES.set_function(lambda: len(scheduler.waiting))
+    metrics.MAX_RUNNING_SEQUENCES.set(options.max_batch_size)
     metrics.RUNNING_SEQUENCES.set_function(lambda: len(scheduler.running))
     metrics.CACHE_BLOCKS.labels("held").set_function(lambda: pool.num_held)
     metrics.CACHE_BLOCKS.labels("idle").set_function(lambda: pool.num_idle)

@@ -121,6 +121,7 @@ class Observation:
         for phase, seconds in asdict(self.timings).items():
             metrics.PHASE_SECONDS.labels(phase).observe(seconds)
         metrics.INFERENCE_SECONDS.observe(self.timings.prefill + self.timings.decode)
+        metrics.INPUT_TOKEN_SECONDS.observe(self.timings.prefill / usage.input_tokens)
         metrics.REQUEST_MAX_NEW_TOKENS.observe(choices[0].valid.max_new_tokens)
         metrics.REQUEST_INPUT_TOKENS.observe(usage.input_tokens)
         metrics.REQUEST_OUTPUT_TOKENS.observe(usage.output_tokens)

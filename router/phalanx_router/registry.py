@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from phalanx_router.errors import UnavailableError, UnknownModelError
 from phalanx_router.model import Model
 
-_ONLY_VERSION = "1"
+ONLY_VERSION = "1"
 
 
 class Registry:
@@ -29,9 +29,14 @@ class Registry:
             if adapters := ", ".join(adapter for model in self for adapter in model.info.adapters):
                 served += f", with the adapters {adapters}"
             raise UnknownModelError(f"no such model; this server has {served} (see --served-model-name)")
-        if version and version != _ONLY_VERSION:
-            raise UnknownModelError(f"{model.info.model} has only version {_ONLY_VERSION}")
+        if version and version != ONLY_VERSION:
+            raise UnknownModelError(f"{model.info.model} has only version {ONLY_VERSION}")
         return model
+
+    def find_with_adapter(self, name: str, version: str | None = None) -> tuple[Model, str]:
+        """For APIs in which a model's name may be an adapter's. The second result is empty if it is not."""
+        adapted = next((model for model in self if name in model.info.adapters), None)
+        return (self.find(adapted.info.model, version), name) if adapted else (self.find(name, version), "")
 
     async def is_ready(self) -> bool:
         return bool(self._models) and all([await model.is_ready() for model in self])

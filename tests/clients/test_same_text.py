@@ -1,8 +1,13 @@
 """One greedy request gets the same text through every protocol. Each way in returns only the generated text."""
 
+import json
+
 import httpx
 import pytest
+import tritonclient.grpc
+import tritonclient.http
 
+from tests.clients import test_jetstream, test_triton
 from tests.support.checkpoints import SMOLLM2
 
 PROMPT, NEW_TOKENS = "The capital of France is", 12
@@ -26,10 +31,40 @@ def djl(server):
     return reply.json()["generated_text"]
 
 
+def jetstream_grpc(server):
+    samples = test_jetstream.decode(server, text_content={"text": PROMPT}, max_tokens=NEW_TOKENS)
+    return "".join(sample.text for sample in samples)
+
+
+def jetstream_http(server):
+    body = {"text_content": {"text": PROMPT}, "max_tokens": NEW_TOKENS}
+    with httpx.stream("POST", f"{server.url}/v1/generate", json=body, timeout=60) as reply:
+        samples = [json.loads(chunk)["streamContent"]["samples"][0] for chunk in reply.iter_raw()]
+    return "".join(sample.get("text", "") for sample in samples)
+
+
+def kserve(module, server):
+    with test_triton.connect(module, server) as client:
+        inputs = test_triton.inputs(module, PROMPT, NEW_TOKENS, exclude_input_in_output=True)
+        return test_triton.text_of(client.infer(SMOLLM2, inputs))
+
+
+def kserve_grpc(server):
+    return kserve(tritonclient.grpc, server)
+
+
+def kserve_http(server):
+    return kserve(tritonclient.http, server)
+
+
 WAYS_IN = [
     tgi,
     openai,
     djl,
+    jetstream_grpc,
+    jetstream_http,
+    kserve_grpc,
+    kserve_http,
 ]
 
 

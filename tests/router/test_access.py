@@ -20,12 +20,14 @@ from phalanx_launcher import launch, processes
 from phalanx_launcher.cli import main
 from phalanx_router.api.http_app import new_app
 from phalanx_router.keys import Keys, gather_keys
+from phalanx_router.listeners import other_servers_services
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 from phalanx_router.tls import load_tls
 from tests.support.fake_shard import fake_router
 from tests.support.options import DEFAULTS, options
 
+DIALECTS_PROBES = ["/v1/health", "/v2/health/live", "/v2/health/ready"]
 WRONG = [None, "Bearer", "Bearer ", "Bearer firs", "Bearer first2", "first", "Basic !!", "Basic Og=="]
 
 
@@ -53,7 +55,11 @@ async def test_only_the_probes_are_open_over_http(guarded):
                         opened.add((method, path, reply.status_code))
                 reply = await http.request(method, path, headers={"authorization": "bearer second"})
                 assert reply.status_code != 401
-    assert opened == {("GET", path, 200) for path in ("/", "/health", "/livez", "/ping", "/readyz")}
+    assert opened == {
+        *(("GET", path, 200) for path in ("/", "/health", "/livez", "/ping", "/readyz")),
+        # The port for metrics has no dialects.
+        *(("GET", path, status) for path in DIALECTS_PROBES for status in (200, 404)),
+    }
 
 
 async def test_only_health_is_open_over_grpc(guarded):
@@ -62,10 +68,15 @@ async def test_only_health_is_open_over_grpc(guarded):
         *reflection_pb2.DESCRIPTOR.services_by_name.values(),
     ]
     names = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
+    others = other_servers_services(Registry(), guarded.model.options)
+    names += [f"/{service}/{method}" for service, methods in others.items() for method in methods]
+    opened = set()
     for name in [*names, "/not.a/Method"]:
         for value in WRONG:
-            call = guarded.channel.unary_stream(name)(b"", metadata=[("authorization", value)] if value else [])
-            assert await call.code() == grpc.StatusCode.UNAUTHENTICATED
+            call = guarded.channel.unary_unary(name)(b"", metadata=[("authorization", value)] if value else [])
+            if (code := await call.code()) != grpc.StatusCode.UNAUTHENTICATED:
+                opened.add((name.rpartition("/")[2], code))
+    assert opened == {(name, grpc.StatusCode.OK) for name in ("HealthCheck", "ServerLive", "ServerReady")}
     assert await guarded.is_healthy()
     assert (await guarded.client.info()).model == "fake" and await guarded.client.tokenize("a")
 

@@ -9,6 +9,7 @@ import grpc
 import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import REGISTRY
+from prometheus_client.parser import text_string_to_metric_families
 
 from phalanx import AsyncClient
 from phalanx.internal import shard_pb2 as pb
@@ -48,6 +49,16 @@ def start(router, prompt, count, **options):
 
 def ids_of(reply):
     return [token.id for token in reply.tokens]
+
+
+def last_admission(router):
+    return [admission for step in router.shard.steps for admission in step.admitted][-1]
+
+
+async def scrape(router):
+    """By each sample's name and label values."""
+    families = text_string_to_metric_families((await router.http.get("/metrics")).text)
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
 def total(name):
@@ -145,7 +156,7 @@ class PromptSupervision(Supervision):
 
 
 @asynccontextmanager
-async def fake_router(directory, num_blocks=200, max_idle_blocks=0, **settings):
+async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(), **settings):
     async with AsyncExitStack() as stack:
         sockets = stack.enter_context(TemporaryDirectory())
         addresses = [f"unix://{sockets}/{rank}" for rank in range(2)]
@@ -163,6 +174,7 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, **settings):
                 model_path=str(directory),
                 model_id="fake",
                 device="cpu",
+                adapters=[{"name": name} for name in adapters],
             )
             shards.append(FakeShard(info))
             servers.append(grpc.aio.server())

@@ -14,12 +14,28 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from phalanx_router.call import Call
-from phalanx_router.errors import RETRY_AFTER_SECONDS, CallerLeftError, InvalidRequestError, RequestError, TooLargeError
+from phalanx_router.errors import (
+    RETRY_AFTER_SECONDS,
+    CallerLeftError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestError,
+    TooLargeError,
+    UnavailableError,
+    UnknownModelError,
+)
 from phalanx_router.registry import Registry
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 
 _BODY_SECONDS = 120
+_STATUS_OF_ERROR = {
+    InvalidRequestError: 400,
+    UnknownModelError: 404,
+    TooLargeError: 413,
+    OverloadedError: 429,
+    UnavailableError: 503,
+}
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -28,6 +44,12 @@ class Dialect:
     name: str
     error_response: Callable[[RequestError], Response]  # its body is also the event that ends a failed stream
     error_event: Callable[[RequestError], Any] | None = None  # unless this gives another
+    frame: Callable[[bytes], bytes] = lambda body: b"data: " + body + b"\n\n"  # of that event
+
+
+def status_of(error: RequestError) -> int:
+    """For the dialects that have no statuses of their own."""
+    return _STATUS_OF_ERROR.get(type(error), 500)
 
 
 def registry_of(request: Request) -> Registry:
@@ -53,10 +75,10 @@ def takes(body: type[pydantic.BaseModel]) -> dict[str, Any]:
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
     """Whatever the content type says, since `curl -d` calls JSON a form."""
-    return _parse(await _receive(request), kind)
+    return parse(kind, await _read_bytes(request))
 
 
-async def _receive(request: Request) -> bytearray:
+async def _read_bytes(request: Request) -> bytes:
     limit: int = request.app.state.payload_limit
     body = bytearray()
     try:
@@ -64,17 +86,23 @@ async def _receive(request: Request) -> bytearray:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
-                    raise TooLargeError(f"the request is larger than {limit} bytes (--payload-limit)")
+                    raise too_large(limit)
     except TimeoutError:
         raise InvalidRequestError("body", f"did not arrive within {_BODY_SECONDS} s") from None
     except ClientDisconnect as error:
         raise CallerLeftError from error
-    return body
+    return bytes(body)
 
 
-def _parse(body: bytearray, kind: type[Body]) -> Body:
+def too_large(limit: int) -> TooLargeError:
+    return TooLargeError(f"the request is larger than {limit} bytes (--payload-limit)")
+
+
+def parse(kind: type[Body], given: bytes | dict[str, Any]) -> Body:
     try:
-        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        if isinstance(given, dict):
+            return kind.model_validate(given)
+        return kind.model_validate_json(given.removeprefix(codecs.BOM_UTF8))
     except pydantic.ValidationError as error:
         raise _first_problem(error) from None
 
@@ -108,6 +136,7 @@ class Exchange(Response):
         self._request, self._dialect, self._handler = request, dialect, handler
         self._watcher: asyncio.Task[None] | None = None
         self._is_streaming = False
+        self._body: bytes | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -129,7 +158,7 @@ class Exchange(Response):
             if self._watcher is not None:
                 self._watcher.cancel()
         if self._is_streaming:
-            last = b"" if response is None else b"data: " + response.body + b"\n\n"
+            last = b"" if response is None else self._dialect.frame(bytes(response.body))
             await send({"type": "http.response.body", "body": last})
         elif response is not None:
             response.headers["x-request-id"] = self.call.id
@@ -137,10 +166,13 @@ class Exchange(Response):
 
     async def read(self, kind: type[Body]) -> Body:
         """May be called again, to read the same body as another kind."""
-        if self._watcher is None:
-            self._body = await _receive(self._request)
+        return parse(kind, await self.read_bytes())
+
+    async def read_bytes(self) -> bytes:
+        if self._body is None:
+            self._body = await _read_bytes(self._request)
             self._watcher = asyncio.create_task(self._watch_for_disconnect())
-        return _parse(self._body, kind)
+        return self._body
 
     async def start_stream(self, headers: Mapping[str, str] | None = None) -> None:
         self._is_streaming = True

@@ -1,17 +1,14 @@
 """The `phalanx.v1.TextGeneration` service."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
-
-import grpc
 
 from phalanx import __version__
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationServicer
 from phalanx_router import errors
+from phalanx_router.api.grpc_exchange import Context, errors_as_statuses, open_call, write
 from phalanx_router.call import Call
 from phalanx_router.choice import Choice
 from phalanx_router.model import Model
@@ -31,26 +28,12 @@ from phalanx_router.requests import (
 )
 from phalanx_router.text.tokenizer import Tokenizer
 
-Context = grpc.aio.ServicerContext[Any, Any]
-
-_STATUS_OF_ERROR = {
-    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
-    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
-}
 _FINISH_REASONS = {
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
     FinishReason.EOS_TOKEN: pb.FINISH_REASON_EOS_TOKEN,
     FinishReason.STOP_SEQUENCE: pb.FINISH_REASON_STOP_SEQUENCE,
 }
-_RETRY_AFTER = (
-    ("retry-after", str(errors.RETRY_AFTER_SECONDS)),
-    ("grpc-retry-pushback-ms", str(1000 * errors.RETRY_AFTER_SECONDS)),  # which gRPC's own retries obey
-)
 _FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
-# A status travels in a header, and clients refuse headers over 8 KiB.
-_MAX_STATUS_CHARACTERS = 600
 
 
 class TextGenerationService(TextGenerationServicer):
@@ -58,29 +41,27 @@ class TextGenerationService(TextGenerationServicer):
         self._registry = registry
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with _errors_as_statuses(context):
-            with Call("grpc", _headers(context)) as call:
-                model = self._registry.find(request.model)
-                await call.submit(model, _request(request, model, stream=False))
-                await call.finish()
-                return await asyncio.to_thread(_whole_reply, call)  # with alternatives it can be very large
+        async with open_call("grpc", context) as call:
+            model = self._registry.find(request.model)
+            await call.submit(model, _request(request, model, stream=False))
+            await call.finish()
+            return await asyncio.to_thread(_whole_reply, call)  # with alternatives it can be very large
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with _errors_as_statuses(context):
-            with Call("grpc", _headers(context)) as call:
-                model = self._registry.find(request.model)
-                await call.submit(model, _request(request, model, stream=True))
-                async for deltas in call.stream(lambda: _write(context, pb.GenerateStreamResponse())):
-                    is_last = deltas[-1].finish_reason is not None
-                    reply = pb.GenerateStreamResponse(
-                        text="".join([delta.text for delta in deltas]),
-                        tokens=_tokens([delta.token for delta in deltas if delta.token], call.model.tokenizer),
-                        summary=await asyncio.to_thread(_summary, call, call.choices[0]) if is_last else None,
-                    )
-                    await _write(context, reply)
+        async with open_call("grpc", context) as call:
+            model = self._registry.find(request.model)
+            await call.submit(model, _request(request, model, stream=True))
+            async for deltas in call.stream(lambda: write(context, pb.GenerateStreamResponse())):
+                is_last = deltas[-1].finish_reason is not None
+                reply = pb.GenerateStreamResponse(
+                    text="".join([delta.text for delta in deltas]),
+                    tokens=_tokens([delta.token for delta in deltas if delta.token], call.model.tokenizer),
+                    summary=await asyncio.to_thread(_summary, call, call.choices[0]) if is_last else None,
+                )
+                await write(context, reply)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _errors_as_statuses(context):
+        async with errors_as_statuses(context):
             model = self._registry.find(request.model)
             ids = await model.tokenize(_prompt(request))
             return await asyncio.to_thread(
@@ -88,29 +69,8 @@ class TextGenerationService(TextGenerationServicer):
             )
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        async with _errors_as_statuses(context):
+        async with errors_as_statuses(context):
             return pb.InfoResponse(**asdict(self._registry.find(request.model).info), version=__version__)
-
-
-@asynccontextmanager
-async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except errors.RequestError as error:
-        status = _STATUS_OF_ERROR.get(type(error), grpc.StatusCode.INTERNAL)
-        is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
-        await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
-
-
-async def _write(context: Context, reply: pb.GenerateStreamResponse) -> None:
-    try:
-        await context.write(reply)
-    except grpc.aio.InternalError as error:  # the caller left, and gRPC has yet to cancel this task
-        raise asyncio.CancelledError from error
-
-
-def _headers(context: Context) -> dict[str, str]:
-    return {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
 
 
 def _prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:

@@ -14,6 +14,8 @@ from phalanx_router.api import server_routes
 from phalanx_router.api.djl import routes as djl
 from phalanx_router.api.exchange import json_response
 from phalanx_router.api.guards import HttpGuard
+from phalanx_router.api.jetstream import routes as jetstream
+from phalanx_router.api.kserve import routes as kserve
 from phalanx_router.api.openai import routes as openai
 from phalanx_router.api.tgi import routes as tgi
 from phalanx_router.errors import RequestError
@@ -37,7 +39,7 @@ def new_monitoring_app(registry: Registry, keys: Keys) -> FastAPI:
 def new_app(registry: Registry, keys: Keys, options: RouterOptions) -> FastAPI:
     app = _guarded_app(registry, keys, openapi_url="/api-doc/openapi.json")
     app.state.payload_limit, app.state.dialect = options.payload_limit, options.dialect
-    for router in (tgi.router, openai.router, djl.router, server_routes.pages):
+    for router in (tgi.router, openai.router, djl.router, jetstream.router, kserve.router, server_routes.pages):
         app.include_router(router)
     app.openapi = lambda: _openapi(app)  # type: ignore[method-assign]
     # Added last, so that it is outside the guard: a browser's preflight carries no key.
@@ -75,6 +77,8 @@ def _is_openai(request: Request) -> bool:
 async def _refuse(request: Request, error: RequestError) -> Response:
     if request.scope["path"].startswith("/models"):
         return djl.DIALECT.error_response(error)
+    if request.scope["path"].startswith(kserve.router.prefix):
+        return kserve.DIALECT.error_response(error)
     return (openai.DIALECT if _is_openai(request) else tgi.DIALECT).error_response(error)
 
 
@@ -92,7 +96,7 @@ def _no_key(request: Request) -> Response:
 def _openapi(app: FastAPI) -> dict[str, Any]:
     """Add the schemas of the request bodies, which FastAPI never sees."""
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    bodies: list[type[BaseModel]] = [*tgi.BODIES, *openai.BODIES, *djl.BODIES]
+    bodies: list[type[BaseModel]] = [*tgi.BODIES, *openai.BODIES, *djl.BODIES, *jetstream.BODIES, *kserve.BODIES]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )

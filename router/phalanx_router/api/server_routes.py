@@ -47,7 +47,7 @@ async def root(request: Request) -> Response:
 
 @monitoring.get("/metrics", response_class=Response)
 async def metrics() -> Response:
-    """Prometheus metrics, under Phalanx's names and TGI's."""
+    """Prometheus metrics, under Phalanx's names, TGI's and JetStream's."""
     return Response(prometheus_client.generate_latest(), media_type="text/plain; version=0.0.4")
 
 

@@ -75,6 +75,11 @@ class Tokenizer:
         [encoding] = self._tokenizer.encode_batch([text])
         return list(zip(encoding.ids, encoding.offsets, strict=True))[self._has_second_bos(encoding) :]
 
+    def with_start_token(self, ids: list[int]) -> list[int]:
+        """The ids, begun as the ids of a text would be."""
+        start = [token_id for token_id in self._encode("")[:1] if token_id == self._bos_id]
+        return ids if ids[:1] == start else start + ids
+
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens included."""
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")

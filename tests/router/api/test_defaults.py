@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from phalanx.internal.errors import FatalError
-from tests.support.fake_shard import fake_router
+from tests.support.fake_shard import fake_router, last_admission
 
 RECOMMENDED = {"do_sample": True, "temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25, "max_new_tokens": 3}
 CHAT = [{"role": "user", "content": "sky"}]
@@ -19,10 +19,6 @@ def directory(tokenizer_directory, tmp_path):
 
 def recommend(directory, config):
     (directory / "generation_config.json").write_text(json.dumps(config))
-
-
-def last_admission(router):
-    return [admission for step in router.shard.steps for admission in step.admitted][-1]
 
 
 def last_sampling(router):
@@ -41,6 +37,10 @@ async def test_recommendations_fill_what_a_request_leaves_out(directory):
         assert last_sampling(router) == (0.5, 20, 1.25)
         await router.http.post("/v1/completions", json={"prompt": "sky", "temperature": 1, "top_k": -1})
         assert last_sampling(router) == (1, 0, 1.25)
+        await router.http.post("/v1/generate", json={"text_content": {"text": "sky"}, "max_tokens": 1})
+        assert last_sampling(router) == (0.5, 20, 1.25)
+        await router.http.post("/v2/models/fake/generate", json={"text_input": "sky", "top_k": 3})
+        assert last_sampling(router) == (0.5, 3, 1.25)
         await router.http.post("/generate", json={"inputs": "sky"})
         assert last_sampling(router) == (0, 0, 1)
 

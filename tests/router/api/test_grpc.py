@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from phalanx import PhalanxError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
+from phalanx_router import call
 from tests.support.checkpoints import BOS, EOS, TOKENIZER_SIZE
 from tests.support.fake_shard import continuation
 
@@ -45,9 +46,9 @@ async def streamed(client, prompt, **options):
 async def test_bad_requests_name_their_field_and_harm_nobody(router):
     healthy = asyncio.create_task(router.client.generate([5], max_new_tokens=500))
     for prompt, options, field in BAD_REQUESTS:
-        for call in (router.client.generate(prompt, **options), streamed(router.client, prompt, **options)):
+        for attempt in (router.client.generate(prompt, **options), streamed(router.client, prompt, **options)):
             with pytest.raises(PhalanxError, match=f"INVALID_ARGUMENT: `{field}` "):
-                await call
+                await attempt
     assert [token.id for token in (await healthy).tokens] == continuation([5], 500)
     assert sum(len(step.admitted) for step in router.shard.steps) == 1 + router.shard.probes
 
@@ -155,3 +156,15 @@ async def test_prompt_logprobs_may_pass_grpcs_default_message_size(router, monke
     monkeypatch.setattr(router.model.tokenizer, "token_text", lambda _: "x" * 5000)
     reply = await router.client.generate([5] * 1023, prompt_logprobs=True)
     assert len(reply.summary.prompt_tokens) == 1023 and reply.ByteSize() > 4 << 20
+
+
+async def test_a_reader_that_comes_back_after_stalling_gets_a_status(router, monkeypatch):
+    monkeypatch.setattr(call, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(call, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(router.model.tokenizer, "token_text", lambda _: "x" * 100_000)
+    stream = router.client.generate_stream([5], max_new_tokens=1000)
+    await anext(stream)
+    await router.model.door.drain()
+    with pytest.raises(PhalanxError, match=r"CANCELLED: .* stopped reading"):
+        async for reply in stream:
+            assert not reply.HasField("summary")

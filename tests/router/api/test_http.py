@@ -1,4 +1,4 @@
-"""What both HTTP dialects share."""
+"""What the HTTP dialects share."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ import pytest
 from tests.support.fake_shard import eventually, fake_router
 
 ROUTES = {"/generate": "inputs", "/generate_stream": "inputs", "/v1/completions": "prompt"}
+ROUTES |= {"/v2/models/fake/generate": "text_input", "/v2/models/fake/generate_stream": "text_input"}
 
 
 @pytest.mark.parametrize(("route", "key"), ROUTES.items())
@@ -24,7 +25,7 @@ async def test_malformed_bodies_get_a_clear_4xx(router, route, key):
     assert (await router.http.post(route, content=json.dumps({key: "a"}).encode("utf-8-sig"))).status_code == 200
 
 
-@pytest.mark.parametrize("route", [*ROUTES, "/tokenize"])
+@pytest.mark.parametrize("route", [*ROUTES, "/tokenize", "/v1/generate", "/v2/models/fake/infer"])
 async def test_an_oversized_upload_is_refused_even_in_chunks(router, route):
     async def chunks():
         for _ in range(30):

@@ -1,8 +1,7 @@
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import EOS, write_tokenizer
-from tests.support.fake_shard import fake_router
+from tests.support.fake_shard import fake_router, scrape
 from tests.support.http import events_of
 
 
@@ -120,17 +119,11 @@ async def test_tokenize_and_info(router):
 
 
 async def test_dashboards_find_tgis_metrics(router):
-    async def scrape():
-        families = text_string_to_metric_families((await router.http.get("/metrics")).text)
-        return {
-            (sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples
-        }
-
-    before = await scrape()
+    before = await scrape(router)
     await router.http.post("/generate", json=body(max_new_tokens=5))
     await router.http.post("/generate", json=body(""))
     await router.http.post("/v1/completions", json={"model": "random name", "prompt": "a"})
-    after = await scrape()
+    after = await scrape(router)
     expected = {
         ("tgi_request_count",): 3,
         ("tgi_request_success",): 1,

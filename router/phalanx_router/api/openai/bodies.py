@@ -12,7 +12,7 @@ _FAIL_FAST = Field(fail_fast=True)
 _Strings = Annotated[list[str], _FAIL_FAST]
 _TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
 _Schema = dict[str, Any]
-_MAX_FIELDS = 100
+MAX_FIELDS = 100
 
 
 def _check_count(count: int, most: int, things: str) -> None:
@@ -29,7 +29,7 @@ class Fields(BaseModel):
     def _null_means_unset(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        _check_count(len(given), _MAX_FIELDS, "fields")
+        _check_count(len(given), MAX_FIELDS, "fields")
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -59,12 +59,11 @@ class StructuredOutputs(Fields):
     choice: _Strings | None = None
 
 
-class SharedBody(Fields):
-    model: str = ""
+class SamplingFields(Fields):
+    """These are also the sampling parameters of Triton's language models."""
+
     max_tokens: int | None = None
     n: int = 1
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     stop: str | _Strings = []
     temperature: float = 1.0
     top_p: float = 1.0
@@ -73,7 +72,6 @@ class SharedBody(Fields):
     logit_bias: dict[int, float] = {}
     seed: int | None = None
     response_format: ResponseFormat | None = None
-    user: str = Field(default="", description="The caller's own label. It changes nothing, and is not recorded.")
 
     top_k: int = Field(default=0, ge=-1, description="0 and -1 are off.")
     min_p: float = 0.0
@@ -93,6 +91,17 @@ class SharedBody(Fields):
         if isinstance(given, dict):
             _check_count(len(given), MAX_LISTED_TOKENS, "entries")
         return given
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+class SharedBody(SamplingFields):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str = Field(default="", description="The caller's own label. It changes nothing, and is not recorded.")
 
 
 class CompletionBody(SharedBody):

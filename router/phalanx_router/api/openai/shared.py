@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx import __version__
 from phalanx_router.api.exchange import Exchange, event
-from phalanx_router.api.openai.bodies import ResponseFormat, SharedBody
+from phalanx_router.api.openai.bodies import ResponseFormat, SamplingFields, SharedBody
 from phalanx_router.api.tgi.bodies import TgiGrammar
 from phalanx_router.call import Call
 from phalanx_router.errors import InvalidRequestError
@@ -41,11 +41,15 @@ _SAMPLING_FIELDS |= {"repetition_penalty", "frequency_penalty", "presence_penalt
 
 def find_model(registry: Registry, name: str) -> Model:
     """An adapter's name finds the model that it adapts."""
-    adapted = next((model for model in registry if name in model.info.adapters), None)
-    return adapted or registry.find(None if name in _PLACEHOLDER_MODELS else name)
+    return registry.find_with_adapter("" if name in _PLACEHOLDER_MODELS else name)[0]
 
 
 async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, str], **fields: Any) -> None:
+    adapter = body.model if body.model in model.info.adapters else ""
+    await submit_sampled(call, model, body, names, adapter=adapter, stream=body.stream, **fields)
+
+
+async def submit_sampled(call: Call, model: Model, body: SamplingFields, names: dict[str, str], **fields: Any) -> None:
     """Queue the request that `body` and `fields` make. `names` says what the caller calls those fields."""
     grammars = _grammars(body)
     if forced := fields.pop("grammar", None):
@@ -61,14 +65,12 @@ async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, st
     request = GenerateRequest(
         prompts=(),
         sampling=model.defaults.sampling(given | {"seed": seed}, temperature=body.temperature),
-        adapter=body.model if body.model in model.info.adapters else "",
-        stop=[body.stop] if isinstance(body.stop, str) else body.stop,
+        stop=body.stop_strings,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
         n=body.n,
         grammar=next(iter(grammars.values()), None),
         priority=body.priority,
-        stream=body.stream,
     )
     try:
         await call.submit(model, replace(request, **fields))
@@ -76,7 +78,7 @@ async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, st
         raise error.spelled({"grammar": next(iter(grammars), ""), **names}) from None
 
 
-def _grammars(body: SharedBody) -> dict[str, Grammar]:
+def _grammars(body: SamplingFields) -> dict[str, Grammar]:
     """By the field that asks for each."""
     outputs = body.structured_outputs
     ways: list[tuple[str, Any, Callable[[Any], Grammar | None]]] = [

@@ -1,13 +1,13 @@
-"""Our metrics again under TGI's names, for existing dashboards. Nothing is measured twice."""
+"""Our metrics again under TGI's names, for existing dashboards."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Histogram, Metric
-from prometheus_client.metrics import MetricWrapperBase
 from prometheus_client.registry import Collector
 
 from phalanx_router import metrics
+from phalanx_router.api.metric_aliases import Labels, renamed, total
 
 _FAILURES = {"invalid": "validation", "unknown_model": "validation", "overloaded": "overloaded"}
 _FAILURES |= {"cancelled": "dropped", "unavailable": "incomplete", "failed": "generation"}
@@ -40,39 +40,24 @@ _GAUGES = {
 class TgiMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, (source, selector) in _HISTOGRAMS.items():
-            yield _renamed(name, source, selector)
+            yield renamed(f"tgi_{name}", source, selector, _relabel)
         for name, gauge in _GAUGES.items():
-            yield _renamed(name, gauge, {})
+            yield renamed(f"tgi_{name}", gauge, {}, _relabel)
 
         failures: defaultdict[str, float] = defaultdict(float)
         for outcome, cause in _FAILURES.items():
-            failures[cause] += _sum(metrics.REQUESTS_ENDED, outcome=outcome)
-        yield _counter("request_count", "", {"": _sum(metrics.REQUESTS_RECEIVED)})
-        yield _counter("request_success", "", {"": _sum(metrics.REQUESTS_ENDED, outcome="ok")})
+            failures[cause] += total(metrics.REQUESTS_ENDED, outcome=outcome)
+        yield _counter("request_count", "", {"": total(metrics.REQUESTS_RECEIVED)})
+        yield _counter("request_success", "", {"": total(metrics.REQUESTS_ENDED, outcome="ok")})
         yield _counter("request_failure", "err", failures)
-        yield _counter("batch_concat", "reason", {"chunking": _sum(metrics.BATCH_ADMISSIONS)})
+        yield _counter("batch_concat", "reason", {"chunking": total(metrics.BATCH_ADMISSIONS)})
         for name, labels in {"count": {}, "success": {"outcome": "ok"}, "failure": {"outcome": "failed"}}.items():
-            steps = {kind: _sum(metrics.STEPS_ENDED, kind=kind, **labels) for kind in ("prefill", "decode")}
+            steps = {kind: total(metrics.STEPS_ENDED, kind=kind, **labels) for kind in ("prefill", "decode")}
             yield _counter(f"batch_inference_{name}", "method", steps)
 
 
-def _renamed(name: str, source: MetricWrapperBase, selector: Mapping[str, str]) -> Metric:
-    [ours] = source.collect()
-    theirs = Metric(f"tgi_{name}", f"See {ours.name}.", ours.type)
-    for sample in ours.samples:
-        if selector.items() <= sample.labels.items():
-            labels = {
-                "method" if key == "kind" else key: value for key, value in sample.labels.items() if key != "phase"
-            }
-            theirs.add_sample(theirs.name + sample.name.removeprefix(ours.name), labels, sample.value)
-    return theirs
-
-
-def _sum(source: MetricWrapperBase, **labels: str) -> float:
-    """A counter's total, or a histogram's count, over the series with these labels."""
-    [family] = source.collect()
-    counts = (sample for sample in family.samples if sample.name.endswith(("_total", "_count")))
-    return sum(sample.value for sample in counts if labels.items() <= sample.labels.items())
+def _relabel(labels: Labels) -> Labels:
+    return {"method" if key == "kind" else key: value for key, value in labels.items()}
 
 
 def _counter(name: str, label: str, values: Mapping[str, float]) -> Metric:

@@ -1,0 +1,79 @@
+"""JetStream's Decode, which its gRPC and HTTP APIs both carry."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+
+from phalanx.internal import jetstream_pb2 as pb
+from phalanx_router.call import Call
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.model import Model
+from phalanx_router.requests import Delta, FinishReason, GenerateRequest, Prompt
+
+_FIELD_NAMES = {
+    "text": "text_content",
+    "token_ids": "token_content",
+    "max_new_tokens": "max_tokens",
+    "n": "num_samples",
+    "adapter": "lora_adapter_id",
+}
+
+
+async def submit(call: Call, model: Model, request: pb.DecodeRequest) -> None:
+    if request.session_cache:
+        raise InvalidRequestError("session_cache", "is not supported; send the whole prompt, whose start is cached")
+    if request.max_tokens < 1:
+        raise InvalidRequestError("max_tokens", f"must be at least 1, not {request.max_tokens}")
+    translated = GenerateRequest(
+        prompts=[_prompt(request, model)],
+        # A request has no settings for sampling, and several greedy samples would all be the same.
+        sampling=model.defaults.sampling({}, temperature=1.0 if request.num_samples > 1 else 0.0),
+        adapter=request.lora_adapter_id,
+        max_new_tokens=request.max_tokens,
+        n=request.num_samples or 1,
+        priority=request.priority,
+        stream=True,
+    )
+    try:
+        await call.submit(model, translated)
+    except InvalidRequestError as error:
+        raise error.spelled(_FIELD_NAMES) from None
+
+
+def _prompt(request: pb.DecodeRequest, model: Model) -> Prompt:
+    if request.HasField("text_content"):
+        return request.text_content.text
+    if not request.HasField("token_content"):
+        raise InvalidRequestError("text_content", "or `token_content` must be set")
+    ids = request.token_content.token_ids[: model.info.max_input_tokens + 1]  # enough to be refused
+    return ids if request.has_bos or not ids else model.tokenizer.with_start_token(ids)
+
+
+async def stream(call: Call, request: pb.DecodeRequest, send: Callable[[pb.DecodeResponse], Awaitable[None]]) -> None:
+    """Clients count on a message having every sample, in order, with at most one token each."""
+    with_text, has_begun = request.HasField("text_content"), False
+    unsent: list[deque[Delta]] = [deque() for _ in call.choices]
+    nothing = _response([None] * len(unsent), with_text)
+
+    async def keep_alive() -> None:
+        if has_begun:  # JetStream's benchmark takes the first message for the first token
+            await send(nothing)
+
+    async for deltas in call.stream(keep_alive):
+        has_begun = True
+        for delta in deltas:
+            unsent[delta.choice].append(delta)
+        while any(unsent):
+            await send(_response((each.popleft() if each else None for each in unsent), with_text))
+        # JetStream notices the limit one step late, and that step has an empty message.
+        if call.is_drained and any(choice.finish_reason is FinishReason.LENGTH for choice in call.choices):
+            await send(nothing)
+
+
+def _response(deltas: Iterable[Delta | None], with_text: bool) -> pb.DecodeResponse:
+    response = pb.DecodeResponse()
+    for delta in deltas:
+        sample = response.stream_content.samples.add()
+        if delta is not None and delta.token is not None:
+            sample.token_ids.append(delta.token.id)
+            sample.text = delta.text if with_text else ""
+    return response

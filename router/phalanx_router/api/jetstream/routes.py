@@ -1,0 +1,72 @@
+"""JetStream's HTTP routes."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+from google.protobuf.json_format import MessageToJson
+from prometheus_client import REGISTRY
+from pydantic import Field
+
+from phalanx.internal import jetstream_pb2 as pb
+from phalanx_router import errors
+from phalanx_router.api.exchange import Dialect, Exchange, json_response, registry_of, status_of, takes
+from phalanx_router.api.jetstream import decoding
+from phalanx_router.api.jetstream.metrics import JetStreamMetrics
+from phalanx_router.api.openai.bodies import Fields
+
+_Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+
+
+class TextContent(Fields):
+    text: str
+
+
+class TokenContent(Fields):
+    token_ids: list[_Int32] = Field(fail_fast=True)
+
+
+class DecodeMetadata(Fields):
+    start_time: float = Field(default=0, description="On the caller's clock. It changes nothing, and is not recorded.")
+
+
+class DecodeBody(Fields):
+    max_tokens: _Int32 = Field(examples=[20])
+    text_content: TextContent | None = Field(default=None, examples=[{"text": "The capital of France is"}])
+    token_content: TokenContent | None = None
+    metadata: DecodeMetadata | None = None
+
+
+def _error_response(error: errors.RequestError) -> Response:
+    """In FastAPI's two shapes, which are JetStream's."""
+    if isinstance(error, errors.InvalidRequestError):
+        place = ["body"] if error.field == "body" else ["body", *error.field.split(".")]
+        return json_response({"detail": [{"type": "value_error", "loc": place, "msg": str(error)}]}, 422)
+    return json_response({"detail": str(error)}, status_of(error))
+
+
+DIALECT = Dialect("jetstream", _error_response, frame=bytes)
+BODIES = (DecodeBody,)
+router = APIRouter(prefix="/v1", tags=["JetStream"])
+REGISTRY.register(JetStreamMetrics())
+
+
+@router.post("/generate", openapi_extra=takes(DecodeBody))
+async def decode(request: Request) -> Response:
+    """A stream with one JSON object in each HTTP chunk. Despite its content type, these are not server-sent events."""
+    return Exchange(request, DIALECT, _decode)
+
+
+async def _decode(exchange: Exchange) -> None:
+    body = await exchange.read(DecodeBody)
+    if body.text_content and body.token_content:
+        raise errors.InvalidRequestError("text_content", "cannot be combined with `token_content`")
+    request = pb.DecodeRequest(**body.model_dump(exclude={"metadata"}))
+    await decoding.submit(exchange.call, exchange.registry.find(), request)
+    await exchange.start_stream()
+    await decoding.stream(exchange.call, request, lambda message: exchange.write([MessageToJson(message).encode()]))
+
+
+@router.get("/health")
+async def is_live(request: Request) -> Response:
+    """Always 200. `is_live` is the string "True" when /readyz would give 200, and otherwise "False"."""
+    return json_response({"is_live": str(await registry_of(request).is_ready())})

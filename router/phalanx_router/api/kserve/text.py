@@ -1,0 +1,147 @@
+"""A language model as tensors: the `text_input` and `text_output` convention of Triton's vLLM back end."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import pydantic_core
+from pydantic import Field, field_validator
+
+from phalanx_router.api.exchange import parse
+from phalanx_router.api.kserve.tensors import Signature, Spec, Tensor
+from phalanx_router.api.openai import shared as openai
+from phalanx_router.api.openai.bodies import SamplingFields
+from phalanx_router.call import Call
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.model import Model
+from phalanx_router.requests import Delta, FinishReason
+
+_DEFAULT_MAX_TOKENS = 16
+_FIELD_NAMES = {"text": "text_input", "max_new_tokens": "max_tokens", "adapter": "lora_name"}
+
+# Each is asked for by name, or with the input `return_NAME`. Those of any size have a value for each answer.
+_EXTRA_OUTPUTS = (
+    Spec("finish_reason", "BYTES", (-1,)),
+    Spec("cumulative_logprob", "FP32", (-1,)),
+    Spec("num_input_tokens", "UINT32", (1,)),
+    Spec("num_output_tokens", "UINT32", (-1,)),
+)
+SIGNATURE = Signature(
+    inputs=(
+        Spec("text_input", "BYTES", (1,)),
+        Spec("stream", "BOOL", (1,), optional=True),
+        Spec("sampling_parameters", "BYTES", (1,), optional=True),
+        Spec("exclude_input_in_output", "BOOL", (1,), optional=True),
+        *(Spec(f"return_{output.name}", "BOOL", (1,), optional=True) for output in _EXTRA_OUTPUTS),
+    ),
+    outputs=(Spec("text_output", "BYTES", (-1,)), *_EXTRA_OUTPUTS),
+    is_decoupled=True,
+)
+_DATATYPE_OF_OUTPUT = {spec.name: spec.datatype for spec in SIGNATURE.outputs}
+
+
+class TextRequest(SamplingFields):
+    """A request's inputs, parameters and sampling parameters together. Numbers may come as strings."""
+
+    text_input: str
+    stream: bool = False
+    exclude_input_in_output: bool | None = None
+    return_finish_reason: bool = False
+    return_cumulative_logprob: bool = False
+    return_num_input_tokens: bool = False
+    return_num_output_tokens: bool = False
+    lora_name: str = ""
+    # Clients that were written for TensorRT-LLM send these two, with an empty string for none.
+    stop_words: list[str] = Field(default=[], fail_fast=True)
+    bad_words: list[str] = Field(default=[], fail_fast=True)
+
+    @field_validator("stop_words", "bad_words", mode="before")
+    @classmethod
+    def _drop_empty_words(cls, given: Any) -> Any:
+        return [word for word in (given if isinstance(given, list) else [given]) if word != ""]
+
+
+def read(inputs: Mapping[str, Any], parameters: Mapping[str, Any], may_stream: bool) -> TextRequest:
+    """Inputs go before `sampling_parameters`, and those before the request's parameters."""
+    sampling = {**parameters, **inputs}.get("sampling_parameters")
+    if isinstance(sampling, str | bytes):
+        try:
+            sampling = pydantic_core.from_json(sampling.strip() or "{}")
+        except ValueError as error:
+            raise InvalidRequestError("sampling_parameters", f"is not JSON: {error}") from None
+    if not isinstance(sampling, dict | None):
+        raise InvalidRequestError("sampling_parameters", "must be a JSON object")
+    request = parse(TextRequest, {**parameters, **(sampling or {}), **inputs, "sampling_parameters": None})
+    if request.stream and not may_stream:
+        raise InvalidRequestError("stream", "needs ModelStreamInfer or generate_stream, since this call has one reply")
+    if request.bad_words:
+        raise InvalidRequestError("bad_words", "is not supported; `logit_bias` can ban tokens")
+    return request
+
+
+def values_of(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.values[0] for name, tensor in tensors.items()}
+
+
+class Generation:
+    """One request, from its submission to its output tensors."""
+
+    def __init__(self, call: Call, request: TextRequest, outputs: Sequence[str] = ()) -> None:
+        self._call, self._request = call, request
+        extras = [spec.name for spec in _EXTRA_OUTPUTS if getattr(request, f"return_{spec.name}")]
+        self._outputs = outputs or ["text_output", *extras]
+        excludes_input = request.stream if request.exclude_input_in_output is None else request.exclude_input_in_output
+        self._prefix = "" if excludes_input else request.text_input
+        self._reasons: dict[int, FinishReason | None] = {}  # by choice, as far as its deltas have been given out
+        self._logprobs: dict[int, float] = {}
+
+    async def submit(self, model: Model, adapter: str) -> None:
+        """`adapter` is the one that the model's name stood for."""
+        request = self._request
+        if adapter and request.lora_name not in ("", adapter):
+            raise InvalidRequestError("lora_name", f"cannot be combined with the model {adapter}, another adapter")
+        await openai.submit_sampled(
+            self._call,
+            model,
+            request,
+            _FIELD_NAMES,
+            prompts=[request.text_input],
+            adapter=adapter or request.lora_name,
+            max_new_tokens=_DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens,
+            stop=[*request.stop_strings, *request.stop_words],
+            stream=request.stream,
+        )
+
+    async def whole(self) -> list[Tensor]:
+        await self._call.finish()
+        return self.tensors([delta for choice in self._call.choices for delta in choice.deltas])
+
+    async def stream(
+        self, send: Callable[[list[Tensor]], Awaitable[None]], keep_alive: Callable[[], Awaitable[None]]
+    ) -> None:
+        """A request that is not streamed has one response, at its end."""
+        held: list[Delta] = []
+        async for deltas in self._call.stream(keep_alive):
+            held += deltas
+            if self._request.stream or self._call.is_drained:
+                await send(self.tensors(held))
+                held = []
+
+    def tensors(self, deltas: Sequence[Delta]) -> list[Tensor]:
+        """The next response, which adds these deltas to the earlier ones."""
+        choices = range(len(self._call.choices))
+        texts, counts = [[self._prefix] for _ in choices], [0 for _ in choices]
+        self._prefix = ""
+        for index, token, text, finish_reason in deltas:
+            texts[index].append(text)
+            self._reasons[index] = finish_reason
+            if token is not None:
+                counts[index] += 1
+                self._logprobs[index] = self._logprobs.get(index, 0.0) + (token.logprob or 0.0)
+        values: dict[str, Sequence[Any]] = {
+            "text_output": ["".join(pieces) for pieces in texts],
+            "finish_reason": [openai.FINISH_REASONS[self._reasons.get(index)] or "None" for index in choices],
+            "cumulative_logprob": [self._logprobs.get(index, 0.0) for index in choices],
+            "num_input_tokens": [len(self._call.choices[0].valid.prompt_ids)],
+            "num_output_tokens": counts,
+        }
+        return [Tensor(name, _DATATYPE_OF_OUTPUT[name], [len(values[name])], values[name]) for name in self._outputs]
