@@ -1,4 +1,4 @@
-"""Tokens per second with and without --speculate, on an editing task and on free writing.
+"""Tokens per second with and without --speculate, on a task that copies its input and on free writing.
 
     python -m benchmarks.speculation [flags for phalanx serve]
 
@@ -24,7 +24,10 @@ CODE = '''def summarise(orders):
     return [(name, totals[name], largest[name]) for name in sorted(totals)]
 '''
 TASKS = {
-    "edit": (f"{CODE}\n\n# The same function, renamed to report:\ndef report(orders):\n", {"max_new_tokens": 110}),
+    "copy": (
+        [{"role": "user", "content": f"Rename the function to report and repeat it in full:\n\n```python\n{CODE}```"}],
+        {"max_new_tokens": 110},
+    ),
     "write": (
         [{"role": "user", "content": "Write a story about a lighthouse keeper who receives a strange letter."}],
         {"max_new_tokens": 200, "temperature": 0.8, "top_p": 0.95, "ignore_eos": True},
