@@ -9,7 +9,7 @@ import click
 
 from phalanx import __version__
 from phalanx.internal.errors import FatalError
-from phalanx_launcher import logs, model_store, tgi_flags
+from phalanx_launcher import logs, tgi_flags
 from phalanx_launcher.bench.command import bench
 from phalanx_launcher.flags import SettingsCommand
 from phalanx_launcher.sagemaker import sagemaker
@@ -71,6 +71,8 @@ def _launch(command: str, settings: Values) -> None:
     try:
         tgi_flags.report(settings)
         if settings.get("model_store") is not None:
+            from phalanx_launcher import model_store
+
             source_of = click.get_current_context().get_parameter_source
             settings = model_store.apply(settings, lambda name: source_of(name) != click.core.ParameterSource.DEFAULT)
         from phalanx_launcher import launch  # its imports would slow down the client commands

@@ -89,9 +89,11 @@ def apply(values: Values, is_given: Callable[[str], bool]) -> dict[str, Any]:
     for name in _PATH_SETTINGS:
         if name in found and os.path.exists(store / found[name]):  # noqa: PTH110 - takes names that are too long
             found[name] = str(store / found[name])
-    if "model_id" not in found and not is_given("model_id"):
+    if not is_given("model_id") and found.get("model_id", str(store)) == str(store):
         if not (store / "config.json").exists():
-            raise FatalError(f"{store} has no config.json, and neither option.model_id nor HF_MODEL_ID names a model")
+            raise FatalError(
+                f"{store} has no config.json, and neither option.model_id nor HF_MODEL_ID names another model"
+            )
         found = {"model_id": str(store), "served_model_name": store.name} | found
     found["lora_adapters"] = [f"{path.name}={path}" for path in adapter_directories(store)]
     return {**values, **{name: value for name, value in found.items() if not is_given(name)}}

@@ -104,7 +104,7 @@ class Prefix:
         )
         try:
             yield boto3.client("s3", config=config)
-        except (BotoCoreError, ClientError, RetriesExceededError, S3DownloadFailedError, ValueError) as error:
+        except (BotoCoreError, ClientError, RetriesExceededError, S3DownloadFailedError, OSError, ValueError) as error:
             raise FatalError(f"{self}: {error}") from error
 
 

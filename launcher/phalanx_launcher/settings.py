@@ -94,7 +94,7 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("model_id", _TEXT, "HuggingFaceTB/SmolLM2-135M-Instruct", _SHARD,
                 "A model on the Hugging Face Hub, or a directory or s3:// prefix with config.json and safetensors "
                 "weights."),
-        Setting("model_store", _TEXT, None, "serve",
+        Setting("model_store", _TEXT, None, "serve doctor",
                 "A directory with a model or a serving.properties, as in DJL Serving's and SageMaker's containers. "
                 "Their variables are then read too.", unset="none", short="-s"),
         Setting("revision", _TEXT, None, _SHARD, "The model's branch, tag or commit on the Hub.", unset="main"),

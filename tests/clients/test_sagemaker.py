@@ -203,6 +203,11 @@ def test_staging_passes_s3_through_and_mixes_no_models(sharded, tiny_llama, tmp_
     assert passed == staged | {"Environment": {"HF_MODEL_ID": "/opt/ml/model", "OPTION_DTYPE": "bf16"}}
     assert "holds other files" in stage(tiny_llama, "s3://models/first")
     assert "--option dtype" in stage(tiny_llama, "s3://models/second", "--option", "dtype=int4")
-    assert "neither config.json" in stage("s3://models/second")
+    assert "no config.json" in stage("s3://models/second")
+    assert "must be the name of a file" in stage(directory, "s3://models/first", "--option", "chat_template=../a")
+    (directory / "own.jinja").touch()
+    (directory / "modeling.py").touch()
+    stage(directory, "s3://models/first", "--option", "chat_template=own.jinja", "--option", "trust_remote_code=true")
+    assert s3.Prefix("models", "first/").objects().keys() > {"own.jinja", "modeling.py"}
     (directory / "model.py").touch()
     assert "model.py is not supported" in stage(directory, "s3://models/first")

@@ -23,6 +23,7 @@ def test_no_server_errors(tiny_llama, run, tmp_path):
             *("schemathesis", "run", f"{server.url}/api-doc/openapi.json", "--checks", "not_a_server_error"),
             *("--phases", "examples,coverage,fuzzing", "--seed", 0, "--max-examples", 100),
             *("--generation-database", "none", "--suppress-health-check", "all", "--request-timeout", 120),
+            *("--exclude-path", "/invocations"),  # it hands its body to the handlers of other routes
             *("--report", "har", "--report-har-path", report),
         )
         assert server.is_healthy() and not server.errors

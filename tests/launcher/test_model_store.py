@@ -87,6 +87,7 @@ def test_a_store_that_holds_the_model(start, store):
     values = start(SM_NUM_GPUS="0")
     assert (Path(values["model_id"]), values["served_model_name"]) == (store / "smol", "smol")
     assert (values["lora_adapters"], values["num_shard"]) == ([f"poet={store}/smol/adapters/poet"], None)
+    assert start(HF_MODEL_ID=f"{store}/smol/")["served_model_name"] == "smol"
     (store / "models--a--cache/serving.properties").touch()
     assert "several models" in start()
     assert Path(start("option.model_id=smol")["model_id"]) == store / "smol"
@@ -128,6 +129,6 @@ def test_an_index_cannot_lead_out_of_its_directory(store, name):
 
 
 def test_boto3_is_needed_only_for_s3():
-    script = "import sys; sys.modules['boto3'] = None; from phalanx_launcher import cli, download; cli.main()"
+    script = "import sys; sys.modules['boto3'] = None; from phalanx_launcher import cli, launch; cli.main()"
     finished = subprocess.run([sys.executable, "-c", script, "sagemaker", "stage", "s3://a/b"], capture_output=True)
     assert finished.returncode == 1 and b"needs boto3" in finished.stderr and b"Traceback" not in finished.stderr

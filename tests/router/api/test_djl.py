@@ -47,8 +47,10 @@ async def test_a_result_is_an_object_and_a_list_gets_an_array(router):
 
 async def test_a_stream_is_json_lines(router):
     router.say("the\u2028sky 🤗 is")
-    *lines, last = lines_of(await router.http.post(PREDICT, json=body(stream=True, details=True, stop=[" is blue"])))
+    *lines, last = lines_of(await router.http.post(PREDICT, json=body(stream=True, details=True, stop=" is blue")))
     assert all(line.keys() == {"token"} for line in lines)
+    older = lines_of(await router.http.post(PREDICT, json={"inputs": "Q:", "parameters": {"stream": True}}))
+    assert older[-1].keys() == {"token", "generated_text"}
     assert "".join(line["token"]["text"] for line in [*lines, last]) == last["generated_text"] == "the\u2028sky 🤗 is"
     assert last["details"].items() >= {"finish_reason": "eos_token", "inputs": "Q:"}.items()
     assert last["details"]["generated_tokens"] == len(lines) + 1
@@ -79,7 +81,7 @@ async def test_defaults_and_what_implies_sampling(tokenizer_directory, tmp_path)
     cases = [
         ({}, (0, 20)),
         ({"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "seed": None}, (0, 0)),
-        ({"do_sample": True}, (0.5, 20)),
+        ({"do_sample": True, "n": 1, "num_beams": 1}, (0.5, 20)),
         ({"do_sample": True, "temperature": 0}, (0, 20)),
         ({"temperature": 2, "top_k": -1}, (2, 0)),
         ({"top_p": 0.5}, (0.5, 20)),
@@ -99,7 +101,8 @@ async def test_bad_bodies_get_the_words_that_the_sagemaker_sdk_looks_for(router)
         (body(""), "`inputs`"),
         (body([]), "`inputs`"),
         (body(["a"], stream=True), "`inputs`"),
-        (body(num_beams=2), "`parameters.num_beams` is not supported"),
+        (body(num_beams=2), "`parameters.num_beams`"),
+        (body(length_penalty=2), "`parameters.length_penalty` is not supported"),
         (body(top_p=0), "`top_p`"),
         (body(seed=2**64), "`seed`"),
         (body(stream=True, max_new_tokens=5000), "`max_new_tokens`"),

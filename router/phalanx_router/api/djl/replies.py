@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import Response
 
 from phalanx_router import errors
-from phalanx_router.api.djl.bodies import FIELD_NAMES
 from phalanx_router.api.exchange import json_response
 from phalanx_router.api.tgi import replies as tgi
 from phalanx_router.call import Call
@@ -43,8 +42,7 @@ def line(call: Call, index: int, delta: Delta, inputs: str, full_text: bool, wit
 def error_response(error: errors.RequestError) -> Response:
     """The handlers' errors have `error`, and the server's have `type` and `message`. These have all three."""
     status, kind = _STATUS_AND_TYPE.get(type(error), (500, "TranslateException"))
-    message = str(error.spelled(FIELD_NAMES) if isinstance(error, errors.InvalidRequestError) else error)
-    return json_response({"code": status, "type": kind, "message": message, "error": message}, status)
+    return json_response({"code": status, "type": kind, "message": str(error), "error": str(error)}, status)
 
 
 def failed_line(error: errors.RequestError) -> Any:

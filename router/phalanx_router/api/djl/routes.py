@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from phalanx_router.api.djl import framing, replies
-from phalanx_router.api.djl.bodies import LmiBody, translate
+from phalanx_router.api.djl.bodies import LmiBody, submit
 from phalanx_router.api.exchange import Dialect, Exchange, event, json_response, registry_of, takes
 from phalanx_router.api.openai import chat, completions
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody
@@ -129,8 +129,8 @@ async def _generate(exchange: Exchange, model: Model, adapter: str, as_tgi: bool
     given = body.parameters
     with_details = given.decoder_input_details or (as_tgi if given.details is None else given.details)
     form = (given.return_full_text, with_details, as_tgi)
-    await call.submit(model, translate(body, model.defaults, adapter, as_tgi))
-    if body.stream:
+    await submit(call, model, body, adapter, as_tgi)
+    if body.is_streamed:
         await exchange.start_stream()
         indices = count(1)
         async for deltas in call.stream(exchange.keep_alive):
