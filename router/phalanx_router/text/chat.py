@@ -1,9 +1,11 @@
 """Chat templates, rendered in a sandbox with the helpers that they were written for."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -69,6 +71,8 @@ class ChatTemplate:
     def read(path: Path, named_tokens: Mapping[str, str]) -> "ChatTemplate":
         with _explained(path):
             source = path.read_text(encoding="utf-8-sig")
+            if re.match(r'\s*\{\s*"', source):
+                raise FatalError(f"{path} is JSON, not a chat template; --tokenizer-config-path takes such a file")
             template = ChatTemplate(source, named_tokens)
         if "messages" not in source:
             raise FatalError(f"{path} is not a chat template: it never reads `messages`")
@@ -96,7 +100,16 @@ class ChatTemplate:
             raise InvalidRequestError("template_arguments", f"may only set what the model's template reads: {known}")
         if self._knows_tools:
             return {**chat.template_arguments, "messages": chat.messages, "tools": chat.tools or None}
-        return {**chat.template_arguments, "messages": tools_as_text(chat)}
+        return {**chat.template_arguments, "messages": tools_as_text(chat, self._has_system_role)}
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        """Gemma 2's template refuses a system message, and some others drop it."""
+        messages = [{"role": "system", "content": "1234567"}, {"role": "user", "content": "Hello"}]
+        try:
+            return "1234567" in self.render({"messages": messages})
+        except Exception:  # a template is a program, and can fail in any way
+            return False
 
     def render(self, variables: Mapping[str, Any]) -> str:
         return (self._tools_template if variables.get("tools") else self._template).render(variables)

@@ -1,10 +1,11 @@
 """A model's tokenizer: from text and chats to ids, and from each id to its bytes."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from phalanx_router.errors import InvalidRequestError
 from phalanx_router.requests import Chat
 from phalanx_router.text.chat import ChatTemplate
 from phalanx_router.text.control_tokens import ControlTokenGuard
+
+logger = logging.getLogger(__name__)
 
 _FIRST_CHARACTERS = 1 << 16
 _TOKENS_NEAR_A_CUT = 256  # may differ from those of the whole text
@@ -37,18 +40,30 @@ class Tokenizer:
         self._tokenizer.no_padding()
 
         config = read_json(config_path or directory / "tokenizer_config.json", optional=config_path is None)
-        named = _named_tokens(read_json(directory / "special_tokens_map.json", optional=True) | config)
+        self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
+        listed_ids = partial(_listed_ids, model_directory, self.vocab_size)
+        # Older tokenizer files leave these to the defaults of a class in transformers.
+        implied = {
+            name: self._tokenizer.id_to_token(ids[0])
+            for name in ("bos_token", "eos_token")
+            if (ids := listed_ids(f"{name}_id"))
+        }
+        named = _named_tokens(implied | read_json(directory / "special_tokens_map.json", optional=True) | config)
+        described = (token.get("content", "") for token in (config.get("added_tokens_decoder") or {}).values())
+        if unknown := [name for name in described if self._tokenizer.token_to_id(name) is None]:
+            logger.warning(f"{path} lacks tokens that its config lists, which will be plain text: {unknown[:10]}")
         self.template = (
             ChatTemplate.read(template_path, named)
             if template_path
             else ChatTemplate.find(directory, config, named, prefer_config=config_path is not None)
         )
-        self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._bos_id = self._tokenizer.token_to_id(named.get("bos_token", ""))
-        self.eos_ids = _end_tokens(model_directory, self._tokenizer.token_to_id(named.get("eos_token", "")))
+        # The places that name end tokens often disagree, and any of them ends an answer.
+        ends = [*listed_ids("eos_token_id"), self._tokenizer.token_to_id(named.get("eos_token", ""))]
+        self.eos_ids = frozenset(token_id for token_id in ends if token_id is not None)
         self._guard = ControlTokenGuard(self._tokenizer)
         self.token_bytes = cache(self._find_token_bytes)
 
@@ -102,7 +117,8 @@ class Tokenizer:
 
     def _find_token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text that has already begun, so a leading space is never dropped."""
-        if token_id in self.added_tokens:
+        # With SentencePiece, other added tokens need the decoder too: Gemma's include runs of its sign for a space.
+        if token_id in (self.added_tokens if "ByteLevel" in self._decoders else self.special_ids):
             return str(self.added_tokens[token_id]).encode()
         piece = self._tokenizer.id_to_token(token_id) or ""
         if "ByteLevel" in self._decoders:
@@ -145,12 +161,14 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)}
 
 
-def _end_tokens(model_directory: Path, tokenizer_eos_id: int | None) -> frozenset[int]:
-    """The places that name end tokens often disagree, and any of them ends an answer."""
-    found = [tokenizer_eos_id]
+def _listed_ids(model_directory: Path, vocab_size: int, key: str) -> list[int]:
+    """What the model's configs have under a key. Some say -1, or an id beyond the vocabulary, for none."""
+    found = []
     config = read_json(model_directory / "config.json", optional=True)
     generation = read_json(model_directory / "generation_config.json", optional=True)
     for place in (config, config.get("text_config") or {}, generation):
-        ids = place.get("eos_token_id")
-        found += ids if isinstance(ids, Sequence) else [ids]
-    return frozenset(token_id for token_id in found if token_id is not None)
+        ids = place.get(key)
+        found += ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if not all(isinstance(token_id, int) for token_id in found):
+        raise FatalError(f"{key} must be an integer or a list of them in the configs in {model_directory}: {found}")
+    return [token_id for token_id in found if 0 <= token_id < vocab_size]

@@ -1,11 +1,13 @@
 import json
 
 import pytest
+import tokenizers
 import transformers
 
 from phalanx.internal.errors import FatalError
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.requests import Chat
+from phalanx_router.text.chat import ChatTemplate
 from phalanx_router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import BOS, EOS, START, write_tokenizer
 
@@ -63,8 +65,53 @@ def test_there_is_exactly_one_start_token(tmp_path):
 
 def test_end_tokens_are_the_union_of_all_three_sources(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 7}))
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9]}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9, -1, 10**6]}))
     assert new_tokenizer(tmp_path).eos_ids == {EOS, 7, 8, 9}
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": "</s>"}))
+    with pytest.raises(FatalError, match="eos_token_id must be an integer"):
+        new_tokenizer(tmp_path)
+
+
+def test_added_tokens_may_stand_for_spaces(tmp_path):
+    path = str(write_tokenizer(tmp_path, "sentencepiece") / "tokenizer.json")
+    library = tokenizers.Tokenizer.from_file(path)
+    library.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("▁▁▁▁", "\n\n", "<td>")])
+    library.save(path)
+    ids = library.encode("x\n\n    the<td>").ids[2:]
+    assert library.token_to_id("▁▁▁▁") in library.encode("x     the").ids
+    assert spelled(Tokenizer(tmp_path, tmp_path), [*ids, library.token_to_id("▁▁▁▁")]) == "x\n\n    the<td>    "
+
+
+def test_tokens_that_only_the_config_lists_are_named(tmp_path, caplog):
+    listed = {"1": {"content": "</s>"}, "290": {"content": "<|new|>"}}
+    (write_tokenizer(tmp_path) / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+    Tokenizer(tmp_path, tmp_path)
+    assert "will be plain text: ['<|new|>']" in caplog.text
+
+
+def test_a_template_has_the_tokens_that_only_the_models_config_names(gpt2, tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
+    assert Tokenizer(gpt2, gpt2, template_path=tmp_path / "own.jinja").encode_chat(user("a")) == [50256, 64, 50256]
+
+
+def test_json_is_not_taken_for_a_template(tmp_path):
+    with pytest.raises(FatalError, match="is JSON, not a chat template"):
+        ChatTemplate.read(write_tokenizer(tmp_path) / "tokenizer_config.json", {})
+
+
+def test_tools_suit_a_template_that_has_only_alternating_turns(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('no') }}"
+        "{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    )
+    call = {"function": {"name": "add", "arguments": {}}}
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "", "tool_calls": [call] * 2}]
+    messages += [{"role": "tool", "content": result} for result in "12"]
+    tokenizer = new_tokenizer(tmp_path, template=template)
+    prompt = spelled(tokenizer, tokenizer.encode_chat(Chat(messages, [{"function": {"name": "add"}}])))
+    assert prompt.startswith("[user]These functions are available")
+    assert "\n\nGo[assistant]" in prompt
+    assert prompt.endswith("[user]<tool_response>1</tool_response>\n<tool_response>2</tool_response>")
 
 
 def test_a_template_file_wins_and_may_use_generation_tags(tmp_path):
