@@ -1,9 +1,12 @@
+import asyncio
 import json
 import subprocess
+from contextlib import aclosing
 
 import pytest
+from aiohttp import test_utils, web
 
-from phalanx_launcher.bench.load import Outcome, summarise
+from phalanx_launcher.bench.load import Outcome, Target, summarise
 from tests.support.servers import PHALANX
 
 
@@ -40,6 +43,20 @@ def test_problems_are_named(tiny_server):
         assert finished.returncode != 0
         assert message in finished.stderr
         assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.parametrize("event", ["[]", '{"choices": [1]}', '{"usage": {"total_tokens": 1}}'])
+def test_an_odd_event_fails_only_its_request(event):
+    async def answer(request):
+        return web.Response(text=f"data: {event}\n\n")
+
+    async def ask():
+        app = web.Application()
+        app.router.add_post("/v1/completions", answer)
+        async with test_utils.TestServer(app) as server, aclosing(Target(str(server.make_url("")))) as target:
+            return await target.stream("completions", {})
+
+    assert "not in OpenAI's format" in asyncio.run(ask()).error
 
 
 def test_the_figures():

@@ -61,6 +61,8 @@ class Target:
                 await _read_events(reply, outcome)
         except (BenchError, aiohttp.ClientError, TimeoutError, ValueError) as error:
             outcome.error = _describe(error)
+        except (AttributeError, LookupError, TypeError) as error:
+            outcome.error = f"an event is not in OpenAI's format: {error!r}"
         outcome.ended = time.perf_counter()
         return outcome
 
@@ -82,7 +84,7 @@ async def _read_events(reply: aiohttp.ClientResponse, outcome: Outcome) -> None:
             if choice.get("text") or any(value for key, value in (choice.get("delta") or {}).items() if key != "role"):
                 outcome.chunks.append(now)
         if usage := event.get("usage"):
-            outcome.prompt_tokens, outcome.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            outcome.prompt_tokens, outcome.output_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
     if not finished:
         raise BenchError("the stream ended before its answer did")
     outcome.output_tokens = outcome.output_tokens or len(outcome.chunks)
