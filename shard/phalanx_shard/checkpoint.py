@@ -1,6 +1,7 @@
 """Reading slices of a safetensors checkpoint."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,9 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import weight_files
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_ROWS_PER_COMPARISON = 8192
+# Masks and angles that older checkpoints stored, and the parts of a multimodal model that text does not pass through.
+_NOT_NEEDED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.|vision_tower\.|multi_modal_projector\.")
 
 
 class Weights(Protocol):
@@ -21,6 +25,8 @@ class Weights(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def __contains__(self, name: str) -> bool: ...
+
+    def differ(self, first: str, second: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor: ...
 
@@ -44,6 +50,7 @@ class Checkpoint:
                     self._tensors[name] = _Stored(path, tuple(stored.get_shape()), stored.get_dtype())
         if not self._tensors:
             raise FatalError(f"the checkpoint in {directory} holds no tensors")
+        self.unread = {name for name in self._tensors if not _NOT_NEEDED.search(name)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -54,11 +61,18 @@ class Checkpoint:
         weights = [name for name in self._tensors if name.endswith(".weight")] or self._tensors
         return self._dtype_of(max(weights, key=lambda name: math.prod(self._tensors[name].shape)))
 
+    def differ(self, first: str, second: str) -> bool:
+        """Whether two tensors of one shape have other values."""
+        shape = self._tensors[first].shape
+        spans = (range(row, row + _ROWS_PER_COMPARISON) for row in range(0, shape[0], _ROWS_PER_COMPARISON))
+        return not all(torch.equal(self.read(first, shape, rows), self.read(second, shape, rows)) for rows in spans)
+
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor:
         """Check a tensor's whole shape, and return these spans of its leading axes."""
         if name not in self._tensors:
             raise FatalError(f"the checkpoint in {self._directory} has no tensor {name}")
         self._dtype_of(name)
+        self.unread.discard(name)
         stored = self._tensors[name]
         if stored.shape != shape:
             raise FatalError(f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}")

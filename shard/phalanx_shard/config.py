@@ -7,7 +7,7 @@ from typing import Any
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
 from phalanx_shard.borrowed.config import read_fields, refuse
-from phalanx_shard.models import FAMILIES
+from phalanx_shard.models import FAMILIES, OLDER_NAMES, Family
 from phalanx_shard.rope_config import context_limits, read_rope
 
 _STRUCTURED_FIELDS = {
@@ -30,8 +30,7 @@ class ModelConfig:
         self.directory, self.trusts_remote_code = directory, trust_remote_code
         self._path = directory / "config.json"
         raw = self._checked(read_json(self._path))
-        self.architecture = _find_architecture(raw)
-        self.family = FAMILIES.get(self.architecture)  # None if the model is borrowed from transformers
+        self.architecture, self.family = _find_family(raw)  # no family if the model is borrowed from transformers
         merged = raw | self._checked(raw.get("text_config") or {})
         if quantization := raw.get("quantization_config") or merged.get("quantization_config"):
             method = quantization.get("quant_method", "an unnamed method")
@@ -101,9 +100,12 @@ class ModelConfig:
             raise FatalError(f"{self._path}: layer_types must have an entry for each of {num_layers} layers")
 
 
-def _find_architecture(raw: dict[str, Any]) -> str:
-    declared = raw.get("architectures")
-    for architecture, family in FAMILIES.items():
-        if architecture in declared if declared else family.model_type == raw.get("model_type"):
-            return architecture
-    return str(declared[0] if declared else raw.get("model_type", "(none declared)"))
+def _find_family(raw: dict[str, Any]) -> tuple[str, Family | None]:
+    """As in transformers, `model_type` chooses the code. `architectures` has to say that the model generates text."""
+    declared = [str(name) for name in raw.get("architectures") or ()]
+    named = [name for name in (OLDER_NAMES.get(name, name) for name in declared) if name in FAMILIES]
+    typed = [name for name, family in FAMILIES.items() if family.model_type == raw.get("model_type")]
+    has_own_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
+    if (named or not declared) and (found := typed or ([] if has_own_code else named)):
+        return found[0], FAMILIES[found[0]]
+    return declared[0] if declared else str(raw.get("model_type", "(none declared)")), None

@@ -25,6 +25,9 @@ class RandomWeights:
     def __contains__(self, name: str) -> bool:
         return True
 
+    def differ(self, first: str, second: str) -> bool:
+        return False
+
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor:
         return self.whole(name, shape)[tuple(slice(span.start, span.stop) for span in spans)]
 

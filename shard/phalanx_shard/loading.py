@@ -1,5 +1,6 @@
 """Putting a rank together: device, kernels, group, weights and cache."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from phalanx_shard.self_check.kernels import check_kernels
 from phalanx_shard.self_check.verdict import SelfCheck
 from phalanx_shard.warm_up import WarmUp
 
+logger = logging.getLogger(__name__)
+
 # The share of a host's free memory that the cache may take, since a host has other tenants.
 _HOST_CACHE_SHARE = 0.5
 # Its pages are touched only as blocks are used, so it is the prefix cache that would make a server grow to that size.
@@ -55,7 +58,14 @@ class LoadedShard:
 
 def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
     config = ModelConfig(options.model_path, options.max_total_tokens, options.trust_remote_code)
-    return assemble(options, meeting_path, config, Checkpoint(options.model_path))
+    checkpoint = Checkpoint(options.model_path)
+    shard = assemble(options, meeting_path, config, checkpoint)
+    if config.family is not None and options.rank == 0 and (unread := checkpoint.unread):  # rank 0 reads from all
+        logger.warning(
+            f"{config.architecture} as config.json describes it has no place for {len(unread)} of the checkpoint's "
+            f"tensors, such as {min(unread)}. If they matter, its answers will be wrong"
+        )
+    return shard
 
 
 def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, weights: Weights) -> LoadedShard:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.in_process import LLAMA_3_8B, write_checkpoint
 from phalanx.internal.errors import FatalError
 from tests.support import checkpoints
-from tests.support.logits import assert_matches, expected_logprobs, prompt_logprobs
+from tests.support.logits import assert_matches, expected_logprobs
 from tests.support.ranks import Ranks
 
 
@@ -34,10 +34,30 @@ def split_weights(directory):
     (directory / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
 
-def test_a_tied_head_may_be_stored_too(tmp_path):
-    expected = prompt_logprobs(Ranks(checkpoints.write_llama(tmp_path, tie_word_embeddings=True)))
-    edit_weights(tmp_path, lambda w: w.update({"lm_head.weight": w["model.embed_tokens.weight"].clone()}))
-    assert torch.equal(prompt_logprobs(Ranks(tmp_path)), expected)
+@pytest.mark.parametrize(
+    ("head", "num_tables"),
+    [
+        (lambda w: w["model.embed_tokens.weight"].clone(), 1),
+        (lambda w: w.pop("model.embed_tokens.weight"), 1),
+        (lambda w: w["model.embed_tokens.weight"].index_fill(0, torch.tensor(300), 0.5), 2),
+    ],
+    ids=["a copy", "alone", "trained apart"],
+)
+def test_a_tied_head_may_be_stored(tmp_path, monkeypatch, caplog, head, num_tables):
+    monkeypatch.setattr("phalanx_shard.checkpoint._ROWS_PER_COMPARISON", 128)
+    checkpoints.write_llama(tmp_path, tie_word_embeddings=True)
+    edit_weights(tmp_path, lambda w: w.update({"lm_head.weight": head(w)}))
+    ranks = Ranks(tmp_path, 2)
+    assert_matches(ranks, expected_logprobs(tmp_path))
+    assert [len(shard.model.tables) for shard in ranks.shards] == [num_tables] * 2
+    assert "no place" not in caplog.text
+
+
+def test_tensors_that_nothing_reads_are_named(copy, caplog):
+    extra = {"q_proj.bias": torch.ones(90), "rotary_emb.inv_freq": torch.ones(5)}
+    edit_weights(copy, lambda w: w.update({f"model.layers.0.self_attn.{name}": extra[name] for name in extra}))
+    Ranks(copy)
+    assert "for 1 of the checkpoint's tensors, such as model.layers.0.self_attn.q_proj.bias" in caplog.text
 
 
 def test_an_index_is_followed_and_strays_are_ignored(copy, tiny_llama):

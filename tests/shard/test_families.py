@@ -73,9 +73,33 @@ def test_every_family_has_a_case(written):
 @pytest.mark.parametrize("num_shard", [1, 2, 3])
 @pytest.mark.parametrize("kernels", ["tuned", "reference"])
 @pytest.mark.parametrize("case", CASES)
-def test_a_family_matches_transformers(written, case, kernels, num_shard):
+def test_a_family_matches_transformers(written, caplog, case, kernels, num_shard):
     directory, expected = written(case)
     assert_matches(Ranks(directory, num_shard, kernels=kernels, **SETTINGS), expected)
+    assert "no place" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("declared", "model_type", "found"),
+    [
+        ("BloomModel", "bloom", "BloomForCausalLM"),
+        ("LLaMAForCausalLM", "llama", "LlamaForCausalLM"),
+        ("LlamaForCausalLM", "mistral", "MistralForCausalLM"),
+        ("LlamaForCausalLM", None, "LlamaForCausalLM"),
+    ],
+)
+def test_names_as_checkpoints_have_them(tmp_path, declared, model_type, found):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [declared], "model_type": model_type}))
+    assert ModelConfig(tmp_path).family is FAMILIES[found]
+
+
+def test_code_in_a_checkpoint_matters_only_with_a_model_type_of_its_own(tmp_path):
+    config = {"architectures": ["Phi3ForCausalLM"], "auto_map": {"AutoModelForCausalLM": "own.Phi3ForCausalLM"}}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "phi3"}))
+    assert ModelConfig(tmp_path).family is FAMILIES["Phi3ForCausalLM"]
+    checkpoints.edit_config(tmp_path, model_type="novel")
+    with pytest.raises(FatalError, match="--trust-remote-code"):
+        ModelConfig(tmp_path)
 
 
 @pytest.mark.parametrize("case", CASES)

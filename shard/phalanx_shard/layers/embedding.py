@@ -38,7 +38,16 @@ class Embedding:
         return whole.float()
 
 
-def output_head(rank: Rank, name: str, embedding: Embedding) -> Embedding:
-    if rank.config.get("tie_word_embeddings"):
-        return embedding
-    return Embedding(rank, name, rank.config.vocab_size)
+def token_tables(rank: Rank, name: str, head_name: str, scale: float = 1.0) -> tuple[Embedding, Embedding]:
+    """The embedding and the output head. As in transformers, a tied table may be stored under either name or both.
+
+    Fine-tuning often leaves a config that ties two tables which have grown apart, and then both are used.
+    """
+    stored, size, is_tied = rank.checkpoint, rank.config.vocab_size, rank.config.get("tie_word_embeddings")
+    if is_tied and f"{head_name}.weight" in stored:
+        if f"{name}.weight" in stored:
+            is_tied = not stored.differ(f"{name}.weight", f"{head_name}.weight")
+        else:
+            name = head_name
+    embedding = Embedding(rank, name, size, scale)
+    return embedding, embedding if is_tied else Embedding(rank, head_name, size)

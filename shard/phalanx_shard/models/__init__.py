@@ -66,3 +66,4 @@ FAMILIES = {
     "BloomForCausalLM": Family("bloom", "bloom", _BLOOM, _SHORT_NAMES | {"n_embed": "hidden_size"}),
     "GPT2LMHeadModel": Family("gpt2", "gpt2", _GPT2, _GPT2_NAMES),
 }
+OLDER_NAMES = {"LLaMAForCausalLM": "LlamaForCausalLM", "BloomModel": "BloomForCausalLM"}

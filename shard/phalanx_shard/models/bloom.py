@@ -5,7 +5,7 @@ from functools import partial
 from phalanx.internal.errors import FatalError
 from phalanx_shard.layers.attention import Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
-from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.embedding import token_tables
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import layer_norm
@@ -20,7 +20,7 @@ def build(rank: Rank) -> Decoder:
     norm = partial(layer_norm, rank, eps=config.number("layer_norm_epsilon"))
     heads = Heads(scale=config.head_size**-0.5, alibi_slopes=_slopes(config.num_heads))
     # The original checkpoints were saved without the model's outer wrapper.
-    root = "" if "word_embeddings.weight" in rank.checkpoint else "transformer."
+    root = "" if "ln_f.weight" in rank.checkpoint else "transformer."
 
     def block(name: str) -> Block:
         fused = layer(f"{name}.self_attention.query_key_value", 3 * hidden, hidden)
@@ -30,12 +30,12 @@ def build(rank: Rank) -> Decoder:
         mlp = Mlp(rank, "gelu_new", up=up, down=layer(f"{name}.mlp.dense_4h_to_h", hidden, 4 * hidden))
         return Block(norm(f"{name}.input_layernorm"), attention, norm(f"{name}.post_attention_layernorm"), mlp)
 
-    embedding = Embedding(rank, f"{root}word_embeddings", config.vocab_size)
+    embedding, head = token_tables(rank, f"{root}word_embeddings", "lm_head")
     return Decoder(
         embedding,
         [block(f"{root}h.{index}") for index in range(config.num_layers)],
         norm(f"{root}ln_f"),
-        output_head(rank, "lm_head", embedding),
+        head,
         embedding_norm=norm(f"{root}word_embeddings_layernorm"),
     )
 

@@ -3,7 +3,7 @@
 from phalanx.internal.errors import FatalError
 from phalanx_shard.layers.attention import Heads
 from phalanx_shard.layers.decoder import Block, Decoder, SandwichBlock
-from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.embedding import token_tables
 from phalanx_shard.layers.norm import Norm, rms_norm
 from phalanx_shard.layers.rank import Rank
 from phalanx_shard.models.llama import Llama
@@ -13,8 +13,7 @@ class Gemma2(Llama):
     def decoder(self, root: str = "model", head_name: str = "lm_head") -> Decoder:
         if self.config.get("use_bidirectional_attention"):
             raise FatalError("config.json sets use_bidirectional_attention, so this model does not generate text")
-        embedding = Embedding(self.rank, f"{root}.embed_tokens", self.config.vocab_size, scale=self.hidden**0.5)
-        head = output_head(self.rank, head_name, embedding)
+        embedding, head = token_tables(self.rank, f"{root}.embed_tokens", head_name, scale=self.hidden**0.5)
         soft_cap = self.config.number("final_logit_softcapping", 0.0)
         return Decoder(embedding, self.blocks(root), self.norm(f"{root}.norm"), head, logit_soft_cap=soft_cap)
 

@@ -23,7 +23,7 @@ class Gemma3(Gemma2):
 
 def build(rank: Rank) -> Decoder:
     """A multimodal checkpoint has the text model under one of two names. Its other weights are never read."""
-    if rank.config.architecture == "Gemma3ForCausalLM":
+    if "model.norm.weight" in rank.checkpoint:
         return Gemma3(rank).decoder()
     if "language_model.model.norm.weight" in rank.checkpoint:
         return Gemma3(rank).decoder("language_model.model", "language_model.lm_head")

@@ -4,7 +4,7 @@ from functools import partial
 
 from phalanx_shard.layers.attention import Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
-from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.embedding import Embedding, token_tables
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import layer_norm
@@ -17,7 +17,7 @@ def build(rank: Rank) -> Decoder:
     layer = partial(Projection, bias=True, transposed=True)
     norm = partial(layer_norm, rank, eps=config.number("layer_norm_epsilon"))
     # The original checkpoints were saved without the model's outer wrapper.
-    root = "" if "wte.weight" in rank.checkpoint else "transformer."
+    root = "" if "ln_f.weight" in rank.checkpoint else "transformer."
 
     def block(index: int) -> Block:
         name = f"{root}h.{index}"
@@ -35,11 +35,11 @@ def build(rank: Rank) -> Decoder:
         )
         return Block(norm(f"{name}.ln_1"), attention, norm(f"{name}.ln_2"), mlp)
 
-    embedding = Embedding(rank, f"{root}wte", config.vocab_size)
+    embedding, head = token_tables(rank, f"{root}wte", "lm_head")
     return Decoder(
         embedding,
         [block(index) for index in range(config.num_layers)],
         norm(f"{root}ln_f"),
-        output_head(rank, "lm_head", embedding),
+        head,
         position_embedding=Embedding(rank, f"{root}wpe", config.max_positions),
     )

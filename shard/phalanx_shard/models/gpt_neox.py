@@ -4,7 +4,7 @@ from functools import partial
 
 from phalanx_shard.layers.attention import Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder, ParallelBlock
-from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.embedding import token_tables
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import layer_norm
@@ -32,6 +32,6 @@ def build(rank: Rank) -> Decoder:
         attention = Attention(rank, query, key, value, output, heads)
         return kind(norm(f"{name}.input_layernorm"), attention, norm(f"{name}.post_attention_layernorm"), mlp)
 
-    embedding = Embedding(rank, "gpt_neox.embed_in", config.vocab_size)
+    embedding, head = token_tables(rank, "gpt_neox.embed_in", "embed_out")
     blocks = [block(f"gpt_neox.layers.{index}") for index in range(config.num_layers)]
-    return Decoder(embedding, blocks, norm("gpt_neox.final_layer_norm"), output_head(rank, "embed_out", embedding))
+    return Decoder(embedding, blocks, norm("gpt_neox.final_layer_norm"), head)

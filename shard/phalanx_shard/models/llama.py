@@ -4,7 +4,7 @@ from functools import partial
 
 from phalanx_shard.layers.attention import Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
-from phalanx_shard.layers.embedding import Embedding, output_head
+from phalanx_shard.layers.embedding import token_tables
 from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
@@ -22,8 +22,7 @@ class Llama:
         self.rotary = rotary_table(rank, rank.config.rope)
 
     def decoder(self) -> Decoder:
-        embedding = Embedding(self.rank, "model.embed_tokens", self.config.vocab_size)
-        head = output_head(self.rank, "lm_head", embedding)
+        embedding, head = token_tables(self.rank, "model.embed_tokens", "lm_head")
         return Decoder(embedding, self.blocks("model"), self.norm("model.norm"), head)
 
     def blocks(self, root: str) -> list[Block]:
