@@ -20,6 +20,10 @@ CASES = {
     "Cohere2": {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5},
     "OPT": {"ffn_dim": 101, "word_embed_proj_dim": 40, "num_key_value_heads": None},
     "Starcoder2": {"sliding_window": 40},
+    # Heads of two sizes, and layers that use earlier layers' keys.
+    "Gemma4Text": {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 8}
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16}
+    | {"vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8},
     "Olmoe": {"intermediate_size": 96, "num_experts": 5, "num_experts_per_tok": 2},
 }
 REMOTE_CODE = """
@@ -44,7 +48,7 @@ LEAKY_CODE = f"""{REMOTE_CODE}
 def test_an_architecture_with_no_file_matches_transformers(tmp_path, caplog, case, kernels):
     checkpoints.write(tmp_path, case, **SHAPE | CASES[case])
     assert_matches(Ranks(tmp_path, kernels=kernels), expected_logprobs(tmp_path))
-    assert f"{case}ForCausalLM is not built in" in caplog.text
+    assert f"{case.removesuffix('Text')}ForCausalLM is not built in" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"dtype": "bfloat16"}, {"dtype": "float16"}])

@@ -60,7 +60,7 @@ def _survey(
 
 def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor | None:
     """Some models tell their window only to the code that makes masks, so it travels on in the mask's place."""
-    return None if local_size is None else torch.tensor(local_size)
+    return None if local_size is None else torch.full((1, 1, 1, 1), local_size)
 
 
 AttentionInterface.register(PAGED, _attend)

@@ -36,6 +36,8 @@ def read_fields(directory: Path, raw: dict[str, Any], architecture: str, trust_r
         check_attention_is_replaceable(kind, architecture)
 
     text = config.get_text_config()
+    if getattr(text, "is_heterogeneous", False):  # these shapes only serve estimates; the survey finds each layer's
+        text = text.per_layer_config[0]
     fields = {name: getattr(text, name, None) for name in _FIELDS}
     # transformers computes the angles. These two only bear on the context.
     if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") in ("yarn", "longrope"):
