@@ -102,6 +102,16 @@ def test_code_in_a_checkpoint_matters_only_with_a_model_type_of_its_own(tmp_path
         ModelConfig(tmp_path)
 
 
+@pytest.mark.parametrize("case", ["Gemma2", "Phi3", "Bloom"])
+def test_int8_matches_transformers_with_rounded_weights(written, case):
+    directory, _ = written(case)
+    model = checkpoints.load_reference(directory)
+    for weight in (each.data for each in model.parameters() if each.dim() == 2):
+        step = weight.abs().amax(dim=1, keepdim=True) / 127
+        weight.copy_((weight / step).round() * step)
+    assert_matches(Ranks(directory, quantize="int8", **SETTINGS), checkpoints.reference_logprobs(model, PROMPT)[:-1])
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_chunks_do_not_change_a_bit(written, case):
     whole, chunked = (Ranks(written(case)[0], **SETTINGS) for _ in range(2))
