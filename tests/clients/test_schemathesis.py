@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from tests.support.servers import Server
 
 GENERATING = ["/", "/generate", "/generate_stream", "/v1/completions", "/v1/chat/completions", "/predictions/tiny"]
+GENERATING += ["/v1/generate", "/v2/models/tiny/generate", "/v2/models/tiny/generate_stream"]
 # A random model name would end most requests at a 404, before their other fields are looked at.
 CONFIG = """
 [parameters]

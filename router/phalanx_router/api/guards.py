@@ -11,8 +11,8 @@ from phalanx_router import metrics
 from phalanx_router.keys import REFUSAL, Keys
 
 OPEN_PATHS = frozenset({"/", "/health", "/livez", "/ping", "/readyz"})  # for GET only
-OPEN_METHODS = frozenset(f"/grpc.health.v1.Health/{name}" for name in ("Check", "List", "Watch"))
 OPEN_PATHS |= {"/v1/health", "/v2/health/live", "/v2/health/ready"}
+OPEN_METHODS = frozenset(f"/grpc.health.v1.Health/{name}" for name in ("Check", "List", "Watch"))
 OPEN_METHODS |= {"/jetstream_proto.Orchestrator/HealthCheck"}
 OPEN_METHODS |= {f"/inference.GRPCInferenceService/{name}" for name in ("ServerLive", "ServerReady")}
 

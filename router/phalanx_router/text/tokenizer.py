@@ -64,6 +64,7 @@ class Tokenizer:
         # The places that name end tokens often disagree, and any of them ends an answer.
         ends = [*listed_ids("eos_token_id"), self._tokenizer.token_to_id(named.get("eos_token", ""))]
         self.eos_ids = frozenset(token_id for token_id in ends if token_id is not None)
+        self._start_ids = [token_id for token_id in self._encode("")[:1] if token_id == self._bos_id]
         self._guard = ControlTokenGuard(self._tokenizer)
         self.token_bytes = cache(self._find_token_bytes)
 
@@ -92,8 +93,7 @@ class Tokenizer:
 
     def with_start_token(self, ids: list[int]) -> list[int]:
         """The ids, begun as the ids of a text would be."""
-        start = [token_id for token_id in self._encode("")[:1] if token_id == self._bos_id]
-        return ids if ids[:1] == start else start + ids
+        return ids if ids[:1] == self._start_ids else self._start_ids + ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens included."""

@@ -11,7 +11,7 @@ from phalanx_router.keys import Keys
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 from tests.support.checkpoints import EOS
-from tests.support.fake_shard import eventually, fake_router
+from tests.support.fake_shard import eventually, fake_router, last_admission
 from tests.support.http import events_of
 from tests.support.options import options
 
@@ -27,10 +27,6 @@ def lines_of(response):
     assert (response.status_code, response.headers["content-type"]) == (200, "application/jsonlines"), response.text
     assert response.text.endswith("\n")
     return [json.loads(line) for line in response.text.splitlines()]
-
-
-def last_admission(router):
-    return [admission for step in router.shard.steps for admission in step.admitted][-1]
 
 
 async def test_a_result_is_an_object_and_a_list_gets_an_array(router):

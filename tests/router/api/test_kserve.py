@@ -81,6 +81,8 @@ async def test_sampling_parameters_may_be_strings_and_go_before_the_requests(rou
     await infer(router, request("sky", {"temperature": "0.5", "max_tokens": "2"}, {"parameters": parameters}))
     sampling = last_admission(router).sampling
     assert (sampling.temperature, sampling.top_k, sampling.seed) == (0.5, 5, 0)
+    await infer(router, request("sky", {"structured_outputs": '{"choice": ["blue"]}'}))
+    assert "blue" in last_admission(router).sampling.grammar
 
 
 async def test_bad_requests_name_their_field_and_harm_nobody(router):
@@ -111,6 +113,7 @@ async def test_bad_requests_name_their_field_and_harm_nobody(router):
         *((request("sky", {"temperature": value}), "temperature") for value in ("nan", "hot", 1e999)),
         (request("sky", {"max_tokens": 1024}), "max_tokens"),
         (request("sky", {"n": 1_000_000}), "n"),
+        (request("sky", {"structured_outputs": "{"}), "structured_outputs"),
         (request("sky", {"lora_name": "other"}), "lora_name"),
         (request("sky", {"bad_words": ["a"]}), "bad_words"),
         (request("sky", {"use_beam_search": True}), "use_beam_search"),

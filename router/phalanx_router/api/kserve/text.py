@@ -59,6 +59,12 @@ class TextRequest(SamplingFields):
     def _drop_empty_words(cls, given: Any) -> Any:
         return [word for word in (given if isinstance(given, list) else [given]) if word != ""]
 
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _read_json_text(cls, given: Any) -> Any:
+        """Triton takes it only as text."""
+        return pydantic_core.from_json(given) if isinstance(given, str) else given
+
 
 def read(inputs: Mapping[str, Any], parameters: Mapping[str, Any], may_stream: bool) -> TextRequest:
     """Inputs go before `sampling_parameters`, and those before the request's parameters."""
