@@ -13,6 +13,8 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import weight_files
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# What has been read stays resident until its file is mapped anew, which takes too long to do for each expert's matrix.
+_BYTES_PER_MAPPING = 16 << 20
 _ROWS_PER_COMPARISON = 8192
 # Masks and angles that older checkpoints stored, and the parts of a multimodal model that text does not pass through.
 _NOT_NEEDED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.|vision_tower\.|multi_modal_projector\.")
@@ -38,11 +40,13 @@ class _Stored(NamedTuple):
 
 
 class Checkpoint:
-    """Each read maps its file anew, so only the parts that a rank takes are in memory, until it has packed them."""
+    """The files are mapped, not read, so only the parts that a rank takes come into memory."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._tensors: dict[str, _Stored] = {}
+        self._file: Any = None
+        self._mapped_path, self._mapped_bytes = Path(), 0
         for path in weight_files(directory):
             with _opened(path) as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -76,8 +80,10 @@ class Checkpoint:
         stored = self._tensors[name]
         if stored.shape != shape:
             raise FatalError(f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}")
-        with _opened(stored.path) as file:
-            tensor: Tensor = file.get_tensor(name)
+        if self._mapped_path != stored.path or self._mapped_bytes > _BYTES_PER_MAPPING:
+            self._file, self._mapped_path, self._mapped_bytes = _opened(stored.path), stored.path, 0
+        tensor: Tensor = self._file.get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
         return tensor[tuple(slice(span.start, span.stop) for span in spans)]
 
     def _dtype_of(self, name: str) -> torch.dtype:

@@ -31,7 +31,8 @@ class ModelConfig:
         self._path = directory / "config.json"
         raw = self._checked(read_json(self._path))
         self.architecture, self.family = _find_family(raw)  # no family if the model is borrowed from transformers
-        merged = raw | self._checked(raw.get("text_config") or {})
+        text = self._checked(raw.get("text_config") or {})
+        merged = raw | {key: text[key] for key in text if key != "tie_word_embeddings"}  # the head is the outer model's
         if quantization := raw.get("quantization_config") or merged.get("quantization_config"):
             method = quantization.get("quant_method", "an unnamed method")
             raise FatalError(f"{self._path}: the weights are quantized with {method}, which Phalanx cannot read")

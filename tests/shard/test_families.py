@@ -43,7 +43,7 @@ CASES = {
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
     "Gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "Gemma3Text": GEMMA3,
-    "Gemma3": GEMMA3,
+    "Gemma3": GEMMA3 | {"tie_word_embeddings": False},  # which does not count in a text_config
     "Phi3": WINDOW
     | ORIGINAL
     | {"hidden_size": 108, "head_dim": None, "partial_rotary_factor": 0.5, "rope_parameters": LONGROPE},
