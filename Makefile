@@ -15,7 +15,7 @@ serve: install
 	@exec $(BIN)/phalanx serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
 	$(CLIENTS_VENV)/bin/pytest tests/clients $(ARGS)

@@ -54,6 +54,7 @@ class Choice:
         )
         self.prompt_tokens = [Token(valid.prompt_ids[0])] if request.prompt_logprobs else []
         self.cached_tokens = 0
+        self.is_decode_traced = False
         self.deltas: list[Delta] = []
         self.finish_reason: FinishReason | None = None
         self._detokenizer = Detokenizer(tokenizer, request.stop, request.keep_stop_text, request.shown_special_tokens)

@@ -218,8 +218,10 @@ class Engine:
         spans = []
         for work in plan.work:
             choice = self._choices[work.sequence]
-            if len(choice.deltas) == 1 or (not choice.deltas and work.first_token < len(choice.valid.prompt_ids)):
-                spans.append(choice.listener.on_scheduled())
+            if choice.is_decode_traced or (not choice.deltas and work.first_token >= len(choice.valid.prompt_ids)):
+                continue  # running ahead, a decode step can be sent while the request is still in its prefill span
+            choice.is_decode_traced = bool(choice.deltas)
+            spans.append(choice.listener.on_scheduled())
         parents = [span for span in dict.fromkeys(spans) if span.is_recording()]
         if not parents:
             return trace.INVALID_SPAN

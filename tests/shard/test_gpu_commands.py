@@ -42,9 +42,9 @@ def test_every_kernel_compiles_within_the_chips_shared_memory(output_of, chip):
     variants = [json.loads(line) for line in output_of(chip).splitlines()]
     sources = "".join(path.read_text() for path in (ROOT / "shard/phalanx_shard/kernels/cuda").glob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
+    untyped = {"_sample", "_logprobs", "_group_rows"}  # they take float32 logits or integers whatever the model's type
     for dtype in ("torch.bfloat16", "torch.float16"):
-        # These two take float32 logits whatever the model's type.
-        assert {each["kernel"] for each in variants if each["dtype"] == dtype} | {"_sample", "_logprobs"} == launched
+        assert {each["kernel"] for each in variants if each["dtype"] == dtype} | untyped == launched
     assert {each["kernel"] for each in variants} == launched
     assert [each for each in variants if each["shared_bytes"] > SHARED_BYTES[chip] or each["tf32"]] == []
 
