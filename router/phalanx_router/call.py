@@ -65,6 +65,10 @@ class Call:
         else:
             outcome = OK if self.is_finished and not self.has_stalled else CANCELLED
         self._observation.end(outcome, self.usage, self.choices)
+        # Without these cycles the call is freed at once, and not at the next full collection.
+        self._error = self._queue_timer = self._stream_timer = None
+        for choice in self.choices:
+            del choice.listener
 
     @property
     def is_finished(self) -> bool:
