@@ -64,7 +64,7 @@ async def _serve_model(
         model = await Model.load(shards, options, supervision)
         registry.add(model)
         gc.freeze()  # or every full collection would walk all that was imported
-        # They still walk every queued request. At the usual rate, a long queue made each token a tenth dearer.
+        # They still walk every queued request and every token so far, so they run a tenth as often as usual.
         gc.set_threshold(*gc.get_threshold()[:2], 100)
         supervision.report_serving(model.info, ports)
         await model.run()
