@@ -1,4 +1,4 @@
-"""Unmodified clients, pip among them, against a real server. `make test-clients` builds their environments and runs these."""
+"""Unmodified clients, pip among them, against a real server. `make test-clients` runs these in their environments."""
 
 import os
 import subprocess
