@@ -42,11 +42,11 @@ def _survey(
     """Notes what a layer asks of its attention, and computes nothing."""
     heads, size = query.shape[1], query.shape[3]
     if value.shape[3] != size:
-        raise NotImplementedError("its values are not as wide as its keys")
+        raise ValueError("its values are not as wide as its keys")
     if options.get("s_aux") is not None:
-        raise NotImplementedError("its attention has sinks")
+        raise ValueError("its attention has sinks")
     if not getattr(module, "is_causal", True):
-        raise NotImplementedError("its attention is not causal")
+        raise ValueError("its attention is not causal")
     spec = AttentionSpec(
         size,
         tuple(head * key.shape[1] // heads for head in range(heads)),

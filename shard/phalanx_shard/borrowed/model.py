@@ -112,7 +112,7 @@ class BorrowedModel(Network):
                     hooks.enter_context(module.register_forward_hook(lambda linear, *_: called.append(linear)))
             self._model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False, phalanx=specs)
         if not specs:
-            raise NotImplementedError("it has no attention that can be replaced")
+            raise ValueError("it has no attention that can be replaced")
         self._output_class = type(outputs[0])
         return specs, list(dict.fromkeys(called))
 
