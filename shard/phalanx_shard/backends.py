@@ -17,6 +17,14 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def activation_dtype_of(options: ShardOptions, weight_dtype: torch.dtype) -> torch.dtype:
+    return weight_dtype if options.device == "cuda" else torch.float32
+
+
+def cache_dtype_of(options: ShardOptions, compute_dtype: torch.dtype) -> torch.dtype:
+    return compute_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+
+
 class Backend:
     """The group is made once, since ranks need it to agree on their kernels. It serves either kind."""
 
@@ -25,7 +33,7 @@ class Backend:
         self.cores = Resources().cores(options.rank, options.num_shard, options.shard_threads)
         self.group = Group()
         self._options = options
-        self._activation_dtype = torch.float32 if gpu is None else weight_dtype
+        self._activation_dtype = activation_dtype_of(options, weight_dtype)
         self.compute_dtype = self._activation_dtype
         self._cpu_kernels: Kernels | None = None
         if gpu is None and options.kernels != "reference":
@@ -39,8 +47,7 @@ class Backend:
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        wanted = self._options.kv_cache_dtype
-        return self.compute_dtype if wanted == "auto" else getattr(torch, wanted)
+        return cache_dtype_of(self._options, self.compute_dtype)
 
     def tuned_kernels(self) -> Kernels:
         if self._cpu_kernels is not None:

@@ -8,6 +8,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
 from phalanx_shard.borrowed.config import read_fields, refuse
 from phalanx_shard.models import FAMILIES, OLDER_NAMES, Family
+from phalanx_shard.options import ShardOptions
 from phalanx_shard.rope_config import context_limits, read_rope
 
 _STRUCTURED_FIELDS = {
@@ -59,6 +60,10 @@ class ModelConfig:
         usual, longest = context_limits(self.rope, self.max_positions)
         self.longest_context_tokens = usual if self.family is None else longest
         self.context_tokens = max(usual, min(wanted_context_tokens or 0, self.longest_context_tokens))
+
+    @staticmethod
+    def of(options: ShardOptions) -> "ModelConfig":
+        return ModelConfig(options.model_path, options.max_total_tokens, options.trust_remote_code)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)

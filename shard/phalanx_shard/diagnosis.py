@@ -56,7 +56,7 @@ def examine_machine(gpus_of_driver: int) -> Iterator[Finding]:
 
 def examine_model(options: ShardOptions) -> Iterator[Finding]:
     """Needs only the model's config.json."""
-    config = ModelConfig(options.model_path, options.max_total_tokens, options.trust_remote_code)
+    config = ModelConfig.of(options)
     dtype = _stored_dtype(options, config) if options.dtype == "auto" else getattr(torch, options.dtype)
     held_as = options.quantize or name_of(dtype)
     yield Finding("Model", f"{options.model_id}: {config.architecture}, {config.num_layers} layers, {held_as}")

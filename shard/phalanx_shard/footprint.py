@@ -6,6 +6,7 @@ import torch
 
 from phalanx.internal.protocol import RESERVED_BLOCKS, TOKENS_PER_BLOCK, blocks_for
 from phalanx_shard.adapter import open_adapters
+from phalanx_shard.backends import activation_dtype_of, cache_dtype_of
 from phalanx_shard.building import build_model
 from phalanx_shard.config import ModelConfig
 from phalanx_shard.group import Group
@@ -26,9 +27,8 @@ class Footprint(NamedTuple):
 
     @staticmethod
     def of(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> "Footprint":
-        on_gpu = options.device == "cuda"
-        activation_dtype = dtype if on_gpu else torch.float32
-        cache_dtype = activation_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+        activation_dtype = activation_dtype_of(options, dtype)
+        cache_dtype = cache_dtype_of(options, activation_dtype)  # a CPU's tuned kernels may yet choose a narrower one
         measure = _estimate_borrowed if config.family is None else _measure_outline
         weight_bytes, widest, block_bytes = measure(config, options, dtype, activation_dtype, cache_dtype)
         step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize

@@ -57,7 +57,7 @@ class LoadedShard:
 
 
 def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
-    config = ModelConfig(options.model_path, options.max_total_tokens, options.trust_remote_code)
+    config = ModelConfig.of(options)
     checkpoint = Checkpoint(options.model_path)
     shard = assemble(options, meeting_path, config, checkpoint)
     if config.family is not None and options.rank == 0 and (unread := checkpoint.unread):  # rank 0 reads from all

@@ -5,9 +5,12 @@ kernel to the next, or take column slices of them: anything else would not be pa
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -68,6 +71,15 @@ class AttentionSpec:
     @property
     def num_kv_heads(self) -> int:
         return self.kv_head_of_query[-1] + 1
+
+    @cached_property
+    def group_starts(self) -> tuple[int, ...]:
+        """Where each KV head's query heads start, and then where the last one's end."""
+        return tuple(bisect_left(self.kv_head_of_query, head) for head in range(self.num_kv_heads + 1))
+
+    @cached_property
+    def largest_group(self) -> int:
+        return max(end - start for start, end in pairwise(self.group_starts))
 
 
 class KVCache(NamedTuple):

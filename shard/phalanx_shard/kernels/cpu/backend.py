@@ -1,8 +1,6 @@
 """The kernel interface on a CPU: allocates each result and launches the compiled kernel that fills it."""
 
-from bisect import bisect_left
 from functools import cache
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -177,9 +175,8 @@ class CpuKernels(Kernels):
         return qkv[:, : spec.num_query_heads * spec.head_size]
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
-        first_query_head, largest_group = _head_groups(spec.kv_head_of_query)
-        tokens_per_pass = max(1, attention.QUERIES_PER_PASS // largest_group)
-        workspace_rows = tokens_per_pass * largest_group + 1
+        tokens_per_pass = max(1, attention.QUERIES_PER_PASS // spec.largest_group)
+        workspace_rows = tokens_per_pass * spec.largest_group + 1
         workspace = self.scratch.rows(
             self.workers.count * workspace_rows,
             2 * _whole_panels(spec.head_size) + batch.block_table.shape[1] * TOKENS_PER_BLOCK,
@@ -188,7 +185,7 @@ class CpuKernels(Kernels):
         values = attention.AttendArguments(
             matrix(queries),
             _paging(cache, spec, batch),
-            pointer(first_query_head),
+            pointer(_constant(spec.group_starts)),
             tokens_per_pass,
             float(spec.scale),
             spec.window,
@@ -247,7 +244,5 @@ def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> attention.Pagi
 
 
 @cache  # which also keeps the tensor alive for recorded programs
-def _head_groups(kv_head_of_query: tuple[int, ...]) -> tuple[Tensor, int]:
-    """Where each KV head's query heads start, and the size of the largest group."""
-    starts = [bisect_left(kv_head_of_query, head) for head in range(kv_head_of_query[-1] + 2)]
-    return torch.tensor(starts, dtype=torch.int32), max(end - start for start, end in pairwise(starts))
+def _constant(values: tuple[int, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)

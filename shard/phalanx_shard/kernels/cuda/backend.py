@@ -1,8 +1,5 @@
 """The kernel interface on an NVIDIA GPU: Triton kernels, and cuBLAS for products with unquantized weights."""
 
-from bisect import bisect_left
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -91,11 +88,8 @@ class CudaKernels(Kernels):
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
         if spec.kv_head_of_query not in self._head_groups:  # never replaced, since a graph may hold its address
-            starts = [bisect_left(spec.kv_head_of_query, head) for head in range(spec.num_kv_heads + 1)]
-            self._head_groups[spec.kv_head_of_query] = attention.HeadGroups(
-                torch.tensor(starts, dtype=torch.int32, device=self.device),
-                max(end - start for start, end in pairwise(starts)),
-            )
+            starts = torch.tensor(spec.group_starts, dtype=torch.int32, device=self.device)
+            self._head_groups[spec.kv_head_of_query] = attention.HeadGroups(starts, spec.largest_group)
         return paging.allocate(spec, num_blocks, dtype, self.device)
 
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
