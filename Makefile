@@ -63,6 +63,7 @@ $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constr
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]' --requirement $<
 	$(@D)/bin/pip install --quiet --no-deps google-jetstream==0.2.2  # for its stubs, which need no JAX
+	$(@D)/bin/pip install --quiet --no-deps tensorflow-serving-api==2.21.0  # it would add the large build of TensorFlow
 	@touch $@
 
 $(TEXT_GENERATION_VENV)/.installed: tests/clients/requirements-text-generation.txt constraints.txt

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dphalanx/internal/kserve.proto\x12\x17phalanx.internal.kserve\"\x0f\n\rServerRequest\"-\n\x0cModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\" \n\rProbeResponse\x12\x0f\n\x07is_good\x18\x01 \x01(\x08\"K\n\x16ServerMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nextensions\x18\x03 \x03(\t\"\x91\x02\n\x15ModelMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x45\n\x06inputs\x18\x04 \x03(\x0b\x32\x35.phalanx.internal.kserve.ModelMetadataResponse.Tensor\x12\x46\n\x07outputs\x18\x05 \x03(\x0b\x32\x35.phalanx.internal.kserve.ModelMetadataResponse.Tensor\x1a\x37\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\"K\n\x13ModelConfigResponse\x12\x34\n\x06\x63onfig\x18\x01 \x01(\x0b\x32$.phalanx.internal.kserve.ModelConfig\"\x8f\x05\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08platform\x18\x02 \x01(\t\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x39\n\x05input\x18\x05 \x03(\x0b\x32*.phalanx.internal.kserve.ModelConfig.Input\x12;\n\x06output\x18\x06 \x03(\x0b\x32+.phalanx.internal.kserve.ModelConfig.Output\x12\x0f\n\x07\x62\x61\x63kend\x18\x11 \x01(\t\x12X\n\x18model_transaction_policy\x18\x13 \x01(\x0b\x32\x36.phalanx.internal.kserve.ModelConfig.TransactionPolicy\x1aw\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12@\n\tdata_type\x18\x02 \x01(\x0e\x32-.phalanx.internal.kserve.ModelConfig.DataType\x12\x0c\n\x04\x64ims\x18\x04 \x03(\x03\x12\x10\n\x08optional\x18\x08 \x01(\x08\x1a\x66\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12@\n\tdata_type\x18\x02 \x01(\x0e\x32-.phalanx.internal.kserve.ModelConfig.DataType\x12\x0c\n\x04\x64ims\x18\x03 \x03(\x03\x1a&\n\x11TransactionPolicy\x12\x11\n\tdecoupled\x18\x01 \x01(\x08\"\\\n\x08\x44\x61taType\x12\x10\n\x0cTYPE_INVALID\x10\x00\x12\r\n\tTYPE_BOOL\x10\x01\x12\x0f\n\x0bTYPE_UINT32\x10\x04\x12\r\n\tTYPE_FP32\x10\x0b\x12\x0f\n\x0bTYPE_STRING\x10\r\"\x89\x01\n\tParameter\x12\x14\n\nbool_param\x18\x01 \x01(\x08H\x00\x12\x15\n\x0bint64_param\x18\x02 \x01(\x03H\x00\x12\x16\n\x0cstring_param\x18\x03 \x01(\tH\x00\x12\x16\n\x0c\x64ouble_param\x18\x04 \x01(\x01H\x00\x12\x16\n\x0cuint64_param\x18\x05 \x01(\x04H\x00\x42\x07\n\x05value\"\xf8\x02\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x43\n\nparameters\x18\x04 \x03(\x0b\x32/.phalanx.internal.kserve.Tensor.ParametersEntry\x12:\n\x08\x63ontents\x18\x05 \x01(\x0b\x32(.phalanx.internal.kserve.Tensor.Contents\x1ag\n\x08\x43ontents\x12\x15\n\rbool_contents\x18\x01 \x03(\x08\x12\x15\n\ruint_contents\x18\x04 \x03(\r\x12\x15\n\rfp32_contents\x18\x06 \x03(\x02\x12\x16\n\x0e\x62ytes_contents\x18\x08 \x03(\x0c\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\"\xc9\x04\n\x11ModelInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12N\n\nparameters\x18\x04 \x03(\x0b\x32:.phalanx.internal.kserve.ModelInferRequest.ParametersEntry\x12/\n\x06inputs\x18\x05 \x03(\x0b\x32\x1f.phalanx.internal.kserve.Tensor\x12\x42\n\x07outputs\x18\x06 \x03(\x0b\x32\x31.phalanx.internal.kserve.ModelInferRequest.Output\x12\x1a\n\x12raw_input_contents\x18\x07 \x03(\x0c\x1a\xc4\x01\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12U\n\nparameters\x18\x02 \x03(\x0b\x32\x41.phalanx.internal.kserve.ModelInferRequest.Output.ParametersEntry\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\"\xc2\x02\n\x12ModelInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12O\n\nparameters\x18\x04 \x03(\x0b\x32;.phalanx.internal.kserve.ModelInferResponse.ParametersEntry\x12\x30\n\x07outputs\x18\x05 \x03(\x0b\x32\x1f.phalanx.internal.kserve.Tensor\x12\x1b\n\x13raw_output_contents\x18\x06 \x03(\x0c\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\"v\n\x18ModelStreamInferResponse\x12\x15\n\rerror_message\x18\x01 \x01(\t\x12\x43\n\x0einfer_response\x18\x02 \x01(\x0b\x32+.phalanx.internal.kserve.ModelInferResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dphalanx/internal/kserve.proto\x12\x17phalanx.internal.kserve\"\x0f\n\rServerRequest\"-\n\x0cModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\" \n\rProbeResponse\x12\x0f\n\x07is_good\x18\x01 \x01(\x08\"K\n\x16ServerMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nextensions\x18\x03 \x03(\t\"\x91\x02\n\x15ModelMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x45\n\x06inputs\x18\x04 \x03(\x0b\x32\x35.phalanx.internal.kserve.ModelMetadataResponse.Tensor\x12\x46\n\x07outputs\x18\x05 \x03(\x0b\x32\x35.phalanx.internal.kserve.ModelMetadataResponse.Tensor\x1a\x37\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\"K\n\x13ModelConfigResponse\x12\x34\n\x06\x63onfig\x18\x01 \x01(\x0b\x32$.phalanx.internal.kserve.ModelConfig\"\x9f\x06\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08platform\x18\x02 \x01(\t\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x39\n\x05input\x18\x05 \x03(\x0b\x32*.phalanx.internal.kserve.ModelConfig.Input\x12;\n\x06output\x18\x06 \x03(\x0b\x32+.phalanx.internal.kserve.ModelConfig.Output\x12\x0f\n\x07\x62\x61\x63kend\x18\x11 \x01(\t\x12X\n\x18model_transaction_policy\x18\x13 \x01(\x0b\x32\x36.phalanx.internal.kserve.ModelConfig.TransactionPolicy\x1aw\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12@\n\tdata_type\x18\x02 \x01(\x0e\x32-.phalanx.internal.kserve.ModelConfig.DataType\x12\x0c\n\x04\x64ims\x18\x04 \x03(\x03\x12\x10\n\x08optional\x18\x08 \x01(\x08\x1a\x66\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12@\n\tdata_type\x18\x02 \x01(\x0e\x32-.phalanx.internal.kserve.ModelConfig.DataType\x12\x0c\n\x04\x64ims\x18\x03 \x03(\x03\x1a&\n\x11TransactionPolicy\x12\x11\n\tdecoupled\x18\x01 \x01(\x08\"\xeb\x01\n\x08\x44\x61taType\x12\x10\n\x0cTYPE_INVALID\x10\x00\x12\r\n\tTYPE_BOOL\x10\x01\x12\x0e\n\nTYPE_UINT8\x10\x02\x12\x0f\n\x0bTYPE_UINT16\x10\x03\x12\x0f\n\x0bTYPE_UINT32\x10\x04\x12\x0f\n\x0bTYPE_UINT64\x10\x05\x12\r\n\tTYPE_INT8\x10\x06\x12\x0e\n\nTYPE_INT16\x10\x07\x12\x0e\n\nTYPE_INT32\x10\x08\x12\x0e\n\nTYPE_INT64\x10\t\x12\r\n\tTYPE_FP16\x10\n\x12\r\n\tTYPE_FP32\x10\x0b\x12\r\n\tTYPE_FP64\x10\x0c\x12\x0f\n\x0bTYPE_STRING\x10\r\"\x89\x01\n\tParameter\x12\x14\n\nbool_param\x18\x01 \x01(\x08H\x00\x12\x15\n\x0bint64_param\x18\x02 \x01(\x03H\x00\x12\x16\n\x0cstring_param\x18\x03 \x01(\tH\x00\x12\x16\n\x0c\x64ouble_param\x18\x04 \x01(\x01H\x00\x12\x16\n\x0cuint64_param\x18\x05 \x01(\x04H\x00\x42\x07\n\x05value\"\xd7\x03\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x43\n\nparameters\x18\x04 \x03(\x0b\x32/.phalanx.internal.kserve.Tensor.ParametersEntry\x12:\n\x08\x63ontents\x18\x05 \x01(\x0b\x32(.phalanx.internal.kserve.Tensor.Contents\x1a\xc5\x01\n\x08\x43ontents\x12\x15\n\rbool_contents\x18\x01 \x03(\x08\x12\x14\n\x0cint_contents\x18\x02 \x03(\x05\x12\x16\n\x0eint64_contents\x18\x03 \x03(\x03\x12\x15\n\ruint_contents\x18\x04 \x03(\r\x12\x17\n\x0fuint64_contents\x18\x05 \x03(\x04\x12\x15\n\rfp32_contents\x18\x06 \x03(\x02\x12\x15\n\rfp64_contents\x18\x07 \x03(\x01\x12\x16\n\x0e\x62ytes_contents\x18\x08 \x03(\x0c\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\"\xc9\x04\n\x11ModelInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12N\n\nparameters\x18\x04 \x03(\x0b\x32:.phalanx.internal.kserve.ModelInferRequest.ParametersEntry\x12/\n\x06inputs\x18\x05 \x03(\x0b\x32\x1f.phalanx.internal.kserve.Tensor\x12\x42\n\x07outputs\x18\x06 \x03(\x0b\x32\x31.phalanx.internal.kserve.ModelInferRequest.Output\x12\x1a\n\x12raw_input_contents\x18\x07 \x03(\x0c\x1a\xc4\x01\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12U\n\nparameters\x18\x02 \x03(\x0b\x32\x41.phalanx.internal.kserve.ModelInferRequest.Output.ParametersEntry\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\"\xc2\x02\n\x12ModelInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12O\n\nparameters\x18\x04 \x03(\x0b\x32;.phalanx.internal.kserve.ModelInferResponse.ParametersEntry\x12\x30\n\x07outputs\x18\x05 \x03(\x0b\x32\x1f.phalanx.internal.kserve.Tensor\x12\x1b\n\x13raw_output_contents\x18\x06 \x03(\x0c\x1aU\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".phalanx.internal.kserve.Parameter:\x02\x38\x01\"v\n\x18ModelStreamInferResponse\x12\x15\n\rerror_message\x18\x01 \x01(\t\x12\x43\n\x0einfer_response\x18\x02 \x01(\x0b\x32+.phalanx.internal.kserve.ModelInferResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -54,35 +54,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELCONFIGRESPONSE']._serialized_start=509
   _globals['_MODELCONFIGRESPONSE']._serialized_end=584
   _globals['_MODELCONFIG']._serialized_start=587
-  _globals['_MODELCONFIG']._serialized_end=1242
+  _globals['_MODELCONFIG']._serialized_end=1386
   _globals['_MODELCONFIG_INPUT']._serialized_start=885
   _globals['_MODELCONFIG_INPUT']._serialized_end=1004
   _globals['_MODELCONFIG_OUTPUT']._serialized_start=1006
   _globals['_MODELCONFIG_OUTPUT']._serialized_end=1108
   _globals['_MODELCONFIG_TRANSACTIONPOLICY']._serialized_start=1110
   _globals['_MODELCONFIG_TRANSACTIONPOLICY']._serialized_end=1148
-  _globals['_MODELCONFIG_DATATYPE']._serialized_start=1150
-  _globals['_MODELCONFIG_DATATYPE']._serialized_end=1242
-  _globals['_PARAMETER']._serialized_start=1245
-  _globals['_PARAMETER']._serialized_end=1382
-  _globals['_TENSOR']._serialized_start=1385
-  _globals['_TENSOR']._serialized_end=1761
-  _globals['_TENSOR_CONTENTS']._serialized_start=1571
-  _globals['_TENSOR_CONTENTS']._serialized_end=1674
-  _globals['_TENSOR_PARAMETERSENTRY']._serialized_start=1676
-  _globals['_TENSOR_PARAMETERSENTRY']._serialized_end=1761
-  _globals['_MODELINFERREQUEST']._serialized_start=1764
-  _globals['_MODELINFERREQUEST']._serialized_end=2349
-  _globals['_MODELINFERREQUEST_OUTPUT']._serialized_start=2066
-  _globals['_MODELINFERREQUEST_OUTPUT']._serialized_end=2262
-  _globals['_MODELINFERREQUEST_OUTPUT_PARAMETERSENTRY']._serialized_start=1676
-  _globals['_MODELINFERREQUEST_OUTPUT_PARAMETERSENTRY']._serialized_end=1761
-  _globals['_MODELINFERREQUEST_PARAMETERSENTRY']._serialized_start=1676
-  _globals['_MODELINFERREQUEST_PARAMETERSENTRY']._serialized_end=1761
-  _globals['_MODELINFERRESPONSE']._serialized_start=2352
-  _globals['_MODELINFERRESPONSE']._serialized_end=2674
-  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_start=1676
-  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_end=1761
-  _globals['_MODELSTREAMINFERRESPONSE']._serialized_start=2676
-  _globals['_MODELSTREAMINFERRESPONSE']._serialized_end=2794
+  _globals['_MODELCONFIG_DATATYPE']._serialized_start=1151
+  _globals['_MODELCONFIG_DATATYPE']._serialized_end=1386
+  _globals['_PARAMETER']._serialized_start=1389
+  _globals['_PARAMETER']._serialized_end=1526
+  _globals['_TENSOR']._serialized_start=1529
+  _globals['_TENSOR']._serialized_end=2000
+  _globals['_TENSOR_CONTENTS']._serialized_start=1716
+  _globals['_TENSOR_CONTENTS']._serialized_end=1913
+  _globals['_TENSOR_PARAMETERSENTRY']._serialized_start=1915
+  _globals['_TENSOR_PARAMETERSENTRY']._serialized_end=2000
+  _globals['_MODELINFERREQUEST']._serialized_start=2003
+  _globals['_MODELINFERREQUEST']._serialized_end=2588
+  _globals['_MODELINFERREQUEST_OUTPUT']._serialized_start=2305
+  _globals['_MODELINFERREQUEST_OUTPUT']._serialized_end=2501
+  _globals['_MODELINFERREQUEST_OUTPUT_PARAMETERSENTRY']._serialized_start=1915
+  _globals['_MODELINFERREQUEST_OUTPUT_PARAMETERSENTRY']._serialized_end=2000
+  _globals['_MODELINFERREQUEST_PARAMETERSENTRY']._serialized_start=1915
+  _globals['_MODELINFERREQUEST_PARAMETERSENTRY']._serialized_end=2000
+  _globals['_MODELINFERRESPONSE']._serialized_start=2591
+  _globals['_MODELINFERRESPONSE']._serialized_end=2913
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_start=1915
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_end=2000
+  _globals['_MODELSTREAMINFERRESPONSE']._serialized_start=2915
+  _globals['_MODELSTREAMINFERRESPONSE']._serialized_end=3033
 # @@protoc_insertion_point(module_scope)

@@ -69,13 +69,31 @@ class ModelConfig(_message.Message):
         __slots__ = ()
         TYPE_INVALID: _ClassVar[ModelConfig.DataType]
         TYPE_BOOL: _ClassVar[ModelConfig.DataType]
+        TYPE_UINT8: _ClassVar[ModelConfig.DataType]
+        TYPE_UINT16: _ClassVar[ModelConfig.DataType]
         TYPE_UINT32: _ClassVar[ModelConfig.DataType]
+        TYPE_UINT64: _ClassVar[ModelConfig.DataType]
+        TYPE_INT8: _ClassVar[ModelConfig.DataType]
+        TYPE_INT16: _ClassVar[ModelConfig.DataType]
+        TYPE_INT32: _ClassVar[ModelConfig.DataType]
+        TYPE_INT64: _ClassVar[ModelConfig.DataType]
+        TYPE_FP16: _ClassVar[ModelConfig.DataType]
         TYPE_FP32: _ClassVar[ModelConfig.DataType]
+        TYPE_FP64: _ClassVar[ModelConfig.DataType]
         TYPE_STRING: _ClassVar[ModelConfig.DataType]
     TYPE_INVALID: ModelConfig.DataType
     TYPE_BOOL: ModelConfig.DataType
+    TYPE_UINT8: ModelConfig.DataType
+    TYPE_UINT16: ModelConfig.DataType
     TYPE_UINT32: ModelConfig.DataType
+    TYPE_UINT64: ModelConfig.DataType
+    TYPE_INT8: ModelConfig.DataType
+    TYPE_INT16: ModelConfig.DataType
+    TYPE_INT32: ModelConfig.DataType
+    TYPE_INT64: ModelConfig.DataType
+    TYPE_FP16: ModelConfig.DataType
     TYPE_FP32: ModelConfig.DataType
+    TYPE_FP64: ModelConfig.DataType
     TYPE_STRING: ModelConfig.DataType
     class Input(_message.Message):
         __slots__ = ("name", "data_type", "dims", "optional")
@@ -135,16 +153,24 @@ class Parameter(_message.Message):
 class Tensor(_message.Message):
     __slots__ = ("name", "datatype", "shape", "parameters", "contents")
     class Contents(_message.Message):
-        __slots__ = ("bool_contents", "uint_contents", "fp32_contents", "bytes_contents")
+        __slots__ = ("bool_contents", "int_contents", "int64_contents", "uint_contents", "uint64_contents", "fp32_contents", "fp64_contents", "bytes_contents")
         BOOL_CONTENTS_FIELD_NUMBER: _ClassVar[int]
+        INT_CONTENTS_FIELD_NUMBER: _ClassVar[int]
+        INT64_CONTENTS_FIELD_NUMBER: _ClassVar[int]
         UINT_CONTENTS_FIELD_NUMBER: _ClassVar[int]
+        UINT64_CONTENTS_FIELD_NUMBER: _ClassVar[int]
         FP32_CONTENTS_FIELD_NUMBER: _ClassVar[int]
+        FP64_CONTENTS_FIELD_NUMBER: _ClassVar[int]
         BYTES_CONTENTS_FIELD_NUMBER: _ClassVar[int]
         bool_contents: _containers.RepeatedScalarFieldContainer[bool]
+        int_contents: _containers.RepeatedScalarFieldContainer[int]
+        int64_contents: _containers.RepeatedScalarFieldContainer[int]
         uint_contents: _containers.RepeatedScalarFieldContainer[int]
+        uint64_contents: _containers.RepeatedScalarFieldContainer[int]
         fp32_contents: _containers.RepeatedScalarFieldContainer[float]
+        fp64_contents: _containers.RepeatedScalarFieldContainer[float]
         bytes_contents: _containers.RepeatedScalarFieldContainer[bytes]
-        def __init__(self, bool_contents: _Optional[_Iterable[bool]] = ..., uint_contents: _Optional[_Iterable[int]] = ..., fp32_contents: _Optional[_Iterable[float]] = ..., bytes_contents: _Optional[_Iterable[bytes]] = ...) -> None: ...
+        def __init__(self, bool_contents: _Optional[_Iterable[bool]] = ..., int_contents: _Optional[_Iterable[int]] = ..., int64_contents: _Optional[_Iterable[int]] = ..., uint_contents: _Optional[_Iterable[int]] = ..., uint64_contents: _Optional[_Iterable[int]] = ..., fp32_contents: _Optional[_Iterable[float]] = ..., fp64_contents: _Optional[_Iterable[float]] = ..., bytes_contents: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class ParametersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
