@@ -20,6 +20,7 @@ from phalanx_shard.group import Group
 from phalanx_shard.invented import Outline, RandomWeights
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.rank import Rank
+from phalanx_shard.meeting import Meeting
 from phalanx_shard.options import ShardOptions
 
 LLAMA_3_8B = {
@@ -52,10 +53,10 @@ def write_checkpoint(directory: Path, config: dict[str, Any], dtype: torch.dtype
     return directory
 
 
-def load(directory: Path, meeting_path: Path = Path(), **settings: Any) -> loading.LoadedShard:
+def load(directory: Path, meeting: Meeting = Path(), **settings: Any) -> loading.LoadedShard:
     values = {setting.name: setting.default for section in SETTINGS.values() for setting in section}
     values |= {"model_path": directory, "revision": "", "num_shard": 1, "shard_uds_path": "unused"}
-    return loading.load(options_from(ShardOptions, values | settings), meeting_path)
+    return loading.load(options_from(ShardOptions, values | settings), meeting)
 
 
 class Streams:

@@ -256,8 +256,8 @@ SETTINGS: dict[str, list[Setting]] = {
 def options_from(kind: type[Options], values: Values) -> Options:
     """Pick out the values that the router or a shard takes."""
     hints: dict[str, Any] = get_type_hints(kind)
-    chosen: dict[str, Any] = {name: values[name] for name in hints}
-    for name in hints:
+    chosen: dict[str, Any] = {name: values[name] for name in hints if name in values}
+    for name in chosen:
         if values[name] is not None and hints[name] in (Path, Path | None):
             chosen[name] = Path(values[name])
     return kind(**chosen)

@@ -1,14 +1,14 @@
 """Which kernels and collectives a rank uses, given its device and its settings."""
 
-from pathlib import Path
-
 import torch
 
 from phalanx.internal.errors import FatalError
+from phalanx_shard.gloo_group import GlooGroup
 from phalanx_shard.gpu import Gpu
 from phalanx_shard.group import Group, TorchGroup
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.kernels.reference import ReferenceKernels
+from phalanx_shard.meeting import Meeting, NetworkMeeting
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.resources import Cores, Resources
 
@@ -28,22 +28,24 @@ def cache_dtype_of(options: ShardOptions, compute_dtype: torch.dtype) -> torch.d
 class Backend:
     """The group is made once, since ranks need it to agree on their kernels. It serves either kind."""
 
-    def __init__(self, options: ShardOptions, meeting_path: Path, gpu: Gpu | None, weight_dtype: torch.dtype) -> None:
+    def __init__(self, options: ShardOptions, meeting: Meeting, gpu: Gpu | None, weight_dtype: torch.dtype) -> None:
         self.device = torch.device("cpu") if gpu is None else gpu.device
-        self.cores = Resources().cores(options.rank, options.num_shard, options.shard_threads)
+        self.cores = Resources().cores(options.local_rank, len(options.neighbours), options.shard_threads)
         self.group = Group()
         self._options = options
         self._activation_dtype = activation_dtype_of(options, weight_dtype)
         self.compute_dtype = self._activation_dtype
         self._cpu_kernels: Kernels | None = None
         if gpu is None and options.kernels != "reference":
-            self._open_tuned_cpu(meeting_path, weight_dtype)
+            self._open_tuned_cpu(meeting, weight_dtype)
             return
         if options.compute_dtype not in ("auto", name_of(self.compute_dtype)):
             raise FatalError(f"the kernels compute in {name_of(self.compute_dtype)} here, not {options.compute_dtype}")
         self._give_cores_to_torch()
-        if options.num_shard > 1:
-            self.group = TorchGroup(options.rank, options.num_shard, meeting_path, self.device)
+        if gpu is None and isinstance(meeting, NetworkMeeting):
+            self.group = GlooGroup(options.rank, options.num_shard, meeting)
+        elif options.num_shard > 1:
+            self.group = TorchGroup(options.rank, options.num_shard, meeting, self.device)
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -66,7 +68,7 @@ class Backend:
         self.cores = Cores(self.cores.count)  # torch's own threads would inherit the one core of a pinned thread
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every key length, which is every step
 
-    def _open_tuned_cpu(self, meeting_path: Path, weight_dtype: torch.dtype) -> None:
+    def _open_tuned_cpu(self, meeting: Meeting, weight_dtype: torch.dtype) -> None:
         # Imported here so that the other back ends do not pay for loading LLVM.
         from phalanx_shard.kernels.cpu.backend import CpuKernels
         from phalanx_shard.kernels.cpu.collectives import SharedMemoryGroup
@@ -74,9 +76,11 @@ class Backend:
         options = self._options
         torch.set_num_threads(1)  # its OpenMP threads would spin on the cores that ours need
         self.compute_dtype = _cpu_compute_dtype(options, weight_dtype)
-        self._cpu_kernels = CpuKernels(self.cores, bfloat16_products=self.compute_dtype == torch.bfloat16)
-        if options.num_shard > 1:
-            self.group = SharedMemoryGroup(options.rank, options.num_shard, meeting_path, self._cpu_kernels)
+        self._cpu_kernels = kernels = CpuKernels(self.cores, bfloat16_products=self.compute_dtype == torch.bfloat16)
+        if isinstance(meeting, NetworkMeeting):
+            self.group = GlooGroup(options.rank, options.num_shard, meeting, kernels.workers.apply)
+        elif options.num_shard > 1:
+            self.group = SharedMemoryGroup(options.rank, options.num_shard, meeting, kernels)
 
 
 def _cpu_compute_dtype(options: ShardOptions, weight_dtype: torch.dtype) -> torch.dtype:

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
+
+from phalanx_shard.meeting import Meeting, NetworkMeeting
 
 # The router watches for stalls. This only has to outlast the slowest rank's loading.
 PATIENCE = timedelta(hours=2)
@@ -54,14 +55,19 @@ class Group:
 
 
 class TorchGroup(Group):
-    """NCCL between GPUs, and gloo for the reference kernels on a CPU."""
+    """NCCL between GPUs, and gloo for the reference kernels on one host's CPU."""
 
-    def __init__(self, rank: int, size: int, meeting_path: Path, device: torch.device) -> None:
+    def __init__(self, rank: int, size: int, meeting: Meeting, device: torch.device) -> None:
         super().__init__(rank, size)
-        # All ranks are on this host, so nothing needs to listen beyond loopback.
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        self._store = distributed.FileStore(str(meeting_path), size)  # type: ignore[attr-defined]
-        self._store.set_timeout(PATIENCE)
+        if isinstance(meeting, NetworkMeeting):
+            # Without the =, NCCL takes the name for a prefix. A host's own choice may be a faster private network.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")
+            self._store = meeting.open_store(PATIENCE)
+        else:
+            # All ranks are on this host, so nothing needs to listen beyond loopback.
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+            self._store = distributed.FileStore(str(meeting), size)  # type: ignore[attr-defined]
+            self._store.set_timeout(PATIENCE)
         self._votes_held = 0
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -13,7 +12,6 @@ from phalanx.internal.protocol import (
     RESERVED_BLOCKS,
     TOKENS_PER_BLOCK,
     blocks_for,
-    socket_address,
 )
 from phalanx_shard.adapter import open_adapters
 from phalanx_shard.backends import Backend, name_of
@@ -25,6 +23,7 @@ from phalanx_shard.gpu import Gpu
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.rank import Rank
+from phalanx_shard.meeting import Meeting
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.resources import Cores, Resources
 from phalanx_shard.runner import Runner
@@ -56,10 +55,10 @@ class LoadedShard:
             self.gpu.claim_thread()
 
 
-def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
+def load(options: ShardOptions, meeting: Meeting) -> LoadedShard:
     config = ModelConfig.of(options)
     checkpoint = Checkpoint(options.model_path)
-    shard = assemble(options, meeting_path, config, checkpoint)
+    shard = assemble(options, meeting, config, checkpoint)
     if config.family is not None and options.rank == 0 and (unread := checkpoint.unread):  # rank 0 reads from all
         logger.warning(
             f"{config.architecture} as config.json describes it has no place for {len(unread)} of the checkpoint's "
@@ -68,10 +67,10 @@ def load(options: ShardOptions, meeting_path: Path) -> LoadedShard:
     return shard
 
 
-def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, weights: Weights) -> LoadedShard:
-    gpu = Gpu(options.rank, options.cuda_memory_fraction) if options.device == "cuda" else None
+def assemble(options: ShardOptions, meeting: Meeting, config: ModelConfig, weights: Weights) -> LoadedShard:
+    gpu = Gpu(options.local_rank, options.cuda_memory_fraction) if options.device == "cuda" else None
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    backend = Backend(options, meeting_path, gpu, dtype)
+    backend = Backend(options, meeting, gpu, dtype)
     check = SelfCheck(backend.group, gpu, failure_is_fatal=options.kernels == "tuned")
     adapters = open_adapters(options)
 
@@ -122,13 +121,13 @@ def assemble(options: ShardOptions, meeting_path: Path, config: ModelConfig, wei
     info = pb.ShardInfo(
         protocol_version=PROTOCOL_VERSION,
         rank=options.rank,
-        peer_addresses=[socket_address(options.socket_path(rank)) for rank in range(options.num_shard)],
+        peer_addresses=options.addresses,
         capabilities=["prompt_logprobs", "grammars", "drafts"],
         num_blocks=num_blocks,
         tokens_per_block=TOKENS_PER_BLOCK,
         context_tokens=config.context_tokens,
         vocab_size=config.vocab_size,
-        model_path=str(options.model_path.absolute()),
+        model_path="" if options.tcp_addresses else str(options.model_path.absolute()),
         model_id=options.model_id,
         revision=options.revision,
         architecture=config.architecture,
@@ -162,7 +161,7 @@ def _host_idle_blocks(options: ShardOptions, model: Network, num_blocks: int) ->
 def _allocate_host_cache(options: ShardOptions, model: Network, dtype: torch.dtype) -> int:
     """Returns the number of blocks."""
     block_bytes = model.allocate_cache(1, dtype)
-    free_bytes = Resources().free_bytes() // options.num_shard
+    free_bytes = Resources().free_bytes() // len(options.neighbours)
     if options.max_batch_total_tokens is None:
         num_blocks = max(int(free_bytes * _HOST_CACHE_SHARE) // block_bytes, RESERVED_BLOCKS + 1)
     else:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS
+from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, socket_address
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,23 @@ class ShardOptions:
     max_batch_total_tokens: int | None
     max_total_tokens: int | None
     speculate: int
+    # Only in a cluster, where a shard has no Unix socket.
+    tcp_addresses: Sequence[str] = ()  # every rank's host:port
+    ranks_on_host: Sequence[int] = ()  # this one included
+    shard_secret: str = ""
+
+    @property
+    def addresses(self) -> Sequence[str]:
+        return self.tcp_addresses or [socket_address(self.socket_path(rank)) for rank in range(self.num_shard)]
+
+    @property
+    def neighbours(self) -> Sequence[int]:
+        """The group's ranks on this host."""
+        return self.ranks_on_host or range(self.num_shard)
+
+    @property
+    def local_rank(self) -> int:
+        return self.neighbours.index(self.rank)
 
     @property
     def prefill_tokens(self) -> int:

@@ -1,10 +1,11 @@
 """The shard's gRPC service."""
 
+import hmac
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
+from typing import Any, NoReturn
 
 import grpc
 from opentelemetry import trace
@@ -13,6 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.grammars import GrammarError
+from phalanx.internal.protocol import SECRET_HEADER
 from phalanx.internal.shard_pb2_grpc import ShardServicer
 from phalanx_shard.loading import LoadedShard
 
@@ -23,11 +25,11 @@ tracer = trace.get_tracer("phalanx.shard")
 class ShardService(ShardServicer):
     """Listens from before the model is loaded, since loading needs the other ranks to have joined."""
 
-    def __init__(self, num_shards: int, meeting_path: Path) -> None:
+    def __init__(self, num_shards: int, invitation: pb.JoinReply) -> None:
         self.loaded: Future[LoadedShard] = Future()
         self.ended: Future[None] = Future()  # fails when this rank cannot go on
         self._num_shards = num_shards
-        self._meeting_path = meeting_path
+        self._invitation = invitation
         self._stream: grpc.ServicerContext | None = None
         self._running = threading.Lock()
         self._is_open = False
@@ -35,7 +37,7 @@ class ShardService(ShardServicer):
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
         if request.num_shards != self._num_shards:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"rank 0 has --num-shard {self._num_shards}")
-        return pb.JoinReply(meeting_path=str(self._meeting_path))
+        return self._invitation
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         if (error := self.loaded.exception()) is not None:
@@ -83,6 +85,26 @@ class ShardService(ShardServicer):
                 logger.exception("a step failed")
                 self.ended.set_exception(FatalError(cause))
             context.abort(grpc.StatusCode.INTERNAL, cause)
+
+
+class SecretGuard(grpc.ServerInterceptor):
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], "grpc.RpcMethodHandler[Any, Any] | None"],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        given = str(dict(handler_call_details.invocation_metadata).get(SECRET_HEADER, ""))
+        if hmac.compare_digest(given.encode(errors="replace"), self._secret):
+            return continuation(handler_call_details)
+        # Whatever the method, since gRPC would read a unary call's message first, and messages have no size limit.
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+def _refuse(_: object, context: grpc.ServicerContext) -> NoReturn:
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "this shard answers only the server that started it")
 
 
 def _run_step(shard: LoadedShard, step: pb.Step) -> pb.StepResult:

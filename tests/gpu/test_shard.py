@@ -143,6 +143,6 @@ if __name__ == "__main__":
     if not HAS_GPU:
         triton_interpreter.switch_on()
     directory, meeting_path, rank = sys.argv[1:]
-    shard = load(Path(directory), meeting_path=Path(meeting_path), num_shard=2, rank=int(rank))
+    shard = load(Path(directory), meeting=Path(meeting_path), num_shard=2, rank=int(rank))
     print(json.dumps(tokens_of(play(shard, DECODES))), flush=True)
     os._exit(0)  # as a shard does: an orderly exit can wait for ever on a communicator that graphs still use

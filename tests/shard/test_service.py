@@ -1,4 +1,3 @@
-from pathlib import Path
 from types import SimpleNamespace
 
 from phalanx.internal import shard_pb2 as pb
@@ -7,7 +6,7 @@ from phalanx_shard.service import ShardService
 
 
 def test_a_restarting_shard_neither_holds_up_nor_refuses_a_grammar():
-    service, request = ShardService(2, Path("unused")), pb.PrepareGrammarRequest(grammar='start: "a"')
+    service, request = ShardService(2, pb.JoinReply()), pb.PrepareGrammarRequest(grammar='start: "a"')
     assert service.PrepareGrammar(request, None).error == ""
     runner = SimpleNamespace(grammars=Grammars(pb.Open()), open=lambda _: None)
     service.loaded.set_result(SimpleNamespace(runner=runner, claim_thread=lambda: None))

@@ -1,9 +1,9 @@
 """The parts of the shard protocol that are not messages."""
 
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 TOKENS_PER_BLOCK = 32
 
@@ -24,6 +24,19 @@ CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
 )
+_TCP_OPTIONS = (
+    # A host that has lost its power or its network closes no connection. gRPC's own threads answer these pings,
+    # however busy the shard is.
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 4000),
+    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.enable_http_proxy", 0),  # a proxy that is set for downloads would see the secret
+    ("grpc.so_reuseport", 0),
+)
+
+SECRET_HEADER = "phalanx-secret"
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -32,3 +45,17 @@ def blocks_for(num_tokens: int) -> int:
 
 def socket_address(path: Path) -> str:
     return f"unix://{quote(str(path.absolute()))}"
+
+
+def channel_options(address: str) -> tuple[tuple[str, int], ...]:
+    """For either end of a connection to the shard at this address."""
+    return CHANNEL_OPTIONS if address.startswith("unix:") else CHANNEL_OPTIONS + _TCP_OPTIONS
+
+
+def credentials(secret: str) -> tuple[tuple[str, str], ...]:
+    """The metadata of every call to a shard. One on a Unix socket has no secret, since the socket is private."""
+    return ((SECRET_HEADER, secret),) if secret else ()
+
+
+def host_of(address: str) -> str:
+    return urlsplit(f"//{address}").hostname or ""

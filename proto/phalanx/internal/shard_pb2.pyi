@@ -12,10 +12,12 @@ class JoinRequest(_message.Message):
     def __init__(self, num_shards: _Optional[int] = ...) -> None: ...
 
 class JoinReply(_message.Message):
-    __slots__ = ("meeting_path",)
+    __slots__ = ("meeting_path", "store_port")
     MEETING_PATH_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     meeting_path: str
-    def __init__(self, meeting_path: _Optional[str] = ...) -> None: ...
+    store_port: int
+    def __init__(self, meeting_path: _Optional[str] = ..., store_port: _Optional[int] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()

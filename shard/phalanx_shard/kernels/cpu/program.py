@@ -2,7 +2,8 @@
 
 A launch is a kernel, its arguments and a grid of work items: `columns` by however many blocks of
 `rows_per_item` rows it has. Those are the batch's rows, or a multiple of them, as when each goes to several
-experts. A program is a list of launches, run in order with no Python in between.
+experts. A program is a list of launches, run in order with no Python in between. A recorded forward pass is one
+program, unless it has to stop for other hosts.
 Threads claim items from a counter, and wait only for items that have been claimed. So a thread that wakes
 late, or has lost its core to the router between items, holds nobody up.
 """
@@ -13,7 +14,7 @@ import typing
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from queue import SimpleQueue
 from threading import Thread
@@ -30,6 +31,7 @@ from phalanx_shard.resources import Cores
 
 # kernel(address of its arguments, column, first row, end row, rows of the launch, thread)
 Kernel = Callable[[int, int, int, int, int, int], None]
+Stage = Callable[[int], None]  # a part of a recorded forward pass, given the batch's rows
 ALL_ROWS = 1 << 30
 
 _LAUNCH_WORDS = 40  # kernel, columns, rows_per_item, rows for each of the batch's, then the arguments
@@ -145,6 +147,7 @@ class Workers:
         self._cores = cores
         self._recording: list[list[int]] | None = None
         self._recorded_rows = 0
+        self._stages: list[Stage] = []
         words = types.CPointer(types.int64)
         self._compiled = compile_cached(_work, types.void(words, types.int64, words, types.int64, types.int64))
         self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(self._compiled.address)
@@ -165,11 +168,21 @@ class Workers:
         else:
             self._recording.append(words)
 
+    def apply(self, function: Callable[[Tensor], None], x: Tensor) -> None:
+        """As `launch`, for Python code that works in place on the batch's rows."""
+        if self._recording is None:
+            function(x)
+        else:
+            self._stages += [partial(self.run, Program(self._recording)), lambda rows: function(x[:rows])]
+            self._recording = []
+
     @contextmanager
-    def recording(self, batch_rows: int) -> Iterator[list[list[int]]]:
-        self._recording, self._recorded_rows = [], batch_rows
+    def recording(self, batch_rows: int) -> Iterator[list[Stage]]:
+        """The list is complete once the block has ended."""
+        self._recording, self._recorded_rows, self._stages = [], batch_rows, []
         try:
-            yield self._recording
+            yield self._stages
+            self._stages.append(partial(self.run, Program(self._recording)))
         finally:
             self._recording = None
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from phalanx_shard.batch import NO_ADAPTER, Batch
-from phalanx_shard.kernels.cpu.program import Program, Workers
+from phalanx_shard.kernels.cpu.program import Workers
 from phalanx_shard.kernels.interface import Forward
 
 # Rows, sequences and blocks per sequence. Only the part of a buffer that a step uses is ever touched.
@@ -29,7 +29,8 @@ class Replay:
             buffer[:rows] = source.numpy()
         self._adapters[:rows] = NO_ADAPTER if batch.adapter_of_row is None else batch.adapter_of_row.numpy()
         self._block_table[:sequences, :blocks] = batch.block_table.numpy()
-        self._workers.run(self._program, rows)
+        for stage in self._stages:
+            stage(rows)
         return self._output[:rows]
 
     def _record(self, rows: int, sequences: int, blocks: int) -> None:
@@ -41,6 +42,6 @@ class Replay:
         batch = Batch(
             token_ids, positions, sequence_of_row, torch.empty(0), table, (), torch.from_numpy(self._adapters)
         )
-        with self._workers.recording(rows) as launches:
+        with self._workers.recording(rows) as stages:
             self._output = self._forward(batch)
-        self._program = Program(launches)
+        self._stages = stages
