@@ -36,8 +36,18 @@ class UnknownModelError(RequestError):
     outcome = "unknown_model"
 
 
+class UnknownVersionError(UnknownModelError):
+    """The model is there."""
+
+
 class OverloadedError(RequestError):
     outcome = "overloaded"
+
+
+class DroppedError(OverloadedError):
+    """It was queued, and waited past its limit or deadline."""
+
+    outcome = "dropped"
 
 
 class UnavailableError(RequestError):

@@ -1,28 +1,32 @@
 """Prometheus metrics. Label values come from fixed sets, never from a request."""
 
+import platform
 from collections.abc import Sequence
 
-from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import Counter, Gauge, Histogram, Info, disable_created_metrics
 
+from phalanx import __version__
 from phalanx.internal.shard_pb2 import StepResult
 from phalanx_router.scheduling.scheduler import Plan
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
-_COUNTS = tuple(2**power for power in range(18))
+SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+COUNT_BUCKETS = tuple(2**power for power in range(18))
 
 
 def _seconds(name: str, meaning: str, *labels: str) -> Histogram:
-    return Histogram(f"phalanx_{name}_seconds", meaning, labels, buckets=_SECONDS)
+    return Histogram(f"phalanx_{name}_seconds", meaning, labels, buckets=SECONDS_BUCKETS)
 
 
 def _counts(name: str, meaning: str) -> Histogram:
-    return Histogram(f"phalanx_{name}", meaning, buckets=_COUNTS)
+    return Histogram(f"phalanx_{name}", meaning, buckets=COUNT_BUCKETS)
 
 
-REQUESTS_RECEIVED = Counter("phalanx_requests_received", "Generation requests, counted on arrival.", ["api"])
-REQUESTS_ENDED = Counter("phalanx_requests_ended", "Generation requests, by how they ended.", ["api", "outcome"])
+Info("phalanx_build", "The release that runs.").info({"version": __version__, "python": platform.python_version()})
+
+REQUESTS_RECEIVED = Counter("phalanx_requests_received", "Requests to a model, counted on arrival.", ["api"])
+REQUESTS_ENDED = Counter("phalanx_requests_ended", "Requests to a model, by how they ended.", ["api", "outcome"])
 UNAUTHENTICATED = Counter("phalanx_unauthenticated_calls", "Calls refused for want of an API key.", ["protocol"])
 REQUESTS_IN_FLIGHT = Gauge("phalanx_requests_in_flight", "Requests that have arrived and not ended.")
 REQUEST_SECONDS = _seconds("request", "From a successful request's arrival to its end.")
@@ -33,7 +37,7 @@ TOKEN_SECONDS = _seconds("time_per_output_token", "A successful request's mean t
 INPUT_TOKEN_SECONDS = Histogram(
     "phalanx_time_per_input_token_seconds",
     "A successful request's prefill, divided by its input tokens.",
-    buckets=(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, *_SECONDS[:10]),
+    buckets=(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, *SECONDS_BUCKETS[:10]),
 )
 REQUEST_INPUT_TOKENS = _counts("request_input_tokens", "Input length of successful requests.")
 REQUEST_OUTPUT_TOKENS = _counts("request_output_tokens", "Output length of successful requests.")
@@ -55,7 +59,7 @@ STEP_PHASE_SECONDS = _seconds("step_phase", "The parts of a step: plan, run, del
 STEPS_ENDED = Counter("phalanx_steps_ended", "Steps, by whether any of their sequences failed.", ["kind", "outcome"])
 DRAFT_TOKENS = Counter("phalanx_draft_tokens", "Tokens that were guessed for speculative decoding.")
 ACCEPTED_DRAFT_TOKENS = Histogram(
-    "phalanx_accepted_draft_tokens", "How many tokens of each draft were right.", buckets=(0, *_COUNTS[:7])
+    "phalanx_accepted_draft_tokens", "How many tokens of each draft were right.", buckets=(0, *COUNT_BUCKETS[:7])
 )
 PREEMPTIONS = Counter("phalanx_preemptions", "Sequences sent back to the queue because the cache was full.")
 CACHE_BLOCKS = Gauge("phalanx_cache_blocks", "KV blocks: held by sequences, idle in the prefix cache, free.", ["state"])

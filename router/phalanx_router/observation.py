@@ -10,7 +10,7 @@ from opentelemetry import context, propagate, trace
 
 from phalanx_router import metrics
 from phalanx_router.choice import Choice
-from phalanx_router.errors import CallerLeftError
+from phalanx_router.errors import CallerLeftError, RequestError
 from phalanx_router.requests import Chat, GenerateRequest, Timings, Usage
 
 logger = logging.getLogger("phalanx_router.request")
@@ -19,22 +19,54 @@ tracer = trace.get_tracer("phalanx.router")
 OK, CANCELLED = "ok", CallerLeftError.outcome
 
 
+def begin_request(request_id: str, api: str, headers: Mapping[str, str]) -> trace.Span:
+    metrics.REQUESTS_RECEIVED.labels(api).inc()
+    metrics.REQUESTS_IN_FLIGHT.inc()
+    attributes = {"gen_ai.provider.name": "phalanx", "gen_ai.response.id": request_id, "phalanx.api": api}
+    return tracer.start_span(
+        "request", propagate.extract(headers, context.Context()), trace.SpanKind.SERVER, attributes
+    )
+
+
+def outcome_of(error: Exception) -> str:
+    return error.outcome if isinstance(error, RequestError) else RequestError.outcome
+
+
+def end_request(
+    span: trace.Span,
+    request_id: str,
+    api: str,
+    outcome: str,
+    seconds: float,
+    log_fields: Mapping[str, Any],
+    log_level: int = logging.INFO,
+) -> None:
+    metrics.REQUESTS_ENDED.labels(api, outcome).inc()
+    metrics.REQUESTS_IN_FLIGHT.dec()
+    span.set_attribute("phalanx.outcome", outcome)
+    if outcome not in (OK, CANCELLED):
+        span.set_attribute("error.type", outcome)
+    span.set_status({OK: trace.StatusCode.OK, CANCELLED: trace.StatusCode.UNSET}.get(outcome, trace.StatusCode.ERROR))
+    span.end()
+
+    fields = {"request_id": request_id, "api": api, "outcome": outcome, **log_fields}
+    if trace_id := span.get_span_context().trace_id:
+        fields["trace_id"] = trace.format_trace_id(trace_id)
+    logger.log(log_level, "request ended", extra={**fields, "seconds": round(seconds, 4)})
+
+
 class Observation:
     """Begins when the request arrives, in the phase "validate"."""
 
     def __init__(self, request_id: str, api: str, headers: Mapping[str, str]) -> None:
         self.timings = Timings()
         self._request_id, self._api = request_id, api
-        attributes = {"gen_ai.provider.name": "phalanx", "gen_ai.response.id": request_id, "phalanx.api": api}
-        caller = propagate.extract(headers, context.Context())
-        self._span = tracer.start_span("request", caller, trace.SpanKind.SERVER, attributes)
+        self._span = begin_request(request_id, api, headers)
         self.phase: str | None = None
         self.phase_span: trace.Span = trace.INVALID_SPAN
         self.replay_span: trace.Span | None = None
         self._phase_started = 0.0
         self.enter("validate")
-        metrics.REQUESTS_RECEIVED.labels(api).inc()
-        metrics.REQUESTS_IN_FLIGHT.inc()
 
     def enter(self, phase: str | None) -> None:
         """End the current phase and start the next, if there is one."""
@@ -91,28 +123,15 @@ class Observation:
         reasons = [choice.finish_reason.value for choice in choices if choice.finish_reason]
         self._span.set_attributes(
             {
-                "phalanx.outcome": outcome,
                 "gen_ai.response.finish_reasons": reasons,
                 "gen_ai.usage.input_tokens": usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
             }
         )
-        if outcome not in (OK, CANCELLED):
-            self._span.set_attribute("error.type", outcome)
-        self._span.set_status(
-            {OK: trace.StatusCode.OK, CANCELLED: trace.StatusCode.UNSET}.get(outcome, trace.StatusCode.ERROR)
-        )
-        self._span.end()
-
-        fields = {"request_id": self._request_id, "api": self._api, "outcome": outcome, **usage._asdict()}
-        if trace_id := self._span.get_span_context().trace_id:
-            fields["trace_id"] = trace.format_trace_id(trace_id)
-        logger.info("request ended", extra={**fields, "seconds": round(self.timings.total, 4)})
+        end_request(self._span, self._request_id, self._api, outcome, self.timings.total, usage._asdict())
 
     def _count(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> None:
-        metrics.REQUESTS_ENDED.labels(self._api, outcome).inc()
-        metrics.REQUESTS_IN_FLIGHT.dec()
         metrics.INPUT_TOKENS.inc(usage.input_tokens)
         metrics.CACHED_INPUT_TOKENS.inc(usage.cached_input_tokens)
         if outcome != OK:

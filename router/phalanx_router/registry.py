@@ -4,15 +4,21 @@ from collections.abc import Iterator
 
 from phalanx_router.errors import UnavailableError, UnknownModelError
 from phalanx_router.model import Model
+from phalanx_router.tensors.repository import Repository
 
 ONLY_VERSION = "1"
 
 
 class Registry:
-    """Empty while the server loads. The first model is the default."""
+    """Iterates over the language models: none while they load, and the first is the default."""
 
     def __init__(self) -> None:
         self._models: list[Model] = []
+        self.tensors = Repository()
+
+    @property
+    def expects_language_model(self) -> bool:
+        return not self.tensors.is_open or bool(self.tensors.options.language_model_names)
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models)
@@ -21,6 +27,11 @@ class Registry:
         self._models.append(model)
 
     def find(self, name: str | None = None, version: str | None = None) -> Model:
+        if name in self.tensors:
+            raise UnknownModelError(f"{name} is a tensor model, and this needs a language model")
+        if not self.expects_language_model:
+            served = ", ".join(model.name for model in self.tensors) or "none"
+            raise UnknownModelError(f"this server has no language model (see --model-id); its tensor models: {served}")
         if not self._models:
             raise UnavailableError("the model is still loading")
         model = next((model for model in self if not name or name in model.names), None)
@@ -39,4 +50,9 @@ class Registry:
         return (self.find(adapted.info.model, version), name) if adapted else (self.find(name, version), "")
 
     async def is_ready(self) -> bool:
+        """A broken tensor model does not take the server out of service, unless there is nothing else."""
+        if not self.tensors.is_ready:
+            return False
+        if not self.expects_language_model:
+            return not self.tensors.has_only_failures
         return bool(self._models) and all([await model.is_ready() for model in self])

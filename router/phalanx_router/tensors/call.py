@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from opentelemetry import trace
 
@@ -63,7 +63,7 @@ class TensorCall:
             version.release()
         if self._repository is not None:
             self._repository.leave()
-        fields = {"model": self.version.name, "version": self.version.number} if self._held else {}
+        fields: dict[str, Any] = {"model": self.version.name, "version": self.version.number} if self._held else {}
         self._span.set_attributes({f"phalanx.{name}": value for name, value in fields.items()})
         # At thousands of requests a second, a line for each would cost more than the model.
         level = logging.DEBUG if outcome == OK else logging.INFO

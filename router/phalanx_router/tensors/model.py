@@ -102,7 +102,7 @@ class TensorModel:
             self._config_error = str(error)
 
     def _reconcile(self) -> None:
-        pinned = self._config and self._config.version
+        pinned = self._config.version if self._config else None
         wanted, error = self._choose() if self.is_wanted else ([], "")
         is_complete = not self.is_wanted or (bool(wanted) and all(each.state is State.AVAILABLE for each in wanted))
         for version in self.versions:

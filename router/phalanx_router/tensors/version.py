@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.tensor_worker_pb2 import Description
@@ -150,7 +151,7 @@ class Version:
 
     async def _serve(self, worker: Worker) -> None:
         """Raises WorkerLostError."""
-        batching = asyncio.create_task(self.batcher.run(worker))
+        batching: asyncio.Future[Any] = asyncio.create_task(self.batcher.run(worker))
         try:
             await asyncio.wait([batching, worker.lost], return_when=asyncio.FIRST_COMPLETED)
             if batching.done():
