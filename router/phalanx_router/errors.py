@@ -1,6 +1,9 @@
 """The ways a request can end without an answer. Each API maps these to its own statuses."""
 
 from collections.abc import Mapping
+from typing import TypeVar
+
+_Answer = TypeVar("_Answer")
 
 RETRY_AFTER_SECONDS = 1  # for callers that meet an OverloadedError or an UnavailableError
 
@@ -56,3 +59,8 @@ class UnavailableError(RequestError):
 
 class GenerationError(RequestError):
     """This request failed while it ran, and the others go on."""
+
+
+def look_up(table: Mapping[type[RequestError], _Answer], error: RequestError, default: _Answer) -> _Answer:
+    """The entry for the error's class, or for the nearest class that it is a kind of."""
+    return next((table[kind] for kind in type(error).__mro__ if kind in table), default)

@@ -5,7 +5,7 @@ import codecs
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import pydantic
 import pydantic_core
@@ -23,10 +23,13 @@ from phalanx_router.errors import (
     TooLargeError,
     UnavailableError,
     UnknownModelError,
+    look_up,
 )
 from phalanx_router.registry import Registry
+from phalanx_router.tensors.call import TensorCall
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
+_Call = TypeVar("_Call", bound=Call | TensorCall)
 
 _BODY_SECONDS = 120
 _STATUS_OF_ERROR = {
@@ -49,7 +52,7 @@ class Dialect:
 
 def status_of(error: RequestError) -> int:
     """For the dialects that have no statuses of their own."""
-    return _STATUS_OF_ERROR.get(type(error), 500)
+    return look_up(_STATUS_OF_ERROR, error, 500)
 
 
 def registry_of(request: Request) -> Registry:
@@ -121,15 +124,18 @@ def _names_a_type(part: str) -> bool:
     return part in ("str", "int", "bool") or "[" in part or part[:1].isupper()
 
 
-class Exchange(Response):
-    """A response that runs a generation handler, so that one block holds the call from arrival to the last byte.
+class BaseExchange(Response, Generic[_Call]):
+    """A response that runs a handler, so that one block holds the call from arrival to the last byte.
 
     A handler returns a whole response, or returns None after streaming. A request that is refused gets the same
     status either way, because a stream starts only once the request is queued.
     """
 
+    call: _Call
+    _open_call: Callable[[str, Mapping[str, str]], _Call]
+
     def __init__(
-        self, request: Request, dialect: Dialect, handler: Callable[["Exchange"], Awaitable[Response | None]]
+        self, request: Request, dialect: Dialect, handler: Callable[[Self], Awaitable[Response | None]]
     ) -> None:
         super().__init__()
         self.registry = registry_of(request)
@@ -142,7 +148,8 @@ class Exchange(Response):
         self._send = send
         response = None
         try:
-            with Call(self._dialect.name, self._request.headers) as self.call:
+            self.call = self._open_call(self._dialect.name, self._request.headers)
+            with self.call:
                 response = await self._handler(self)
         except CallerLeftError:
             return
@@ -190,3 +197,11 @@ class Exchange(Response):
     async def _watch_for_disconnect(self) -> None:
         await self._request.receive()  # the body has been read, so nothing else can come
         self.call.on_error(CallerLeftError())
+
+
+class Exchange(BaseExchange[Call]):
+    _open_call = Call
+
+
+class TensorExchange(BaseExchange[TensorCall]):
+    _open_call = TensorCall

@@ -10,11 +10,13 @@ from google.protobuf.message import Message
 
 from phalanx_router import errors
 from phalanx_router.call import Call
+from phalanx_router.tensors.call import TensorCall
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Methods = dict[str, Any]  # gRPC's method handlers, by name
+Statuses = dict[type[errors.RequestError], grpc.StatusCode]
 
-_STATUS_OF_ERROR = {
+STATUS_OF_ERROR: Statuses = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.CallerLeftError: grpc.StatusCode.CANCELLED,
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
@@ -37,11 +39,11 @@ def method(
 
 
 @asynccontextmanager
-async def errors_as_statuses(context: Context) -> AsyncIterator[None]:
+async def errors_as_statuses(context: Context, statuses: Statuses = STATUS_OF_ERROR) -> AsyncIterator[None]:
     try:
         yield
     except errors.RequestError as error:
-        status = _STATUS_OF_ERROR.get(type(error), grpc.StatusCode.INTERNAL)
+        status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
         is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
         await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
 
@@ -51,6 +53,10 @@ async def open_call(api: str, context: Context) -> AsyncIterator[Call]:
     async with errors_as_statuses(context):
         with stall_as_error(Call(api, headers_of(context))) as call:
             yield call
+
+
+def tensor_call(api: str, context: Context) -> TensorCall:
+    return TensorCall(api, headers_of(context), context.time_remaining())
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def line(call: Call, index: int, delta: Delta, inputs: str, full_text: bool, wit
 
 def error_response(error: errors.RequestError) -> Response:
     """The handlers' errors have `error`, and the server's have `type` and `message`. These have all three."""
-    status, kind = _STATUS_AND_TYPE.get(type(error), (500, "TranslateException"))
+    status, kind = errors.look_up(_STATUS_AND_TYPE, error, (500, "TranslateException"))
     return json_response({"code": status, "type": kind, "message": str(error), "error": str(error)}, status)
 
 

@@ -27,7 +27,7 @@ def error_body(message: str, kind: str = _INVALID, param: str | None = None, cod
 
 
 def _error_response(error: errors.RequestError) -> Response:
-    status, kind, code = _STATUS_TYPE_AND_CODE.get(type(error), (500, "server_error", "generation_failed"))
+    status, kind, code = errors.look_up(_STATUS_TYPE_AND_CODE, error, (500, "server_error", "generation_failed"))
     param = error.field if isinstance(error, errors.InvalidRequestError) else None
     # The SDK would otherwise send a request that has failed by itself twice more.
     headers = {"x-should-retry": "false"} if status == 500 else None
