@@ -139,7 +139,8 @@ class BaseExchange(Response, Generic[_Call]):
     ) -> None:
         super().__init__()
         self.registry = registry_of(request)
-        self._request, self._dialect, self._handler = request, dialect, handler
+        self._request, self._dialect = request, dialect
+        self._handler: Callable[[Any], Awaitable[Response | None]] = handler
         self._watcher: asyncio.Task[None] | None = None
         self._is_streaming = False
         self._body: bytes | None = None
