@@ -156,6 +156,8 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("port", _PORT, 3000, _ROUTER,
                 "The HTTP port; 0 picks a free one. With --model-store the default is 8080.", short="-p"),
         Setting("grpc_port", _PORT, 50051, _ROUTER, "The gRPC port; 0 picks a free one."),
+        Setting("grpc_gzip", _SWITCH, False, _ROUTER,
+                "Compress gRPC replies for callers that accept gzip. Compressed requests are always taken."),
         Setting("prometheus_port", _PORT, None, _ROUTER,
                 "A port that serves only metrics and probes; 0 picks a free one.", unset="none"),
         Setting("dialect", _one_of("tgi", "djl", "djl-tgi", "jetstream"), "tgi", _ROUTER,

@@ -20,6 +20,7 @@ from phalanx_router.api.guards import GrpcGuard
 from phalanx_router.api.http_app import new_app, new_monitoring_app
 from phalanx_router.api.jetstream.service import OrchestratorService
 from phalanx_router.api.kserve.service import InferenceService
+from phalanx_router.api.tfserving.service import ServingServices
 from phalanx_router.keys import Keys
 from phalanx_router.options import RouterOptions
 from phalanx_router.ports import bind, host_and_port
@@ -52,6 +53,7 @@ def other_servers_services(registry: Registry, options: RouterOptions) -> dict[s
     return {
         "jetstream_proto.Orchestrator": OrchestratorService(registry).methods,
         "inference.GRPCInferenceService": InferenceService(registry, options.max_concurrent_requests).methods,
+        **ServingServices(registry).by_name,
     }
 
 
@@ -95,7 +97,9 @@ async def _grpc(registry: Registry, keys: Keys, tls: Tls | None, options: Router
         interceptors=[GrpcGuard(keys)] if keys else [],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
-            ("grpc.max_receive_message_length", options.payload_limit),
+            ("grpc.max_receive_message_length", options.payload_limit),  # once inflated
+            # A level, unlike an algorithm, heeds what the caller accepts. The lowest is gzip.
+            ("grpc.default_compression_level", int(options.grpc_gzip)),
             # gRPC cancels calls at random once a thousand await their handler. Refusing is the router's job.
             ("grpc.server.max_pending_requests", 1 << 20),
             ("grpc.server.max_pending_requests_hard_limit", 1 << 20),

@@ -21,6 +21,7 @@ class RouterOptions:
     dialect: str
     cors_allow_origin: list[str]
     grpc_port: int
+    grpc_gzip: bool
     prometheus_port: int | None
     api_key: list[str]  # those of --api-key-file included
     tls_cert: Path | None

@@ -39,6 +39,8 @@ class Registry:
             served = ", ".join(model.info.model for model in self)
             if adapters := ", ".join(adapter for model in self for adapter in model.info.adapters):
                 served += f", with the adapters {adapters}"
+            if tensor_models := ", ".join(model.name for model in self.tensors):
+                served += f", and the tensor models {tensor_models}"
             raise UnknownModelError(f"no such model; this server has {served} (see --served-model-name)")
         if version and version != ONLY_VERSION:
             raise UnknownModelError(f"{model.info.model} has only version {ONLY_VERSION}")

@@ -65,6 +65,10 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(pydantic_core.to_json(value), status, {**retry, **(headers or {})}, "application/json")
 
 
+def plain_error(error: RequestError) -> Response:
+    return json_response({"error": str(error)}, status_of(error))
+
+
 def event(value: Any) -> bytes:
     # In ASCII, since some clients also split lines at U+2028 and U+0085.
     return b"data: " + pydantic_core.to_json(value, ensure_ascii=True) + b"\n\n"

@@ -12,17 +12,19 @@ from starlette.exceptions import HTTPException
 from phalanx import __version__
 from phalanx_router.api import server_routes
 from phalanx_router.api.djl import routes as djl
-from phalanx_router.api.exchange import json_response
+from phalanx_router.api.exchange import json_response, plain_error
 from phalanx_router.api.guards import HttpGuard
 from phalanx_router.api.jetstream import routes as jetstream
 from phalanx_router.api.kserve import routes as kserve
 from phalanx_router.api.openai import routes as openai
+from phalanx_router.api.tfserving import routes as tfserving
 from phalanx_router.api.tgi import routes as tgi
 from phalanx_router.errors import RequestError
 from phalanx_router.keys import REFUSAL, Keys
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
 
+_DIALECTS = (tgi, tfserving, openai, djl, jetstream, kserve)  # OpenAI's /v1/models/NAME would match TF-Serving's routes
 _NO_TELEMETRY: Any = {
     "tracing": False,
     "metrics": False,
@@ -39,8 +41,9 @@ def new_monitoring_app(registry: Registry, keys: Keys) -> FastAPI:
 def new_app(registry: Registry, keys: Keys, options: RouterOptions) -> FastAPI:
     app = _guarded_app(registry, keys, openapi_url="/api-doc/openapi.json")
     app.state.payload_limit, app.state.dialect = options.payload_limit, options.dialect
-    for router in (tgi.router, openai.router, djl.router, jetstream.router, kserve.router, server_routes.pages):
-        app.include_router(router)
+    for dialect in _DIALECTS:
+        app.include_router(dialect.router)
+    app.include_router(server_routes.pages)
     app.openapi = lambda: _openapi(app)  # type: ignore[method-assign]
     # Added last, so that it is outside the guard: a browser's preflight carries no key.
     if options.cors_allow_origin:
@@ -71,14 +74,15 @@ def _guarded_app(registry: Registry, keys: Keys, openapi_url: str | None) -> Fas
 
 
 def _is_openai(request: Request) -> bool:
-    return str(request.scope["path"]).startswith(openai.router.prefix)
+    path: str = request.scope["path"]
+    return path.startswith(openai.router.prefix) and not tfserving.owns(path)
 
 
 async def _refuse(request: Request, error: RequestError) -> Response:
     if request.scope["path"].startswith("/models"):
         return djl.DIALECT.error_response(error)
-    if request.scope["path"].startswith(kserve.router.prefix):
-        return kserve.DIALECT.error_response(error)
+    if request.scope["path"].startswith(kserve.router.prefix) or tfserving.owns(request.scope["path"]):
+        return plain_error(error)
     return (openai.DIALECT if _is_openai(request) else tgi.DIALECT).error_response(error)
 
 
@@ -96,7 +100,7 @@ def _no_key(request: Request) -> Response:
 def _openapi(app: FastAPI) -> dict[str, Any]:
     """Add the schemas of the request bodies, which FastAPI never sees."""
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    bodies: list[type[BaseModel]] = [*tgi.BODIES, *openai.BODIES, *djl.BODIES, *jetstream.BODIES, *kserve.BODIES]
+    bodies: list[type[BaseModel]] = [body for dialect in _DIALECTS for body in dialect.BODIES]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )

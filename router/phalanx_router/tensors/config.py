@@ -39,6 +39,7 @@ class ModelConfig(Section):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     inputs: dict[str, InputConfig] = {}  # by the model's own names, as are the outputs
     outputs: dict[str, Name] = {}
+    labels: Annotated[list[str], Field(min_length=1)] | None = None  # of the scores, for TF-Serving's Classify
 
     def for_one_version(self) -> "ModelConfig":
         """Without the keys that only choose among versions, so that changing those reloads nothing."""

@@ -34,7 +34,7 @@ class Repository:
         self._changed = asyncio.Event()
         self._scanning = asyncio.Lock()
         self._calls = 0
-        self._is_draining = False
+        self.is_draining = False
 
     def __iter__(self) -> Iterator[TensorModel]:
         return (model for _, model in sorted(self._models.items()) if model.is_wanted)
@@ -44,7 +44,7 @@ class Repository:
 
     @property
     def is_ready(self) -> bool:
-        return self.has_started and not self._is_draining
+        return self.has_started and not self.is_draining
 
     @property
     def has_only_failures(self) -> bool:
@@ -135,11 +135,11 @@ class Repository:
 
     def leave(self) -> None:
         self._calls -= 1
-        if self._is_draining:
+        if self.is_draining:
             self._changed.set()
 
     async def drain(self) -> None:
-        self._is_draining = True
+        self.is_draining = True
         while self._calls:
             await self._wait_for_change()
 
@@ -183,7 +183,7 @@ class Repository:
         self._complaints = complaints
 
     def _refuse_if_draining(self) -> None:
-        if self._is_draining:
+        if self.is_draining:
             raise UnavailableError("the server is shutting down")
 
     async def _wait_for_change(self) -> None:

@@ -1,24 +1,22 @@
-"""The HTTP bodies that carry tensors: JSON, perhaps followed by raw bytes, and perhaps compressed."""
+"""The HTTP bodies that carry tensors: JSON, perhaps followed by raw bytes."""
 
-import gzip
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import pydantic_core
 from fastapi import Response
 from pydantic import Field
 
-from phalanx_router.api.exchange import parse, too_large
-from phalanx_router.api.kserve.tensors import Sent, Tensor, quoted
+from phalanx.internal.tensors import Arrays
+from phalanx_router.api.compression import compressed_response
+from phalanx_router.api.exchange import parse
+from phalanx_router.api.kserve.tensors import Sent, described, to_json, to_raw
 from phalanx_router.api.openai.bodies import Fields
+from phalanx_router.api.tensors import MAX_NAMES, distinct, quoted
 from phalanx_router.errors import InvalidRequestError
 
 _JSON_LENGTH = "inference-header-content-length"
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_FASTEST = 1
-_COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
-_Few = Field(max_length=1024, fail_fast=True)
+_Few = Field(max_length=MAX_NAMES, fail_fast=True)
 _EXAMPLE = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["The capital of France is"]}
 
 
@@ -51,24 +49,6 @@ class InferBody(Fields):
     parameters: dict[str, Any] = Field(default={}, description="`binary_data_output`, and the model's own.")
 
 
-def decompressed(body: bytes, headers: Mapping[str, str], limit: int) -> bytes:
-    encoding = headers.get("content-encoding", "identity").lower()
-    if encoding == "identity":
-        return body
-    if encoding not in _COMPRESSORS:
-        raise InvalidRequestError("Content-Encoding", "must be gzip or deflate")
-    decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
-    try:
-        body = decompressor.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise InvalidRequestError("body", f"is not valid {encoding}: {error}") from None
-    if len(body) > limit:
-        raise too_large(limit)
-    if not decompressor.eof or decompressor.unused_data:
-        raise InvalidRequestError("body", f"must be one whole {encoding} stream")
-    return body
-
-
 class Inference:
     """One request to `infer`, and the form that it wants its reply in."""
 
@@ -82,7 +62,8 @@ class Inference:
         self._is_binary_by_default = self.parameters.pop("binary_data_output", False)
         if not isinstance(self._is_binary_by_default, bool):
             raise InvalidRequestError("binary_data_output", "must be true or false")
-        self._accepted = [name.strip() for name in headers.get("accept-encoding", "").lower().split(",")]
+        self.output_names = distinct("outputs", (output.name for output in self.body.outputs))
+        self._headers = headers
 
     def inputs(self) -> Iterator[Sent]:
         declared = sum(each.parameters.binary_data_size or 0 for each in self.body.inputs)
@@ -97,20 +78,19 @@ class Inference:
             yield Sent(each.name, each.datatype, each.shape, rest[:size] if each.data is None else each.data)
             rest = rest[size or 0 :]
 
-    def response(self, head: Mapping[str, str], tensors: Sequence[Tensor]) -> Response:
+    def response(self, head: Mapping[str, str], arrays: Arrays) -> Response:
         wishes = {output.name: output.parameters.binary_data for output in self.body.outputs}
         outputs, blobs = [], []
-        for tensor in tensors:
-            output: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
-            wish = wishes.get(tensor.name)
+        for name, array in arrays.items():
+            output, wish = described(name, array), wishes.get(name)
             if self._is_binary_by_default if wish is None else wish:
-                blobs.append(tensor.raw())
+                blobs.append(to_raw(array))
                 output["parameters"] = {"binary_data_size": len(blobs[-1])}
             else:
-                output["data"] = tensor.values
+                output["data"] = to_json(name, array)
             outputs.append(output)
-        described = pydantic_core.to_json({**head, "outputs": outputs})
-        content, headers = b"".join([described, *blobs]), {_JSON_LENGTH: str(len(described))} if blobs else {}
-        if encoding := next((name for name in _COMPRESSORS if name in self._accepted), None):
-            content, headers["content-encoding"] = _COMPRESSORS[encoding](content, _FASTEST), encoding
-        return Response(content, 200, headers, "application/octet-stream" if blobs else "application/json")
+        json = pydantic_core.to_json({**head, "outputs": outputs})
+        if not blobs:
+            return compressed_response(self._headers, json, "application/json")
+        length = {_JSON_LENGTH: str(len(json))}
+        return compressed_response(self._headers, b"".join([json, *blobs]), "application/octet-stream", length)

@@ -1,53 +1,95 @@
 """Finding and describing models. The descriptions' keys are the same in JSON and in the gRPC messages."""
 
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from phalanx import __version__
-from phalanx_router.api.kserve.tensors import DATATYPES, Signature, Spec
-from phalanx_router.errors import UnknownModelError
+from phalanx.internal.tensors import FREE, TensorSpec
+from phalanx_router.api.kserve import text
+from phalanx_router.api.kserve.tensors import DATATYPE_OF_DTYPE
+from phalanx_router.errors import UnavailableError, UnknownModelError
 from phalanx_router.model import Model
 from phalanx_router.registry import ONLY_VERSION, Registry
+from phalanx_router.tensors.signature import Signature
 
-_PLATFORM = "phalanx"
+_SERVER_NAME = "phalanx"
+_PLATFORM_OF_FORMAT = {"onnx": "onnx_onnxv1", "pt2": "pytorch_pt2", "torchscript": "pytorch_torchscript"}
 
 SERVER: dict[str, Any] = {
-    "name": _PLATFORM,
+    "name": _SERVER_NAME,
     "version": __version__,
     "extensions": ["model_configuration", "binary_tensor_data", "parameters", "generate"],
 }
 
 
+class _Facts(NamedTuple):
+    signature: Signature
+    versions: list[str]
+    platform: str
+    max_batch_rows: int
+
+
 def find(registry: Registry, name: str, version: str | None) -> tuple[Model, str]:
-    """The model, and the adapter if that is what was named. This protocol has no default model."""
+    """The language model, and the adapter if that is what was named. This protocol has no default model."""
     if not name:
         raise UnknownModelError("the request names no model")
     return registry.find_with_adapter(name, version)
 
 
-def of_model(name: str, signature: Signature) -> dict[str, Any]:
-    def described(specs: Iterable[Spec]) -> list[dict[str, Any]]:
-        return [{"name": spec.name, "datatype": spec.datatype, "shape": spec.shape} for spec in specs]
+async def is_ready(registry: Registry, name: str, version: str | None) -> bool:
+    if name not in registry.tensors:
+        return await find(registry, name, version)[0].is_ready()
+    try:
+        registry.tensors.find(name, version)
+    except UnavailableError:
+        return False
+    return not registry.tensors.is_draining
 
+
+def of_model(registry: Registry, name: str, version: str | None) -> dict[str, Any]:
+    def described(spec: TensorSpec) -> dict[str, Any]:
+        return {"name": spec.name, "datatype": _datatype(spec), "shape": _shape(spec)}
+
+    facts = _facts(registry, name, version)
     return {
         "name": name,
-        "versions": [ONLY_VERSION],
-        "platform": _PLATFORM,
-        "inputs": described(signature.inputs),
-        "outputs": described(signature.outputs),
+        "versions": facts.versions,
+        "platform": facts.platform,
+        "inputs": [described(spec) for spec in facts.signature.inputs.values()],
+        "outputs": [described(spec) for spec in facts.signature.outputs.values()],
     }
 
 
-def configuration(name: str, signature: Signature) -> dict[str, Any]:
-    def described(spec: Spec) -> dict[str, Any]:
-        return {"name": spec.name, "data_type": DATATYPES[spec.datatype].config_name, "dims": spec.shape}
+def configuration(registry: Registry, name: str, version: str | None) -> dict[str, Any]:
+    def described(spec: TensorSpec) -> dict[str, Any]:
+        data_type = f"TYPE_{_datatype(spec).replace('BYTES', 'STRING')}"
+        leaves_out_batch = facts.max_batch_rows and spec.shape is not None
+        return {"name": spec.name, "data_type": data_type, "dims": _shape(spec)[1 if leaves_out_batch else 0 :]}
 
+    facts = _facts(registry, name, version)
     return {
         "name": name,
-        "platform": _PLATFORM,
-        "backend": _PLATFORM,
-        "max_batch_size": 0,
-        "input": [{**described(spec), "optional": spec.optional} for spec in signature.inputs],
-        "output": [described(spec) for spec in signature.outputs],
-        "model_transaction_policy": {"decoupled": signature.is_decoupled},
+        "platform": facts.platform,
+        "backend": _SERVER_NAME,
+        "max_batch_size": facts.max_batch_rows,
+        "input": [{**described(spec), "optional": spec.optional} for spec in facts.signature.inputs.values()],
+        "output": [described(spec) for spec in facts.signature.outputs.values()],
+        "model_transaction_policy": {"decoupled": facts.signature is text.SIGNATURE},
     }
+
+
+def _facts(registry: Registry, name: str, version: str | None) -> _Facts:
+    if name not in registry.tensors:
+        find(registry, name, version)
+        return _Facts(text.SIGNATURE, [ONLY_VERSION], _SERVER_NAME, 0)
+    found = registry.tensors.find(name, version)
+    numbers = [str(each.number) for each in ([found] if version else registry.tensors.model(name).available)]
+    return _Facts(found.signature, numbers, _PLATFORM_OF_FORMAT[found.format], found.max_batch_rows)
+
+
+def _datatype(spec: TensorSpec) -> str:
+    return "INVALID" if spec.dtype is None else DATATYPE_OF_DTYPE[spec.dtype]
+
+
+def _shape(spec: TensorSpec) -> tuple[int, ...]:
+    """The protocol has no way to say that the number of axes is unknown."""
+    return (FREE,) if spec.shape is None else spec.shape

@@ -1,23 +1,34 @@
 """The protocol's HTTP routes."""
 
-import asyncio
 import re
-from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from phalanx_router.api.exchange import Dialect, Exchange, event, json_response, parse, registry_of, status_of, takes
+from phalanx.internal.tensors import Arrays
+from phalanx_router.api.compression import read_decompressed
+from phalanx_router.api.exchange import (
+    Dialect,
+    Exchange,
+    TensorExchange,
+    event,
+    json_response,
+    parse,
+    plain_error,
+    registry_of,
+    takes,
+)
 from phalanx_router.api.kserve import metadata, text
-from phalanx_router.api.kserve.bodies import InferBody, Inference, decompressed
-from phalanx_router.api.kserve.tensors import Tensor
-from phalanx_router.model import Model
+from phalanx_router.api.kserve.bodies import InferBody, Inference
+from phalanx_router.api.kserve.parameters import apply_parameters
+from phalanx_router.api.kserve.tensors import decode, to_json
+from phalanx_router.api.tensors import aside_if_large, size_of
 from phalanx_router.registry import ONLY_VERSION
 
 # A model's name may have slashes, so the version cannot be a part of the route.
-_NameAndVersion = Annotated[str, Path(description="A model or an adapter, perhaps followed by `/versions/1`.")]
+_NameAndVersion = Annotated[str, Path(description="A model or an adapter, perhaps followed by `/versions/N`.")]
 _VERSIONED = re.compile(r"(.*)/versions/([^/]+)")
 
 
@@ -31,21 +42,15 @@ class TritonGenerateBody(BaseModel):
     parameters: dict[str, Any] | None = Field(default=None, examples=[{"max_tokens": 20, "temperature": 0}])
 
 
-class _Found(NamedTuple):
-    name: str
-    model: Model
-    adapter: str
-
-    def head(self, request_id: str | None) -> dict[str, str]:
-        return {**({"id": request_id} if request_id else {}), "model_name": self.name, "model_version": ONLY_VERSION}
+def _name_and_version(path: str) -> tuple[str, str | None]:
+    return (match[1], match[2]) if (match := _VERSIONED.fullmatch(path)) else (path, None)
 
 
-def _find(request: Request, path: str) -> _Found:
-    name, version = match.groups() if (match := _VERSIONED.fullmatch(path)) else (path, None)
-    return _Found(name, *metadata.find(registry_of(request), name, version))
+def _head(request_id: str | None, name: str, version: str = ONLY_VERSION) -> dict[str, str]:
+    return {**({"id": request_id} if request_id else {}), "model_name": name, "model_version": version}
 
 
-DIALECT = Dialect("kserve", lambda error: json_response({"error": str(error)}, status_of(error)))
+DIALECT = Dialect("kserve", plain_error)
 BODIES = (InferBody, TritonGenerateBody)
 router = APIRouter(prefix="/v2", tags=["KServe v2 and Triton"])
 
@@ -70,25 +75,28 @@ async def server_ready(request: Request) -> Response:
 
 @router.get("/models/{name:path}/ready")
 async def model_ready(request: Request, name: _NameAndVersion) -> Response:
-    found = _find(request, name)
-    is_ready = await found.model.is_ready()
-    return json_response({"name": found.name, "ready": is_ready}, 200 if is_ready else 503)
+    name, version = _name_and_version(name)
+    is_ready = await metadata.is_ready(registry_of(request), name, version)
+    return json_response({"name": name, "ready": is_ready}, 200 if is_ready else 503)
 
 
 @router.get("/models/{name:path}/config")
 async def model_config(request: Request, name: _NameAndVersion) -> Response:
-    return json_response(metadata.configuration(_find(request, name).name, text.SIGNATURE))
+    return json_response(metadata.configuration(registry_of(request), *_name_and_version(name)))
 
 
 @router.get("/models/{name:path}")
 async def model_metadata(request: Request, name: _NameAndVersion) -> Response:
-    return json_response(metadata.of_model(_find(request, name).name, text.SIGNATURE))
+    return json_response(metadata.of_model(registry_of(request), *_name_and_version(name)))
 
 
 @router.post("/models/{name:path}/infer", openapi_extra=takes(InferBody))
 async def infer(request: Request, name: _NameAndVersion) -> Response:
-    """Generate a whole answer, from and to tensors in JSON or in Triton's binary extension."""
-    return Exchange(request, DIALECT, partial(_infer, request, name))
+    """Run a tensor model or generate a whole answer. Tensors are JSON, or in Triton's binary extension."""
+    name, version = _name_and_version(name)
+    if name in registry_of(request).tensors:
+        return TensorExchange(request, DIALECT, partial(_infer_tensors, request, name, version))
+    return Exchange(request, DIALECT, partial(_infer_text, request, name, version))
 
 
 @router.post("/models/{name:path}/generate", openapi_extra=takes(TritonGenerateBody))
@@ -103,31 +111,42 @@ async def generate_text_stream(request: Request, name: _NameAndVersion) -> Respo
     return Exchange(request, DIALECT, partial(_generate, request, name, True))
 
 
-async def _read(request: Request, exchange: Exchange) -> bytes:
-    return decompressed(await exchange.read_bytes(), request.headers, request.app.state.payload_limit)
+async def _read_inference(request: Request, exchange: Exchange | TensorExchange) -> tuple[Inference, int]:
+    content = await read_decompressed(request, exchange)
+    return await aside_if_large(len(content), Inference, content, request.headers), len(content)
 
 
-async def _infer(request: Request, path: str, exchange: Exchange) -> Response:
-    inference = Inference(await _read(request, exchange), request.headers)
-    found = _find(request, path)
-    inputs = text.SIGNATURE.read(inference.inputs())
-    outputs = text.SIGNATURE.check_outputs(output.name for output in inference.body.outputs)
-    asked = text.read(text.values_of(inputs), inference.parameters, may_stream=False)
-    generation = text.Generation(exchange.call, asked, outputs)
-    await generation.submit(found.model, found.adapter)
-    return await asyncio.to_thread(inference.response, found.head(inference.body.id), await generation.whole())
+async def _infer_tensors(request: Request, name: str, version: str | None, exchange: TensorExchange) -> Response:
+    inference, size = await _read_inference(request, exchange)
+    call = exchange.call
+    head = _head(inference.body.id, name, str(call.use(exchange.registry.tensors, name, version).number))
+    apply_parameters(call, inference.parameters)
+    inputs = await aside_if_large(size, decode, inference.inputs(), call.declare)
+    outputs = await call.infer(inputs, inference.output_names)
+    return await aside_if_large(size_of(outputs), inference.response, head, outputs)
+
+
+async def _infer_text(request: Request, name: str, version: str | None, exchange: Exchange) -> Response:
+    inference, _ = await _read_inference(request, exchange)
+    model, adapter = metadata.find(exchange.registry, name, version)
+    asked = text.read(text.values_of(inference.inputs()), inference.parameters, may_stream=False)
+    generation = text.Generation(exchange.call, asked, inference.output_names)
+    await generation.submit(model, adapter)
+    outputs = await generation.whole()
+    return await aside_if_large(size_of(outputs), inference.response, _head(inference.body.id, name), outputs)
 
 
 async def _generate(request: Request, path: str, as_events: bool, exchange: Exchange) -> Response | None:
-    body = parse(TritonGenerateBody, await _read(request, exchange))
-    found = _find(request, path)
+    body = parse(TritonGenerateBody, await read_decompressed(request, exchange))
+    name, version = _name_and_version(path)
+    model, adapter = metadata.find(exchange.registry, name, version)
     asked = text.read({"text_input": body.text_input, **(body.model_extra or {})}, body.parameters or {}, as_events)
     generation = text.Generation(exchange.call, asked)
-    await generation.submit(found.model, found.adapter)
+    await generation.submit(model, adapter)
 
-    def reply(tensors: Sequence[Tensor]) -> dict[str, Any]:
-        values = {each.name: each.values[0] if len(each.values) == 1 else each.values for each in tensors}
-        return found.head(body.id) | values
+    def reply(arrays: Arrays) -> dict[str, Any]:
+        lists = {output: to_json(output, array) for output, array in arrays.items()}
+        return _head(body.id, name) | {output: each[0] if len(each) == 1 else each for output, each in lists.items()}
 
     if not as_events:
         return json_response(reply(await generation.whole()))

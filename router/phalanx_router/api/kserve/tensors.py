@@ -1,43 +1,38 @@
 """Tensors as the protocol carries them, whatever they mean to a model."""
 
-import math
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from phalanx.internal.tensors import BYTES, DTYPES, Array, DType
+from phalanx_router.api import tensors
+from phalanx_router.api.tensors import Declare, quoted
 from phalanx_router.errors import InvalidRequestError
 
 _LENGTH = struct.Struct("<I")  # stands before each raw BYTES element
-_MAX_QUOTED_CHARACTERS = 60
+_BFLOAT16 = "BF16"
 
 
 class Datatype(NamedTuple):
-    config_name: str  # in a model's configuration
-    contents_field: str  # of gRPC's typed contents
-    raw_format: str  # for struct; empty if elements differ in size
-    value_types: tuple[type, ...]
+    dtype: DType
+    contents_field: str = ""  # of gRPC's typed contents
 
 
 DATATYPES = {
-    "BOOL": Datatype("TYPE_BOOL", "bool_contents", "?", (bool,)),
-    "UINT32": Datatype("TYPE_UINT32", "uint_contents", "I", (int,)),
-    "FP32": Datatype("TYPE_FP32", "fp32_contents", "f", (float, int)),
-    "BYTES": Datatype("TYPE_STRING", "bytes_contents", "", (bytes, str)),
+    "BOOL": Datatype(DTYPES["bool"], "bool_contents"),
+    **{f"UINT{bits}": Datatype(DTYPES[f"uint{bits}"], "uint_contents") for bits in (8, 16, 32)},
+    "UINT64": Datatype(DTYPES["uint64"], "uint64_contents"),
+    **{f"INT{bits}": Datatype(DTYPES[f"int{bits}"], "int_contents") for bits in (8, 16, 32)},
+    "INT64": Datatype(DTYPES["int64"], "int64_contents"),
+    _BFLOAT16: Datatype(DTYPES["float32"]),
+    "FP16": Datatype(DTYPES["float16"]),
+    "FP32": Datatype(DTYPES["float32"], "fp32_contents"),
+    "FP64": Datatype(DTYPES["float64"], "fp64_contents"),
+    "BYTES": Datatype(BYTES, "bytes_contents"),
 }
-
-
-class Tensor(NamedTuple):
-    name: str
-    datatype: str
-    shape: Sequence[int]
-    values: Sequence[Any]  # flat and row-major
-
-    def raw(self) -> bytes:
-        if raw_format := DATATYPES[self.datatype].raw_format:
-            return struct.pack(f"<{len(self.values)}{raw_format}", *self.values)
-        elements = (value.encode() if isinstance(value, str) else value for value in self.values)
-        return b"".join(_LENGTH.pack(len(element)) + element for element in elements)
+DATATYPE_OF_DTYPE = {datatype.dtype: name for name, datatype in DATATYPES.items() if name != _BFLOAT16}
 
 
 class Sent(NamedTuple):
@@ -46,42 +41,38 @@ class Sent(NamedTuple):
     name: str
     datatype: str
     shape: Sequence[int]
-    contents: memoryview | Sequence[Any]  # raw, or a value for each element
+    contents: memoryview | list[Any] | Sequence[Any]  # raw, JSON, or a protobuf list
 
 
-class Spec(NamedTuple):
-    name: str
-    datatype: str
-    shape: tuple[int, ...]  # in an output, -1 is any size
-    optional: bool = False
+def decode(sent: Iterable[Sent], declare: Declare) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for each in sent:
+        if each.name in arrays:
+            raise InvalidRequestError("inputs", f"has `{each.name}` twice")
+        if each.datatype not in DATATYPES:
+            raise InvalidRequestError(quoted(each.name), f"must have one of the datatypes {', '.join(DATATYPES)}")
+        dtype = DATATYPES[each.datatype].dtype
+        count = declare(each.name, dtype, each.shape)
+        arrays[each.name] = _elements(each, dtype, count).reshape(tuple(each.shape))
+    return arrays
 
 
-@dataclass(frozen=True)
-class Signature:
-    inputs: Sequence[Spec]
-    outputs: Sequence[Spec]
-    is_decoupled: bool  # a request may have several responses
+def described(name: str, array: Array) -> dict[str, Any]:
+    """The keys are the same in JSON and in the gRPC messages."""
+    return {"name": name, "datatype": DATATYPE_OF_DTYPE[array.dtype], "shape": array.shape}
 
-    def read(self, sent: Iterable[Sent]) -> dict[str, Tensor]:
-        """A tensor is decoded only once it matches its spec, so no size that a caller declares is ever allocated."""
-        tensors: dict[str, Tensor] = {}
-        for each in sent:
-            spec = _find("inputs", self.inputs, each.name, seen=tensors)
-            if each.datatype != spec.datatype:
-                raise InvalidRequestError(spec.name, f"must have the datatype {spec.datatype}")
-            if len(each.shape) != len(spec.shape) or tuple(each.shape) != spec.shape:
-                raise InvalidRequestError(spec.name, f"must have the shape {list(spec.shape)}")
-            tensors[spec.name] = Tensor(spec.name, spec.datatype, spec.shape, _values(spec, each.contents))
-        for spec in self.inputs:
-            if not spec.optional and spec.name not in tensors:
-                raise InvalidRequestError("inputs", f"must include `{spec.name}`")
-        return tensors
 
-    def check_outputs(self, names: Iterable[str]) -> list[str]:
-        checked: list[str] = []
-        for name in names:
-            checked.append(_find("outputs", self.outputs, name, seen=checked).name)
-        return checked
+def to_raw(array: Array) -> bytes:
+    if array.dtype == BYTES:
+        return b"".join([_LENGTH.pack(len(element)) + element for element in array.flat])
+    return array.tobytes()
+
+
+def to_json(name: str, array: Array) -> Any:
+    try:
+        return tensors.nested(tensors.spelled(array.ravel(), bytes.decode) if array.dtype == BYTES else array.ravel())
+    except UnicodeDecodeError:
+        raise InvalidRequestError(name, "is not UTF-8, so it must be asked for with `binary_data`") from None
 
 
 def refuse_parameters(tensor_name: str, parameters: Iterable[str]) -> None:
@@ -90,40 +81,30 @@ def refuse_parameters(tensor_name: str, parameters: Iterable[str]) -> None:
         raise InvalidRequestError(quoted(tensor_name), f"has the parameter `{quoted(name)}`, which is not supported")
 
 
-def quoted(name: str) -> str:
-    return name[:_MAX_QUOTED_CHARACTERS]
+def _elements(sent: Sent, dtype: DType, count: int) -> Array:
+    name, datatype, shape, contents = sent
+    if isinstance(contents, memoryview):
+        if dtype == BYTES:
+            return _split_elements(name, contents, count)
+        if datatype == _BFLOAT16:
+            return tensors.from_bfloat16(tensors.from_raw(name, tensors.BFLOAT16_BITS, count, contents))
+        return tensors.from_raw(name, dtype, count, contents)
+    if isinstance(contents, list):
+        nesting, contents = tensors.flattened(name, contents)
+        if len(nesting) > 1 and nesting != list(shape):
+            raise InvalidRequestError(name, f"must be flat, or nested as its shape {list(shape)} says")
+    if len(contents) != count:
+        raise tensors.wrong_count(name, count, len(contents))
+    return (tensors.from_values if isinstance(contents, list) else tensors.from_repeated)(name, dtype, contents)
 
 
-def _find(field: str, specs: Sequence[Spec], name: str, seen: Iterable[str]) -> Spec:
-    if name in seen:
-        raise InvalidRequestError(field, f"has `{name}` twice")
-    if (spec := next((spec for spec in specs if spec.name == name), None)) is None:
-        known = ", ".join(spec.name for spec in specs)
-        raise InvalidRequestError(field, f"has `{quoted(name)}`, but the model's {field} are {known}")
-    return spec
-
-
-def _values(spec: Spec, contents: memoryview | Sequence[Any]) -> Sequence[Any]:
-    datatype, count = DATATYPES[spec.datatype], math.prod(spec.shape)
-    expected = f"must hold {count} {spec.datatype} value{'s' * (count != 1)}"
-    if not isinstance(contents, memoryview):
-        if len(contents) != count or not all(type(value) in datatype.value_types for value in contents):
-            raise InvalidRequestError(spec.name, expected)
-        return contents
-    try:
-        if datatype.raw_format:
-            return struct.unpack(f"<{count}{datatype.raw_format}", contents)
-        return _split_elements(contents, count)
-    except struct.error:
-        raise InvalidRequestError(spec.name, f"{expected}, which its {len(contents)} raw bytes do not") from None
-
-
-def _split_elements(raw: memoryview, count: int) -> list[bytes]:
-    elements, end = [], 0
-    for _ in range(count):
-        start = end + _LENGTH.size
+def _split_elements(name: str, raw: memoryview, count: int) -> Array:
+    elements: list[bytes] = []
+    end = 0
+    while len(elements) < count and (start := end + _LENGTH.size) <= len(raw):
         end = start + _LENGTH.unpack_from(raw, end)[0]
         elements.append(bytes(raw[start:end]))
-    if end != len(raw):
-        raise struct.error
-    return elements
+    if len(elements) != count or end != len(raw):
+        problem = f"must hold {count} BYTES, each after its length, which its {len(raw)} raw bytes do not"
+        raise InvalidRequestError(name, problem)
+    return np.array(elements, BYTES)

@@ -1,42 +1,49 @@
 """A language model as tensors: the `text_input` and `text_output` convention of Triton's vLLM back end."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pydantic_core
 from pydantic import Field, field_validator
 
+from phalanx.internal.tensors import DTYPES, FREE, Arrays, DType, TensorSpec, ranges_of
 from phalanx_router.api.exchange import parse
-from phalanx_router.api.kserve.tensors import Signature, Spec, Tensor
+from phalanx_router.api.kserve.tensors import Sent, decode
 from phalanx_router.api.openai import shared as openai
 from phalanx_router.api.openai.bodies import SamplingFields
 from phalanx_router.call import Call
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.model import Model
 from phalanx_router.requests import Delta, FinishReason
+from phalanx_router.tensors.signature import Signature, check_names
 
 _DEFAULT_MAX_TOKENS = 16
 _FIELD_NAMES = {"text": "text_input", "max_new_tokens": "max_tokens", "adapter": "lora_name"}
 
+
+def _spec(name: str, dtype: str, size: int = 1, optional: bool = False) -> TensorSpec:
+    return TensorSpec(name, DTYPES[dtype], ranges_of([size]), optional)
+
+
 # Each is asked for by name, or with the input `return_NAME`. Those of any size have a value for each answer.
 _EXTRA_OUTPUTS = (
-    Spec("finish_reason", "BYTES", (-1,)),
-    Spec("cumulative_logprob", "FP32", (-1,)),
-    Spec("num_input_tokens", "UINT32", (1,)),
-    Spec("num_output_tokens", "UINT32", (-1,)),
+    _spec("finish_reason", "string", FREE),
+    _spec("cumulative_logprob", "float32", FREE),
+    _spec("num_input_tokens", "uint32"),
+    _spec("num_output_tokens", "uint32", FREE),
+)
+_INPUTS = (
+    _spec("text_input", "string"),
+    _spec("stream", "bool", optional=True),
+    _spec("sampling_parameters", "string", optional=True),
+    _spec("exclude_input_in_output", "bool", optional=True),
+    *(_spec(f"return_{output.name}", "bool", optional=True) for output in _EXTRA_OUTPUTS),
 )
 SIGNATURE = Signature(
-    inputs=(
-        Spec("text_input", "BYTES", (1,)),
-        Spec("stream", "BOOL", (1,), optional=True),
-        Spec("sampling_parameters", "BYTES", (1,), optional=True),
-        Spec("exclude_input_in_output", "BOOL", (1,), optional=True),
-        *(Spec(f"return_{output.name}", "BOOL", (1,), optional=True) for output in _EXTRA_OUTPUTS),
-    ),
-    outputs=(Spec("text_output", "BYTES", (-1,)), *_EXTRA_OUTPUTS),
-    is_decoupled=True,
+    {spec.name: spec for spec in _INPUTS},
+    {spec.name: spec for spec in (_spec("text_output", "string", FREE), *_EXTRA_OUTPUTS)},
 )
-_DATATYPE_OF_OUTPUT = {spec.name: spec.datatype for spec in SIGNATURE.outputs}
 
 
 class TextRequest(SamplingFields):
@@ -84,14 +91,21 @@ def read(inputs: Mapping[str, Any], parameters: Mapping[str, Any], may_stream: b
     return request
 
 
-def values_of(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {name: tensor.values[0] for name, tensor in tensors.items()}
+def values_of(sent: Iterable[Sent]) -> dict[str, Any]:
+    def declare(name: str, dtype: DType, shape: Sequence[int]) -> int:
+        SIGNATURE.check_input(name, dtype, shape)
+        return 1
+
+    arrays = decode(sent, declare)
+    SIGNATURE.check_complete(arrays)
+    return {name: array.item() for name, array in arrays.items()}
 
 
 class Generation:
     """One request, from its submission to its output tensors."""
 
     def __init__(self, call: Call, request: TextRequest, outputs: Sequence[str] = ()) -> None:
+        check_names("outputs", outputs, SIGNATURE.outputs)
         self._call, self._request = call, request
         extras = [spec.name for spec in _EXTRA_OUTPUTS if getattr(request, f"return_{spec.name}")]
         self._outputs = outputs or ["text_output", *extras]
@@ -117,12 +131,12 @@ class Generation:
             stream=request.stream,
         )
 
-    async def whole(self) -> list[Tensor]:
+    async def whole(self) -> Arrays:
         await self._call.finish()
         return self.tensors([delta for choice in self._call.choices for delta in choice.deltas])
 
     async def stream(
-        self, send: Callable[[list[Tensor]], Awaitable[None]], keep_alive: Callable[[], Awaitable[None]]
+        self, send: Callable[[Arrays], Awaitable[None]], keep_alive: Callable[[], Awaitable[None]]
     ) -> None:
         """A request that is not streamed has one response, at its end."""
         held: list[Delta] = []
@@ -132,7 +146,7 @@ class Generation:
                 await send(self.tensors(held))
                 held = []
 
-    def tensors(self, deltas: Sequence[Delta]) -> list[Tensor]:
+    def tensors(self, deltas: Sequence[Delta]) -> Arrays:
         """The next response, which adds these deltas to the earlier ones."""
         choices = range(len(self._call.choices))
         texts, counts = [[self._prefix] for _ in choices], [0 for _ in choices]
@@ -143,11 +157,12 @@ class Generation:
             if token is not None:
                 counts[index] += 1
                 self._logprobs[index] = self._logprobs.get(index, 0.0) + (token.logprob or 0.0)
+        reasons = [openai.FINISH_REASONS[self._reasons.get(index)] for index in choices]
         values: dict[str, Sequence[Any]] = {
-            "text_output": ["".join(pieces) for pieces in texts],
-            "finish_reason": [openai.FINISH_REASONS[self._reasons.get(index)] or "None" for index in choices],
+            "text_output": ["".join(pieces).encode() for pieces in texts],
+            "finish_reason": [(reason or "None").encode() for reason in reasons],
             "cumulative_logprob": [self._logprobs.get(index, 0.0) for index in choices],
             "num_input_tokens": [len(self._call.choices[0].valid.prompt_ids)],
             "num_output_tokens": counts,
         }
-        return [Tensor(name, _DATATYPE_OF_OUTPUT[name], [len(values[name])], values[name]) for name in self._outputs]
+        return {name: np.array(values[name], SIGNATURE.outputs[name].dtype) for name in self._outputs}

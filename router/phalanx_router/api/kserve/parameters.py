@@ -1,0 +1,18 @@
+"""The parameters of a request to a tensor model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from phalanx_router.api.tensors import quoted
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.tensors.call import TensorCall
+
+
+def apply_parameters(call: TensorCall, parameters: Mapping[str, Any]) -> None:
+    for name, value in parameters.items():
+        if name != "timeout":
+            raise InvalidRequestError("parameters", f"has `{quoted(name)}`, but a tensor model takes only `timeout`")
+        if type(value) is not int or not 0 <= value < 2**64:
+            raise InvalidRequestError(name, "must be a number of microseconds, or 0 for none")
+        if value:
+            call.set_timeout(value / 1e6)

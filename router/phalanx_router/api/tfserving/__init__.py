@@ -1,0 +1,1 @@
+"""TensorFlow Serving's gRPC and REST APIs, for the tensor models."""

@@ -1,0 +1,99 @@
+"""The REST routes. `GET /v1/models/NAME` is OpenAI's too, so that route calls `status` from here."""
+
+import re
+from functools import partial
+from typing import Annotated, Any
+
+import pydantic_core
+from fastapi import APIRouter, Path, Request, Response
+from google.protobuf.json_format import MessageToDict
+
+from phalanx.internal import tfserving_pb2 as pb
+from phalanx.internal.tensors import Arrays
+from phalanx_router.api.compression import compressed_response, read_decompressed
+from phalanx_router.api.exchange import Dialect, TensorExchange, json_response, parse, plain_error, registry_of, takes
+from phalanx_router.api.tensors import aside_if_large, size_of
+from phalanx_router.api.tfserving import models
+from phalanx_router.api.tfserving.bodies import ClassifyBody, PredictBody, RegressBody
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.registry import Registry
+from phalanx_router.tensors.scan import version_number
+
+_Model = Annotated[str, Path(description="A tensor model, perhaps followed by `/versions/N`.")]
+_CHOSEN = re.compile(r"(.*)/(versions|labels)/([^/]+)")
+_OWN_PATH = re.compile(r"/v1/models/.*(:(predict|classify|regress)|/metadata|/(versions|labels)/[^/]+)")
+_as_json = partial(MessageToDict, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+
+DIALECT = Dialect("tfserving", plain_error)
+BODIES = (PredictBody, ClassifyBody, RegressBody)
+router = APIRouter(prefix="/v1/models", tags=["TF-Serving"])
+
+
+def owns(path: str) -> bool:
+    return _OWN_PATH.fullmatch(path) is not None
+
+
+def status(registry: Registry, path: str) -> dict[str, Any]:
+    return _as_json(models.status(registry.tensors, *_name_and_version(path)))
+
+
+@router.post("/{name:path}:predict", openapi_extra=takes(PredictBody))
+async def predict(request: Request, name: _Model) -> Response:
+    """Run a model on rows or columns. Binary strings are `{"b64": ...}`."""
+    return TensorExchange(request, DIALECT, partial(_run, request, name, PredictBody))
+
+
+@router.post("/{name:path}:classify", openapi_extra=takes(ClassifyBody))
+async def classify(request: Request, name: _Model) -> Response:
+    """Give each example its labels and scores."""
+    return TensorExchange(request, DIALECT, partial(_run, request, name, ClassifyBody))
+
+
+@router.post("/{name:path}:regress", openapi_extra=takes(RegressBody))
+async def regress(request: Request, name: _Model) -> Response:
+    """Give each example one value."""
+    return TensorExchange(request, DIALECT, partial(_run, request, name, RegressBody))
+
+
+@router.get("/{name:path}/metadata")
+async def model_signatures(request: Request, name: _Model) -> Response:
+    version = registry_of(request).tensors.find(*_name_and_version(name))
+    spec, signatures = models.spec_of(version, signature_name=""), models.signatures(version)
+    return json_response({"model_spec": _as_json(spec), "metadata": {"signature_def": _as_json(signatures)}})
+
+
+@router.get("/{name}/versions/{version}")
+async def version_status(request: Request, name: str, version: str) -> Response:
+    return json_response(status(registry_of(request), f"{name}/versions/{version}"))
+
+
+@router.get("/{name}/labels/{label}", include_in_schema=False)
+async def label_status(request: Request, name: str, label: str) -> Response:
+    return json_response(status(registry_of(request), f"{name}/labels/{label}"))
+
+
+def _name_and_version(path: str) -> tuple[str, int | None]:
+    name, kind, choice = match.groups() if (match := _CHOSEN.fullmatch(path)) else (path, "", "")
+    spec = pb.ModelSpec(name=name)
+    if kind == "labels":
+        spec.version_label = choice
+    elif kind:
+        if (number := version_number(choice)) is None:
+            raise InvalidRequestError("version", "must be a number")
+        spec.version.value = number
+    return models.name_and_version(spec)
+
+
+async def _run(
+    request: Request, path: str, kind: type[PredictBody | ClassifyBody | RegressBody], exchange: TensorExchange
+) -> Response:
+    def respond(outputs: Arrays) -> Response:
+        json = pydantic_core.to_json(body.reply(call, outputs))
+        return compressed_response(request.headers, json, "application/json")
+
+    call, content = exchange.call, await read_decompressed(request, exchange)
+    call.use(exchange.registry.tensors, *_name_and_version(path))
+    body = await aside_if_large(len(content), parse, kind, content)
+    models.check_signature_name(body.signature_name)
+    outputs = await call.infer(await aside_if_large(len(content), body.arrays, call))
+    return await aside_if_large(size_of(outputs), respond, outputs)

@@ -1,0 +1,130 @@
+"""The gRPC services."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import grpc
+
+from phalanx.internal import tfserving_pb2 as pb
+from phalanx.internal.tensors import Array, Arrays
+from phalanx_router.api.grpc_exchange import STATUS_OF_ERROR, Context, Methods, errors_as_statuses, method, tensor_call
+from phalanx_router.api.tensors import aside_if_large, distinct, size_of
+from phalanx_router.api.tfserving import examples, models, tensors
+from phalanx_router.errors import InvalidRequestError, UnknownModelError, UnknownVersionError
+from phalanx_router.registry import Registry
+from phalanx_router.tensors.call import TensorCall
+from phalanx_router.tensors.version import Version
+
+# As in Navi. TF-Serving has NOT_FOUND for both, so a caller could not tell them apart.
+_STATUSES = STATUS_OF_ERROR | {
+    UnknownModelError: grpc.StatusCode.FAILED_PRECONDITION,
+    UnknownVersionError: grpc.StatusCode.NOT_FOUND,
+}
+_CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
+_SIGNATURES = "signature_def"
+_SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
+
+_Result = pb.MultiInferenceResponse.Result
+
+
+class ServingServices:
+    def __init__(self, registry: Registry) -> None:
+        self._repository = registry.tensors
+        self.by_name: dict[str, Methods] = {
+            "tensorflow.serving.PredictionService": {
+                "Predict": method(self._predict, pb.PredictRequest),
+                "Classify": method(self._classify, pb.ExamplesRequest),
+                "Regress": method(self._regress, pb.ExamplesRequest),
+                "MultiInference": method(self._multi_inference, pb.MultiInferenceRequest),
+                "GetModelMetadata": method(self._metadata, pb.GetModelMetadataRequest),
+            },
+            "tensorflow.serving.ModelService": {"GetModelStatus": method(self._status, pb.GetModelStatusRequest)},
+        }
+
+    async def _predict(self, request: pb.PredictRequest, context: Context) -> pb.PredictResponse:
+        async with _open_call(context) as call:
+            version = call.use(self._repository, *models.name_and_version(request.model_spec))
+            inputs = await aside_if_large(request.ByteSize(), tensors.decode, request.inputs, call.declare)
+            outputs = await call.infer(inputs, distinct("output_filter", request.output_filter))
+            return await aside_if_large(size_of(outputs), _prediction, version, outputs)
+
+    async def _classify(self, request: pb.ExamplesRequest, context: Context) -> pb.ClassificationResponse:
+        async with _open_call(context) as call:
+            [result] = await self._run_examples(call, request.model_spec, request.input, [_CLASSIFY])
+            return pb.ClassificationResponse(result=result.classification_result, model_spec=result.model_spec)
+
+    async def _regress(self, request: pb.ExamplesRequest, context: Context) -> pb.RegressionResponse:
+        async with _open_call(context) as call:
+            [result] = await self._run_examples(call, request.model_spec, request.input, [_REGRESS])
+            return pb.RegressionResponse(result=result.regression_result, model_spec=result.model_spec)
+
+    async def _multi_inference(self, request: pb.MultiInferenceRequest, context: Context) -> pb.MultiInferenceResponse:
+        async with _open_call(context) as call:
+            methods = distinct("tasks", (task.method_name for task in request.tasks))
+            if not methods or not {_CLASSIFY, _REGRESS}.issuperset(methods):
+                raise InvalidRequestError("tasks", f"must have the method {_CLASSIFY}, or {_REGRESS}, or one of each")
+            if len({models.name_and_version(task.model_spec) for task in request.tasks}) > 1:
+                raise InvalidRequestError("tasks", "must all name the same model and version")
+            results = await self._run_examples(call, request.tasks[0].model_spec, request.input, methods)
+            return pb.MultiInferenceResponse(results=results)
+
+    async def _metadata(self, request: pb.GetModelMetadataRequest, context: Context) -> pb.GetModelMetadataResponse:
+        async with errors_as_statuses(context, _STATUSES):
+            version = self._repository.find(*models.name_and_version(request.model_spec))
+            if distinct("metadata_field", request.metadata_field) != [_SIGNATURES]:
+                raise InvalidRequestError("metadata_field", f"must be {_SIGNATURES}")
+            reply = pb.GetModelMetadataResponse(model_spec=models.spec_of(version, signature_name=""))
+            reply.metadata[_SIGNATURES].type_url = _SIGNATURES_TYPE
+            reply.metadata[_SIGNATURES].value = models.signatures(version).SerializeToString()
+            return reply
+
+    async def _status(self, request: pb.GetModelStatusRequest, context: Context) -> pb.GetModelStatusResponse:
+        async with errors_as_statuses(context):  # scripts that wait for a model look for TF-Serving's NOT_FOUND
+            return models.status(self._repository, *models.name_and_version(request.model_spec))
+
+    async def _run_examples(
+        self, call: TensorCall, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
+    ) -> list[_Result]:
+        """The model runs once, whatever the methods."""
+        version = call.use(self._repository, *models.name_and_version(spec))
+        listed = given.example_list if given.HasField("example_list") else given.example_list_with_context
+        examples.check_count(len(listed.examples))
+        outputs = await call.infer(await aside_if_large(listed.ByteSize(), _inputs, call, listed))
+        return await aside_if_large(size_of(outputs), _results, version, outputs, len(listed.examples), methods)
+
+
+@asynccontextmanager
+async def _open_call(context: Context) -> AsyncIterator[TensorCall]:
+    async with errors_as_statuses(context, _STATUSES):
+        with tensor_call("tfserving", context) as call:
+            yield call
+
+
+def _prediction(version: Version, outputs: Arrays) -> pb.PredictResponse:
+    reply = pb.PredictResponse(model_spec=models.spec_of(version))
+    for name, array in outputs.items():
+        tensors.encode(array, reply.outputs[name])
+    return reply
+
+
+def _inputs(call: TensorCall, listed: pb.Input.Examples) -> dict[str, Array]:
+    return examples.inputs_of(call, [_features(example) for example in listed.examples], _features(listed.context))
+
+
+def _features(example: pb.Example) -> examples.Features:
+    features = example.features.feature.items()
+    return {name: getattr(each, each.WhichOneof("kind") or "float_list").value for name, each in features}
+
+
+def _results(version: Version, outputs: Arrays, count: int, methods: Sequence[str]) -> list[_Result]:
+    results = [_Result(model_spec=models.spec_of(version)) for _ in methods]
+    for result, name in zip(results, methods, strict=True):
+        if name == _REGRESS:
+            for value in examples.regressed(outputs, count).tolist():
+                result.regression_result.regressions.add(value=value)
+            continue
+        for pairs in examples.classified(outputs, count, version.config.labels):
+            classes = result.classification_result.classifications.add().classes
+            for label, score in pairs:
+                classes.add(label=label, score=score)
+    return results
