@@ -36,6 +36,7 @@ class ModelConfig(Section):
     max_queue_ms: float = Field(10_000, gt=0)
     max_queue_size: int = Field(1024, ge=1)
     independent_rows: bool = False
+    warm_up: bool = True
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     inputs: dict[str, InputConfig] = {}  # by the model's own names, as are the outputs
     outputs: dict[str, Name] = {}

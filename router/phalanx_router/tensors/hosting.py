@@ -40,6 +40,8 @@ class Budget(Protocol):
 
 
 class Host(Protocol):
+    options: RepositoryOptions
+
     def start(self, label: str, model_file: Path, config: Mapping[str, Any]) -> Process: ...
 
     def new_budget(self) -> Budget: ...

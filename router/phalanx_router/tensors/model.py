@@ -11,7 +11,7 @@ from phalanx.internal.errors import FatalError
 from phalanx_router.errors import UnavailableError, UnknownVersionError
 from phalanx_router.tensors import metrics
 from phalanx_router.tensors.config import CONFIG_FILE, ModelConfig, parse_config
-from phalanx_router.tensors.hosting import Host, RepositoryOptions
+from phalanx_router.tensors.hosting import Host
 from phalanx_router.tensors.scan import Listing, version_number
 from phalanx_router.tensors.version import State, Version
 
@@ -28,14 +28,14 @@ class Status(NamedTuple):
 
 
 class TensorModel:
-    def __init__(self, name: str, host: Host, options: RepositoryOptions, on_change: Callable[[], None]) -> None:
+    def __init__(self, name: str, host: Host, on_change: Callable[[], None]) -> None:
         self.name = name
         self.default: Version | None = None  # what a request that names no version gets
         self.error = ""  # what is wrong with its config or directory
         self.is_wanted = True
         self.good_config: bytes | None = None  # the last content of the file that was valid
         self.versions: list[Version] = []  # oldest first; a number comes twice while it is reloaded
-        self._host, self._options, self._on_change = host, options, on_change
+        self._host, self._on_change = host, on_change
         self._listing: Listing | None = None
         self._config: ModelConfig | None = None
         self._config_error = ""
@@ -149,7 +149,7 @@ class TensorModel:
             return running
         if any(each.error for each in same):
             return next((each for each in loads if each.state is State.AVAILABLE), None)
-        self.versions.append(Version(self.name, number, files, config, self._host, self._options, self._reconcile))
+        self.versions.append(Version(self.name, number, files, config, self._host, self._reconcile))
         return self.versions[-1]
 
     def _tidy(self) -> None:

@@ -59,11 +59,11 @@ class Repository:
     def find(self, name: str, version: int | str | None = None) -> Version:
         return self.model(name).find(version)
 
-    async def open(self, options: RepositoryOptions, host: Host) -> None:
+    async def open(self, host: Host) -> None:
         """Starts loading what is there. An earlier router may have left what the directory does not tell."""
-        self.options, self._host = options, host
+        self.options, self._host = host.options, host
         self.is_open, self.has_started = True, False
-        self._memory_path = options.private_directory / "repository.json"
+        self._memory_path = host.options.private_directory / "repository.json"
         memory = read_json(self._memory_path, optional=True)
         self._unloaded = set(memory.get("unloaded", ()))
         self._remembered_configs: dict[str, str] = memory.get("configs", {})
@@ -155,7 +155,7 @@ class Repository:
         wanted = {name: listing for name, listing in self._settled.items() if name not in self._unloaded}
         for name, listing in wanted.items():
             if name not in self._models:
-                self._models[name] = TensorModel(name, self._host, self.options, self._changed.set)
+                self._models[name] = TensorModel(name, self._host, self._changed.set)
                 if (config := self._remembered_configs.pop(name, None)) is not None:
                     self._models[name].read_config(bytes.fromhex(config))
             self._models[name].update(listing)

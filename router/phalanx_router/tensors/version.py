@@ -14,7 +14,7 @@ from phalanx.internal.tensor_worker_pb2 import Description
 from phalanx.internal.tensors import FORMAT_OF_FILE, TensorSpec
 from phalanx_router.tensors.batcher import Batcher
 from phalanx_router.tensors.config import ModelConfig
-from phalanx_router.tensors.hosting import Host, RepositoryOptions
+from phalanx_router.tensors.hosting import Host
 from phalanx_router.tensors.metrics import VersionMetrics
 from phalanx_router.tensors.scan import Files, list_files
 from phalanx_router.tensors.signature import Signature
@@ -47,14 +47,13 @@ class Version:
         files: Files,
         config: ModelConfig,
         host: Host,
-        options: RepositoryOptions,
         on_change: Callable[[], None],
     ) -> None:
         self.name, self.number, self.label = name, number, f"{name}/{number}"
         self.files, self.directory, self.config = files, files.directory, config
         self.state = State.LOADING
         self.error = ""  # why it ended, unless it was told to
-        self._host, self._options, self._on_change = host, options, on_change
+        self._host, self._options, self._on_change = host, host.options, on_change
         self._budget = host.new_budget()
         self._has_loaded = False
         self._holders = 0
