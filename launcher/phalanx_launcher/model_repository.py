@@ -29,14 +29,17 @@ def apply(settings: Values, is_given: Callable[[str], bool]) -> Values:
     directory = Path(settings["model_repository"]).expanduser().absolute()
     if not settings["model_repository"] or not directory.is_dir():
         raise FatalError(f"--model-repository {settings['model_repository']} is not a directory")
-    changes = {"model_repository": str(directory), "tensor_device": place_shards(settings["device"], 1)[0]}
-    changes["payload_limit"] = settings["payload_limit"] if is_given("payload_limit") else _PAYLOAD_LIMIT
+    changes = {
+        "model_repository": str(directory),
+        "tensor_device": place_shards(settings["device"], 1)[0],
+        "payload_limit": settings["payload_limit"] if is_given("payload_limit") else _PAYLOAD_LIMIT,
+    }
     if is_given("model_id") or is_given("model_store"):
         return {**settings, **changes}
     for section, setting in given:
         if section not in _SECTIONS_THAT_APPLY and setting.name not in _OTHERS_THAT_APPLY:
             logger.warning(f"{setting.flags[0]} has no effect: it is for a language model, and there is no --model-id")
-    return {**settings, **changes, "model_id": None}
+    return {**settings, **changes, "model_id": None, "num_replicas": 0}
 
 
 def refuse_clashes(settings: Values, language_model_names: list[str]) -> None:

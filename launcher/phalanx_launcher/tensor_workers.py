@@ -30,7 +30,7 @@ class TensorWorkers:
 
     def hear_router(self, message: Message) -> None:
         if worker_id := message.get("start_worker"):
-            self._dismissals[worker_id] = dismissal = asyncio.Future()
+            self._dismissals[worker_id] = dismissal = asyncio.Future[None]()
             self._lives.add(life := asyncio.create_task(self._live(worker_id, message["values"], dismissal)))
             life.add_done_callback(self._lives.discard)
         elif (worker_id := message.get("kill_worker")) in self._dismissals:

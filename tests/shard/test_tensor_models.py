@@ -1,6 +1,7 @@
 """Loading and warming up the three formats, without a process or a socket."""
 
 from collections import namedtuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -63,7 +64,8 @@ def test_nested_inputs_constants_bfloat16_and_classes_that_only_the_exporter_kne
     model, max_rows = load(tmp_path / "1")
     assert [(spec.name, spec.ranges) for spec in model.inputs] == [("user_age", (ANY_SIZE, range(3, 10)))]
     outputs = model.run({"user_age": np.full((1, 3), 5, "float32")})
-    assert [(array.dtype, array.tolist()) for array in outputs.values()] == [("f4", [[4] * 3]), ("f4", [[6] * 3])]
+    np.testing.assert_equal(outputs, {"low": [[4] * 3], "high": [[6] * 3]})
+    assert outputs["low"].dtype == "float32"
     assert max_rows == 64
 
 
@@ -72,8 +74,11 @@ def test_a_transformers_model_is_served_under_its_own_output_names(tmp_path):
 
     config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
     module, ids = BertForSequenceClassification(config).eval(), torch.tensor([[1, 2, 3], [4, 5, 6]])
-    model, max_rows = load(models.write_exported(tmp_path / "1", module, (ids,)))
-    np.testing.assert_allclose(model.run({"input_ids": ids.numpy()})["logits"], module(ids).logits.detach(), atol=1e-6)
+    expected, directory = module(ids), models.write_exported(tmp_path / "1", module, (ids,))
+    with mock.patch.dict(known := torch.utils._pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE):
+        del known["transformers.modeling_outputs.SequenceClassifierOutput"]  # as in a worker
+        model, max_rows = load(directory)
+    np.testing.assert_allclose(model.run({"input_ids": ids.numpy()})["logits"], expected.logits.detach(), atol=1e-6)
     assert max_rows == 64
 
 

@@ -26,7 +26,8 @@ def write_scale(directory, factor):
     """x float32 [-1, 3] gives y = factor * x, and total [-1] = the sum of each row of y."""
     return write_onnx(
         directory,
-        f"""scale (float[N, 3] x) => (float[N, 3] y, float[N] total) <float factor = {{{factor}}}, int64[1] axis = {{1}}> {{
+        f"""scale (float[N, 3] x) => (float[N, 3] y, float[N] total)
+        <float factor = {{{factor}}}, int64[1] axis = {{1}}> {{
             y = Mul(x, factor)
             total = ReduceSum <keepdims = 0> (y, axis)
         }}""",

@@ -1,8 +1,11 @@
 """model.pt2 from torch.export, and model.pt from TorchScript. numpy has no bfloat16, so callers see float32."""
 
+import json
 import re
+import warnings
 import zipfile
 from abc import abstractmethod
+from collections import namedtuple
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +32,8 @@ class _TorchModel(Runtime):
             raise FatalError(f"{path.name} is not a complete archive, as torch saves them") from error
         if damaged:
             raise FatalError(f"{path.name} is damaged: {damaged} does not match its checksum")
-        self._load(path)
+        with warnings.catch_warnings(action="ignore"):  # of deprecation, and of weights that are read-only
+            self._load(path)
 
     @abstractmethod
     def _load(self, path: Path) -> None: ...
@@ -64,7 +68,8 @@ class _TorchModel(Runtime):
 
 class ExportedModel(_TorchModel):
     def _load(self, path: Path) -> None:
-        program = move_to_device_pass(_read_program(path), self._device)
+        _stand_in_for_result_classes(path)
+        program = move_to_device_pass(torch.export.load(path), self._device)
         signature, self._in_spec = program.graph_signature, program.call_spec.in_spec
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         self._arguments = [spec.arg for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
@@ -113,19 +118,23 @@ class ScriptedModel(_TorchModel):
         return self._module(**{**self._absent, **inputs})
 
 
-def _read_program(path: Path) -> ExportedProgram:
-    """A class that the model returned, such as transformers' outputs, is not here. A dict stands in for it."""
-    while True:
-        try:
-            return torch.export.load(path)
-        except NotImplementedError as error:
-            if not (missing := re.match(r"Deserializing (\S+) in pytree is not registered", str(error))):
-                raise
+def _stand_in_for_result_classes(path: Path) -> None:
+    """An export names the classes that the model returned, such as transformers' outputs, and they are not here."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if name.endswith("/models/model.json")]
+        if not names:
+            raise FatalError("model.pt2 holds no program that torch.export.save of torch 2.8 or later has written")
+        graph = json.loads(archive.read(names[0]))["graph_module"]
+    for name, fields in graph.get("treespec_namedtuple_fields", {}).items():
+        pytree._register_namedtuple(namedtuple("Fields", fields["field_names"]), serialized_type_name=name)
+    result_types = re.findall(r'"type": "([^"]+)"', graph["module_call_graph"][0]["signature"]["out_spec"])
+    for name in set(result_types) - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys():
         pytree.register_pytree_node(
             type("Fields", (dict,), {}),
             lambda fields: (list(fields.values()), list(fields)),
-            lambda values, names: dict(zip(names, values, strict=True)),
-            serialized_type_name=missing[1],
+            # A dataclass has two lists of keys: of the fields that are set, and of the others.
+            lambda values, keys: dict(zip(keys[0] if isinstance(keys[0], list) else keys, values, strict=True)),
+            serialized_type_name=name,
         )
 
 
@@ -135,9 +144,9 @@ def _named(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
         yield name or "output_0", value
     elif isinstance(value, Mapping | tuple | list):
         fields = value._asdict() if hasattr(value, "_asdict") else value
-        is_keyed = isinstance(fields, Mapping)
-        for key, each in fields.items() if is_keyed else enumerate(fields):
-            yield from _named(each, f"{name}.{key}" if name else str(key) if is_keyed else f"output_{key}")
+        prefix = f"{name}." if name else "" if isinstance(fields, Mapping) else "output_"
+        for key, each in fields.items() if isinstance(fields, Mapping) else enumerate(fields):
+            yield from _named(each, f"{prefix}{key}")
 
 
 def _spec(name: str, value: torch.Tensor, program: ExportedProgram) -> TensorSpec:

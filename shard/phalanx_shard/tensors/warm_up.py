@@ -68,9 +68,7 @@ def _warm_up(model: Runtime) -> tuple[_Inventor | None, str]:
         else:
             if not outputs:
                 raise FatalError("the model returns no tensor")
-            model.outputs = model.outputs or [
-                TensorSpec(name, array.dtype) for name, array in outputs.items()
-            ]
+            model.outputs = model.outputs or [TensorSpec(name, array.dtype) for name, array in outputs.items()]
             return inventor, ""
     if not model.example_shapes and any(FREE in (spec.shape or ())[1:] for spec in model.inputs):
         return None, f"the model failed on inputs of guessed sizes ({problem}), which config.yaml could give"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from phalanx_router.api.djl import framing, replies
+from phalanx_router.api.djl import framing, management, replies
 from phalanx_router.api.djl.bodies import LmiBody, submit
 from phalanx_router.api.exchange import Dialect, Exchange, event, json_response, registry_of, takes
 from phalanx_router.api.openai import chat, completions
@@ -21,7 +21,7 @@ from phalanx_router.registry import Registry
 Body = TypeVar("Body", ChatBody, CompletionBody)
 
 DIALECT = Dialect("djl", replies.error_response, replies.failed_line)
-BODIES = (LmiBody,)
+BODIES = (LmiBody, management.LoadBody)
 router = APIRouter(tags=["DJL Serving and SageMaker"])
 
 
@@ -58,13 +58,19 @@ async def predict(request: Request, name: str) -> Response:
 @router.get("/models")
 async def list_models(request: Request) -> Response:
     registry = registry_of(request)
-    registry.find()  # an empty list would look like a server that has finished loading
-    return json_response({"models": [{**_card(model), "status": "READY"} for model in registry]})
+    if registry.expects_language_model:
+        registry.find()  # a list without it would look like a server that has finished loading
+    cards = [{**_card(model), "status": "READY"} for model in registry]
+    return json_response({"models": cards + [management.card(model) for model in registry.tensors]})
 
 
 @router.get("/models/{name:path}")
 async def describe_model(request: Request, name: str) -> Response:
-    model, _ = _find(registry_of(request), name)
+    registry, (first, _, version) = registry_of(request), name.partition("/")
+    is_language_model = any(name in model.names for model in registry)  # whose name may have a slash
+    if not is_language_model and (first in registry.tensors or not registry.expects_language_model):
+        return json_response(management.description(registry.tensors.model(first), version))
+    model, _ = _find(registry, name)
     card = _card(model) | {
         "batchSize": model.options.max_batch_size,
         "queueSize": model.options.max_concurrent_requests,
