@@ -1,5 +1,6 @@
 """A model's optional config.yaml."""
 
+import re
 from typing import Annotated, Any
 
 import pydantic
@@ -54,6 +55,12 @@ class _Loader(yaml.SafeLoader):
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"`{repeated[0]}` is given twice")
         return super().construct_mapping(node, deep)
+
+
+# In YAML 1.1, which PyYAML follows, a version of 010 would be 8, and 08 and 1e3 would be text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile("[0-9]+$"), "0")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
 
 
 def parse_config(content: bytes, path: str) -> ModelConfig:

@@ -145,8 +145,8 @@ class Repository:
 
     async def aclose(self) -> None:
         lives = [version.life for model in self._models.values() for version in model.versions]
-        self._settled.clear()
-        self._apply()
+        for model in self._models.values():
+            model.unload()
         for life in lives:
             life.cancel()
         await asyncio.gather(*lives, return_exceptions=True)
@@ -163,8 +163,7 @@ class Repository:
             self._models[name].unload()
             if all(version.state is State.ENDED for version in self._models[name].versions):
                 del self._models[name]
-        if wanted or self._unloaded:
-            self._remember()
+        self._remember()
 
     def _remember(self) -> None:
         configs = {model.name: model.good_config.hex() for model in self if model.good_config is not None}

@@ -25,13 +25,21 @@ def serve(model_file: Path, config: Mapping[str, Any], device: str, socket_path:
     """Runs until the process is killed. The config is the router's ModelConfig."""
     # One thread does everything, so that the pools which a library keeps per thread are warm.
     thread = ThreadPoolExecutor(1, thread_name_prefix="model")
-    service = thread.submit(_Service, model_file, config, device).result()
+    service = thread.submit(Service, model_file, config, device).result()
     gc.freeze()
+    server = listen(service, thread, socket_path)
+    try:
+        service.ended.result()
+    finally:
+        server.stop(0)
+
+
+def listen(service: "Service", thread: ThreadPoolExecutor, socket_path: Path) -> grpc.Server:
     server = grpc.server(thread, options=CHANNEL_OPTIONS)
     add_TensorWorkerServicer_to_server(service, server)
     server.add_insecure_port(socket_address(socket_path))
     server.start()
-    service.ended.result()
+    return server
 
 
 def load(model_file: Path, config: Mapping[str, Any], device: str) -> Runtime:
@@ -55,10 +63,10 @@ def _runtime_of(model_format: str) -> Any:
     return ExportedModel if model_format == "pt2" else ScriptedModel
 
 
-class _Service(TensorWorkerServicer):
+class Service(TensorWorkerServicer):
     def __init__(self, model_file: Path, config: Mapping[str, Any], device: str) -> None:
         self.ended: Future[None] = Future()
-        self._model = model = load(model_file, config, device)
+        self.model = model = load(model_file, config, device)
         max_rows = prepare(model, config["max_batch_size"], config["warm_up"], config["independent_rows"])
         self._description = pb.Description(
             inputs=[spec.encoded() for spec in model.inputs],
@@ -74,7 +82,7 @@ class _Service(TensorWorkerServicer):
         for batch in batches:
             inputs, began = decode(batch.inputs), time.perf_counter()
             try:
-                outputs = self._model.run(inputs, batch.outputs)
+                outputs = self.model.run(inputs, batch.outputs)
                 seconds = time.perf_counter() - began
                 _check_sendable(outputs)
                 result = pb.Result(outputs=encode(outputs), seconds=seconds)

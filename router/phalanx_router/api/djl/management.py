@@ -13,7 +13,7 @@ from phalanx_router.errors import GenerationError, InvalidRequestError
 from phalanx_router.tensors.model import TensorModel
 from phalanx_router.tensors.version import State
 
-router = APIRouter(tags=["DJL Serving and SageMaker"])
+router = APIRouter()
 
 _SWITCHED_OFF = "models are loaded and unloaded on request only with --model-repository and --model-management"
 _HEALTH_OF_STATE = {State.LOADING: "Loading", State.AVAILABLE: "Healthy", State.UNLOADING: "Unloading"}
@@ -74,7 +74,9 @@ def description(model: TensorModel, version: str) -> list[Any]:
         cards.append(_card(model, number, _HEALTH_OF_STATE.get(state, "Failed" if error else "Unloaded"), error))
         if loaded := serving.get(number):
             cards[-1] |= {"batchSize": loaded.max_batch_rows or 1, "queueSize": loaded.config.max_queue_size}
-    return [{"workflowName": model.name, "models": [each]} for each in cards or [_card(model, None, "Failed", model.error)]]
+    return [
+        {"workflowName": model.name, "models": [each]} for each in cards or [_card(model, None, "Failed", model.error)]
+    ]
 
 
 def _card(model: TensorModel, number: int | None, status: str, error: str) -> dict[str, Any]:

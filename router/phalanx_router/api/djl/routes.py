@@ -23,6 +23,7 @@ Body = TypeVar("Body", ChatBody, CompletionBody)
 DIALECT = Dialect("djl", replies.error_response, replies.failed_line)
 BODIES = (LmiBody, management.LoadBody)
 router = APIRouter(tags=["DJL Serving and SageMaker"])
+router.include_router(management.router)
 
 
 class _Kind(BaseModel):
