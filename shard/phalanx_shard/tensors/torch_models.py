@@ -98,7 +98,7 @@ class ScriptedModel(_TorchModel):
     def _load(self, path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             if not any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise FatalError("model.pt is not TorchScript: save it with torch.jit.save, not with torch.save")
+                raise FatalError("model.pt is not TorchScript: it takes torch.jit.save to write one")
         self._module = torch.jit.load(path, self._device).eval()
         self._floats = {each.dtype for each in self._module.parameters() if each.is_floating_point()}
         self.inputs, self.outputs = [], []
