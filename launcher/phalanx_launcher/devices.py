@@ -6,7 +6,7 @@ from phalanx.internal.errors import FatalError
 
 
 def count_gpus() -> int:
-    """Asks the driver, which applies CUDA_VISIBLE_DEVICES exactly as it will for the shards. Rank r takes GPU r."""
+    """Asks the driver, which applies CUDA_VISIBLE_DEVICES exactly as it will for the shards."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -28,12 +28,15 @@ def describe_driver() -> str:
     return f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}{trouble}"
 
 
-def place_shards(device: str, num_shards: int | None) -> tuple[str, int]:
+def place_shards(device: str, num_shards: int | None, num_replicas: int = 1) -> tuple[str, int]:
     gpus = 0 if device == "cpu" else count_gpus()
     if not gpus:
         if device == "cuda":
             raise FatalError("--device cuda, but no GPU is visible; check the driver and CUDA_VISIBLE_DEVICES")
         return "cpu", num_shards or 1
-    if num_shards is not None and num_shards > gpus:
-        raise FatalError(f"--num-shard {num_shards} needs as many GPUs, and {gpus} are visible")
-    return "cuda", num_shards or gpus
+    num_shards = num_shards or max(1, gpus // num_replicas)
+    if num_shards * num_replicas > gpus:
+        replicas = f" with --num-replicas {num_replicas}" if num_replicas > 1 else ""
+        needed = num_shards * num_replicas
+        raise FatalError(f"--num-shard {num_shards}{replicas} needs {needed} GPUs, and {gpus} are visible")
+    return "cuda", num_shards

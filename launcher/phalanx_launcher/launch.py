@@ -18,7 +18,8 @@ from phalanx_launcher.adapters import fetch_adapters
 from phalanx_launcher.devices import place_shards
 from phalanx_launcher.doctor import examine
 from phalanx_launcher.download import SMALL_FILES, ModelSource, locate
-from phalanx_launcher.settings import Values, options_from
+from phalanx_launcher.placement import LocalPlacement
+from phalanx_launcher.settings import SEATS_PER_REPLICA, Values, options_from
 from phalanx_launcher.supervisor import supervise
 from phalanx_router.keys import gather_keys
 from phalanx_router.limits import resolve_limits
@@ -39,7 +40,7 @@ def serve(settings: Values) -> None:
         stack.enter_context(claimed(socket_path))
         with claimed(f"{socket_path}-0"):
             values = {**settings, "private_directory": directory, "shard_uds_path": socket_path}
-        values = _prepare_router({**values, "master_shard_uds_path": f"{socket_path}-0"})
+        values = _prepare_router(values)
         values, source, config = _prepare_shards(values)
         options = options_from(RouterOptions, values)
         resolve_limits(options, config.context_tokens, values["max_batch_total_tokens"])
@@ -48,7 +49,7 @@ def serve(settings: Values) -> None:
             name = values["tokenizer_name"] or source.model_id
             raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name can name a model that has one")
         source.fetch_weights()
-        asyncio.run(supervise(values, [{**values, "rank": rank} for rank in range(values["num_shard"])]))
+        asyncio.run(supervise(values, LocalPlacement(values)))
 
 
 def router(settings: Values) -> NoReturn:
@@ -72,6 +73,8 @@ def doctor(settings: Values) -> NoReturn:
 
 
 def _prepare_router(settings: Values) -> dict[str, Any]:
+    seats = settings["max_concurrent_requests"] or SEATS_PER_REPLICA * settings.get("num_replicas", 1)
+    settings = {**settings, "max_concurrent_requests": seats}
     options = options_from(RouterOptions, {**settings, "tokenizer_path": None})
     is_local = check_ports(options)
     tls = load_tls(options)
@@ -93,9 +96,8 @@ def _prepare_router(settings: Values) -> dict[str, Any]:
 
 
 def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, ModelConfig]:
-    device, num_shards = place_shards(
-        settings["device"], settings["num_shard"] or (1 if settings["sharded"] == "false" else None)
-    )
+    wanted_shards = settings["num_shard"] or (1 if settings["sharded"] == "false" else None)
+    device, num_shards = place_shards(settings["device"], wanted_shards, settings.get("num_replicas", 1))
     if settings["sharded"] not in (None, "true" if num_shards > 1 else "false"):
         raise FatalError(f"--sharded {settings['sharded']} does not go with --num-shard {num_shards}")
     if settings["disable_custom_kernels"]:

@@ -14,6 +14,7 @@ from typing import NoReturn
 from phalanx.internal.errors import FatalError
 from phalanx_launcher import logs, traces
 from phalanx_launcher.lifeline import Inbox, Lifeline
+from phalanx_launcher.placement import shard_name
 from phalanx_launcher.settings import Values, options_from
 from phalanx_router.options import RouterOptions
 from phalanx_shard.options import ShardOptions
@@ -22,7 +23,7 @@ logger = logging.getLogger("phalanx_launcher")
 
 
 def run(role: str, values: Values, lifeline: Lifeline | None = None) -> NoReturn:
-    name = role if role == "router" else f"shard {values['rank']}"
+    name = role if role == "router" else shard_name(values)
     logs.configure(name, values["log_level"], values["json_output"])
     flush = traces.configure(role, values["otlp_endpoint"], values["otlp_service_name"])
     inbox: Inbox = SimpleQueue()

@@ -1,6 +1,12 @@
 """How often, and how soon, children may be restarted."""
 
+import asyncio
+import logging
+import time
+
 from phalanx.internal.errors import FatalError
+
+logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 
@@ -11,11 +17,17 @@ class RestartBudget:
         self._times: list[float] = []
         self._next_pause_seconds = 0.0
 
+    async def pause(self, what: str, cause: str) -> None:
+        """Returns when it is time for the restart."""
+        seconds = self.spend(cause, time.monotonic())
+        logger.warning(f"restarting {what}: {cause}", extra={"pause_seconds": seconds})
+        await asyncio.sleep(seconds)
+
     def spend(self, cause: str, now: float) -> float:
         """Returns the seconds to wait before the restart, or raises FatalError if there is to be none."""
-        self._times = [time for time in self._times if now - time < self._window_seconds]
+        self._times = [then for then in self._times if now - then < self._window_seconds]
         if len(self._times) >= self._max_restarts:
-            used = f"{len(self._times)} restarts within {self._window_seconds:g} s"
+            used = f"{len(self._times)} restart{'s' * (len(self._times) != 1)} within {self._window_seconds:g} s"
             raise FatalError(f"{cause}; giving up after {used} (--max-restarts)")
         self._times.append(now)
         pause = self._next_pause_seconds

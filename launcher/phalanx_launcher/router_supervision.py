@@ -1,53 +1,54 @@
 """The router's end of its supervision, with or without a launcher."""
 
 import asyncio
+from pathlib import Path
 
+from phalanx.internal.protocol import socket_address
 from phalanx_launcher.lifeline import Inbox, Lifeline
 from phalanx_launcher.settings import Values
 from phalanx_launcher.welcome import announce
 from phalanx_router import metrics
 from phalanx_router.model import ModelInfo
-from phalanx_router.supervision import Supervision
+from phalanx_router.supervision import GroupState, Supervision
 
 
 class Unsupervised(Supervision):
     def __init__(self, values: Values) -> None:
+        super().__init__([GroupState(address=socket_address(Path(values["master_shard_uds_path"])))])
         self._values = values
 
     def report_serving(self, info: ModelInfo, ports: dict[str, int]) -> None:
         announce(self._values, info, ports)
 
 
-class Supervised(Unsupervised):
+class Supervised(Supervision):
     def __init__(self, values: Values, lifeline: Lifeline, inbox: Inbox) -> None:
-        super().__init__(values)
-        self._lifeline, self._inbox = lifeline, inbox
-        self._replaced = asyncio.Event()
-        self._note_generation(values["generation"])
+        super().__init__([GroupState()] * values["num_replicas"])
+        self.is_first_start = not values["has_served"]
+        self._values, self._lifeline, self._inbox = values, lifeline, inbox
         metrics.RESTARTS.labels("router").inc(values["router_restarts"])
+        metrics.RESTARTS.labels("shards")
 
     def report_serving(self, info: ModelInfo, ports: dict[str, int]) -> None:
-        self._lifeline.send(ports=ports, ready=True)
-        super().report_serving(info, ports)
+        self._lifeline.send(ports=ports)
+        announce(self._values, info, ports)
 
-    def report_recovered(self) -> None:
-        self._lifeline.send(ready=True)
+    def report_up(self, replica: int, generation: int) -> None:
+        self._lifeline.send(replica=replica, up=generation)
 
-    async def replace_shards(self, generation: int, cause: str, explained_crashes: int) -> None:
-        self._lifeline.send(replace=generation, cause=cause, explained_crashes=explained_crashes)
-        if self.generation == generation:
-            self._replaced.clear()
-            await self._replaced.wait()
+    def report_explained_crash(self, replica: int) -> None:
+        self._lifeline.send(replica=replica, explained_crash=True)
+
+    async def replace_shards(self, replica: int, generation: int, cause: str) -> None:
+        self._lifeline.send(replica=replica, replace=generation, cause=cause)
+        await self.wait_for(replica, lambda state: state.generation > generation)
 
     async def listen(self) -> str:
         try:
-            while "generation" in (message := await asyncio.to_thread(self._inbox.get)):
-                self._note_generation(message["generation"])
+            while "given_up" not in (message := await asyncio.to_thread(self._inbox.get)):
+                replica, state = message["replica"], GroupState(**message["group"])
+                metrics.RESTARTS.labels("shards").inc(state.generation - self.groups[replica].generation)
+                self.note(replica, state)
         finally:
             self._inbox.put({})  # releases the thread
         return str(message["given_up"])
-
-    def _note_generation(self, generation: int) -> None:
-        metrics.RESTARTS.labels("shards").inc(generation - self.generation)
-        self.generation = generation
-        self._replaced.set()

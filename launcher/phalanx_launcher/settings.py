@@ -15,6 +15,8 @@ from phalanx_shard.options import ShardOptions
 Values = Mapping[str, Any]  # by setting name; all of them can be written as JSON
 Options = TypeVar("Options", RouterOptions, ShardOptions)
 
+SEATS_PER_REPLICA = 128
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -122,7 +124,7 @@ SETTINGS: dict[str, list[Setting]] = {
     "Shards": [
         Setting("num_shard", _POSITIVE, None, _SHARD,
                 "How many tensor-parallel shards hold the model, up to its number of attention heads.",
-                unset="one per visible GPU, or 1"),
+                unset="the visible GPUs, shared evenly among the replicas, or 1"),
         Setting("sharded", _one_of("true", "false"), None, _SHARD, "Insist on several shards, or on one.",
                 unset="either"),
         Setting("rank", _NATURAL, 0, "shard", "Which of the shards this one is."),
@@ -149,6 +151,14 @@ SETTINGS: dict[str, list[Setting]] = {
                 unset="in a new private directory; `shard` requires it"),
         Setting("master_shard_uds_path", _TEXT, None, "router", "The socket of shard 0, with its -0.",
                 unset="required"),
+    ],
+    "Replicas": [
+        Setting("num_replicas", _POSITIVE, 1, "serve",
+                "How many groups of shards serve the model, each on GPUs or cores of its own. SIGHUP restarts them "
+                "one at a time."),
+        Setting("replica_routing", _one_of("prefix", "round-robin"), "prefix", "serve",
+                "With prefix, a request goes to the replica that has most of its prompt cached, unless that one is "
+                "much busier."),
     ],
     "Listening": [
         Setting("hostname", _TEXT, "127.0.0.1", _ROUTER, "The address to listen on; 0.0.0.0 is all of them.",
@@ -182,8 +192,9 @@ SETTINGS: dict[str, list[Setting]] = {
                 "for callers.", unset="none"),
     ],
     "Limits on requests": [
-        Setting("max_concurrent_requests", _POSITIVE, 128, _ROUTER,
-                "Requests queued or running, counting each answer of one. More are refused at once."),
+        Setting("max_concurrent_requests", _POSITIVE, None, _ROUTER,
+                "Requests queued or running, counting each answer of one. More are refused at once.",
+                unset=f"{SEATS_PER_REPLICA} per replica"),
         Setting("max_queued_tokens", _POSITIVE, 1 << 21, _ROUTER,
                 "Prompt tokens that may wait in the queue. Requests that would add more are refused at once."),
         Setting("max_queue_time", _Number(min=0, min_open=True), 600.0, _ROUTER,
@@ -203,11 +214,12 @@ SETTINGS: dict[str, list[Setting]] = {
                 "Threads that check and tokenize requests, and processes that try out grammars."),
     ],
     "Batching": [
-        Setting("max_batch_size", _POSITIVE, 256, _ALL, "The most sequences that run at once."),
+        Setting("max_batch_size", _POSITIVE, 256, _ALL, "The most sequences that run at once on a replica."),
         Setting("max_batch_prefill_tokens", _POSITIVE, None, _ALL,
                 "The most prompt tokens in a step. Longer prompts are computed in chunks.",
                 unset="96 on a CPU, 8192 on a GPU"),
-        Setting("max_batch_total_tokens", click.IntRange(min=2), None, _ALL, "How many tokens the KV cache holds.",
+        Setting("max_batch_total_tokens", click.IntRange(min=2), None, _ALL,
+                "How many tokens a replica's KV cache holds.",
                 unset="half of free memory, or what the worst step leaves of a GPU's"),
         Setting("max_waiting_tokens", _NATURAL, 20, _ROUTER,
                 "The most steps for which a waiting request that fits may be passed over."),
@@ -233,9 +245,10 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("step_timeout", _Number(min=0, min_open=True), 120.0, _ROUTER,
                 "Seconds that one step may take before the shards count as hung."),
         Setting("recovery_timeout", _Number(min=0), 600.0, _ROUTER,
-                "Seconds that failed shards get to be back and pass their probe, before the server gives up."),
+                "Seconds that failed shards get to be back and pass their probe. The server gives up after so long "
+                "with no replica."),
         Setting("max_restarts", _NATURAL, 10, "serve",
-                "How often the shards or the router may be restarted within --restart-window."),
+                "How often the router, or one replica's shards, may be restarted within --restart-window."),
         Setting("restart_window", _Number(min=0, min_open=True), 600.0, "serve",
                 "Seconds for which a restart counts against --max-restarts."),
         Setting("graceful_termination_timeout", _Number(min=0), 90.0, _ROUTER,

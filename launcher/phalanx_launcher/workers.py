@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -118,3 +118,10 @@ class Worker:
     def _go_down(self, cause: str | None) -> None:
         if not self.down.done():
             self.down.set_result(cause)
+
+
+async def first_of(
+    futures: Iterable[asyncio.Future[Any]], timeout_seconds: float | None = None
+) -> set[asyncio.Future[Any]]:
+    done, _ = await asyncio.wait(futures, timeout=timeout_seconds, return_when=asyncio.FIRST_COMPLETED)
+    return done

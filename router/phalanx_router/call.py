@@ -113,7 +113,7 @@ class Call:
         self._observation.describe(self.model_name, request, self.choices)
         self._observation.enter("queue")
         for choice in self.choices:
-            model.engine.add(choice)
+            model.replicas.add(choice)
         self._queue_timer = asyncio.get_running_loop().call_later(model.options.max_queue_time, self._end_waiting)
 
     async def stream(self, keep_alive: Callable[[], Awaitable[None]]) -> AsyncIterator[list[Delta]]:
@@ -199,4 +199,4 @@ class Call:
 
     def _leave_engine(self) -> None:
         for choice in self.choices:
-            self.model.engine.remove(choice)
+            self.model.replicas.remove(choice)

@@ -12,8 +12,8 @@ _HELD_PER_FREE = 4
 
 
 class Door:
-    def __init__(self, queue: Queue, options: RouterOptions, has_several_callers: bool) -> None:
-        self._queue = queue
+    def __init__(self, queues: list[Queue], options: RouterOptions, has_several_callers: bool) -> None:
+        self._queues = queues
         self._max_seats, self._max_queued_tokens = options.max_concurrent_requests, options.max_queued_tokens
         self._has_several_callers = has_several_callers
         self._seats: Counter[int] = Counter()  # by caller
@@ -37,10 +37,9 @@ class Door:
 
     def check_queue(self, caller: int, num_tokens: int) -> None:
         """An empty queue takes any request, or a long one could never be served."""
-        if self._queue:
-            self._check(
-                self._queue.tokens, caller, num_tokens, self._max_queued_tokens, "queued tokens (--max-queued-tokens)"
-            )
+        if any(self._queues):
+            held = sum((queue.tokens for queue in self._queues), Counter[int]())
+            self._check(held, caller, num_tokens, self._max_queued_tokens, "queued tokens (--max-queued-tokens)")
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end."""

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple, NoReturn
 
@@ -46,69 +47,71 @@ class Engine:
         shards: ShardGroup,
         scheduler: Scheduler,
         liveness: Liveness,
+        suspects: Suspects,
         opening: pb.Open,
         step_timeout: float,
         run_ahead: str,
     ) -> None:
         self.scheduler = scheduler
-        self._shards = shards
-        self._liveness = liveness
+        self.shards = shards
+        self.liveness = liveness
         self._opening = opening
         self._step_timeout = step_timeout
         self._run_ahead = run_ahead
         self._choices: dict[Sequence, Choice] = {}
-        self._suspects = Suspects()
+        self._suspects = suspects
         self._step_ids = itertools.count(1)
         self._wake = asyncio.Event()
         self._sent: deque[_Sent] = deque()  # steps whose results have yet to come
         self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
-        self._is_up = False
+        self.is_up = False
+        self.on_idle: Callable[[], None] = lambda: None  # which may give it work
         self._end_cause: str | None = None
-        metrics.RUNNING_TOKEN_LIMIT.set_function(lambda: self.running_token_limit)
 
     async def start(self) -> None:
         """Clear whatever an earlier router left in the shards, and probe them."""
-        self._shards.lost.add_done_callback(lambda _: self._wake.set())
-        await self._shards.run(pb.Command(open=self._opening), max(_OPENING_SECONDS, self._step_timeout))
-        await self._liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
-        self._is_up = self._end_cause is None
+        self.shards.lost.add_done_callback(lambda _: self._wake.set())
+        await self.shards.run(pb.Command(open=self._opening), max(_OPENING_SECONDS, self._step_timeout))
+        await self.liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
+        self.is_up = self._end_cause is None
 
     async def run(self) -> NoReturn:
-        while not self._shards.lost.done():
+        while not self.shards.lost.done():
             if not self.scheduler.has_work and self._verdict is None:
                 self._wake.clear()
                 await self._collect()
+                self.on_idle()
                 await self._wake.wait()
                 continue
-            if self._liveness.is_probe_due:
+            if self.liveness.is_probe_due:
                 await self._collect()
-                await self._liveness.probe(next(self._step_ids), self._step_timeout)
+                await self.liveness.probe(next(self._step_ids), self._step_timeout)
             self._give_verdict(True)
             has_sent = self._send_step()
             await self._collect(keep=int(has_sent and self._runs_ahead_of(self._sent[-1].plan)))
-        raise self._shards.lost.result()
+        raise self.shards.lost.result()
 
-    def suspend(self, cause: str) -> int:
-        """Queue all that was running. Returns how many crashes have just been traced to a request, which fails."""
-        self._is_up = False
+    def suspend(self, cause: str, is_crash: bool) -> list[int]:
+        """Queue all that was running. Returns the replica of each crash just traced to a request, which fails."""
+        self.is_up = False
         self._give_verdict(False)
         in_flight = [choice.sequence for sent in self._sent for choice in self._recipients(sent.plan).values()]
         while self._sent:
             if (span := self._sent.popleft().span).is_recording():  # the failed step's has ended with the error
                 span.end()
-        guilty = self._suspects.blame(dict.fromkeys(in_flight))
+        guilty = self._suspects.blame(dict.fromkeys(in_flight), self.shards.replica) if is_crash else {}
         for sequence, crashes in guilty.items():
             metrics.POISONOUS_REQUESTS.inc()
-            problem = f"this request crashed the shards {crashes} times, also when it ran alone: {cause}"
+            problem = f"this request crashed the shards {len(crashes)} times, also when it ran alone: {cause}"
             self._fail(self._choices[sequence], GenerationError(problem))
         for sequence in self.scheduler.requeue_all():
             metrics.REPLAYS.inc()
             self._choices[sequence].listener.on_replay(cause)
-        return sum(guilty.values())
+        return [replica for crashes in guilty.values() for replica in crashes]
 
     def end(self, cause: str) -> None:
         """Fail every request that it holds, and all later ones."""
-        self._is_up, self._end_cause = False, cause
+        self.is_up, self._end_cause = False, cause
         self._give_verdict(False)
         for choice in list(self._choices.values()):
             self._fail(choice, UnavailableError(cause))
@@ -125,16 +128,18 @@ class Engine:
             self.scheduler.remove(choice.sequence)
             self._suspects.forget(choice.sequence)
 
-    @property
-    def running_token_limit(self) -> int:
-        """What the running sequences could grow to."""
-        return sum(sequence.max_tokens for sequence in self.scheduler.running)
+    def take_waiting(self) -> list[Choice]:
+        """Hand over the choices that are not in the batch."""
+        sequences = list(self.scheduler.waiting)[::-1]  # from the end of each line, which moves no others
+        for sequence in sequences:
+            self.scheduler.remove(sequence)
+        return [self._choices.pop(sequence) for sequence in sequences]
 
     async def is_alive(self) -> bool:
         """A running step passed the check before it was sent, and fails the shards if it takes too long."""
-        if not self._is_up:
+        if not self.is_up:
             return False
-        if self._sent or not self._liveness.is_probe_due:
+        if self._sent or not self.liveness.is_probe_due:
             return True
         self._verdict = self._verdict or asyncio.get_running_loop().create_future()
         self._wake.set()
@@ -150,12 +155,12 @@ class Engine:
     def _runs_ahead_of(self, plan: Plan) -> bool:
         """A CPU takes so long over prompts that little would be gained, and new requests would wait twice as long."""
         if self._run_ahead == "auto":
-            return self._shards.info.device != "cpu" or not plan.prefill_tokens
+            return self.shards.info.device != "cpu" or not plan.prefill_tokens
         return self._run_ahead == "on"
 
     def _send_step(self) -> bool:
         started = time.perf_counter()
-        plan = self.scheduler.plan(only=self._suspects.isolated())
+        plan = self.scheduler.plan(only=self._suspects.isolated(self._choices))
         for sequence in plan.preempted:
             metrics.PREEMPTIONS.inc()
             self._choices[sequence].listener.on_preempted()
@@ -163,7 +168,7 @@ class Engine:
             return False
         command = self._encode(plan)
         span = self._start_span(plan, command.step)
-        self._shards.send(command)
+        self.shards.send(command)
         self._sent.append(_Sent(command.step.id, plan, span, time.perf_counter() - started))
         return True
 
@@ -173,13 +178,13 @@ class Engine:
             step_id, plan, span, plan_seconds = self._sent[0]
             started = time.perf_counter()
             with trace.use_span(span, end_on_exit=True) if span.is_recording() else nullcontext():
-                result = await self._shards.receive(step_id, self._step_timeout)
+                result = await self.shards.receive(step_id, self._step_timeout)
             self._sent.popleft()
             received = time.perf_counter()
             recipients = self._recipients(plan)
             failed = [admission for admission in result.errors if admission in recipients]
             if failed or not result.finite:
-                self._liveness.doubt()
+                self.liveness.doubt()
             for admission in failed:
                 self._fail(recipients[admission], GenerationError(result.errors[admission]))
             finished = _deliver(result, self._recipients(plan) if failed else recipients)  # its siblings left too
@@ -226,6 +231,7 @@ class Engine:
         if not parents:
             return trace.INVALID_SPAN
         attributes = {
+            "phalanx.batch.replica": self.shards.replica,
             "phalanx.batch.step": step.id,
             "phalanx.batch.sequences": len(plan.work),
             "phalanx.batch.tokens": sum(step.token_counts),

@@ -8,7 +8,7 @@ from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
 
 from phalanx_router.errors import InvalidRequestError, OverloadedError
-from phalanx_router.shards import ShardGroup
+from phalanx_router.replicas import Replicas
 from phalanx_router.text import grammar_trial
 from phalanx_router.text.tokenizer import Tokenizer
 
@@ -17,9 +17,9 @@ _WAIT_SECONDS = 20
 
 
 class GrammarChecker:
-    def __init__(self, tokenizer: Tokenizer, shards: ShardGroup, num_workers: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, replicas: Replicas, num_workers: int) -> None:
         self._arguments = [str(tokenizer.path), *map(str, sorted(tokenizer.eos_ids))]
-        self._shards = shards
+        self._replicas = replicas
         self._turns = asyncio.Semaphore(num_workers)
         self._idle_workers: list[Process] = []  # started on demand; they leave when their input closes
         self._faults: OrderedDict[bytes, str | None] = OrderedDict()
@@ -39,7 +39,7 @@ class GrammarChecker:
         self._faults.move_to_end(digest)
         if len(self._faults) > _REMEMBERED_VERDICTS:
             self._faults.popitem(last=False)
-        if fault := self._faults[digest] or await self._shards.prepare_grammar(grammar):
+        if fault := self._faults[digest] or await self._replicas.prepare_grammar(grammar):
             raise InvalidRequestError("grammar", fault)
 
     async def aclose(self) -> None:

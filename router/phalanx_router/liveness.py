@@ -19,12 +19,12 @@ _LOGPROB_TOLERANCE = 0.01
 _GREEDY = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
 
 
-class Liveness:
-    def __init__(self, shards: ShardGroup, vocab_size: int, interval_seconds: float) -> None:
-        self._shards = shards
-        self._interval_seconds = interval_seconds
-        length = min(_PROMPT_TOKENS, shards.info.context_tokens)
-        self._admission = pb.Admission(
+class Reference:
+    """The probe's prompt and its first logprobs. Replicas share them, since a stream may go on in any of them."""
+
+    def __init__(self, vocab_size: int, context_tokens: int) -> None:
+        length = min(_PROMPT_TOKENS, context_tokens)
+        self.admission = pb.Admission(
             id=PROBE_ADMISSION,
             token_ids=[(101 + 7919 * index) % vocab_size for index in range(length)],
             prompt_tokens=length,
@@ -33,34 +33,8 @@ class Liveness:
             prompt_logprobs=True,
         )
         self._first_logprobs: list[float] | None = None
-        self._has_proof = False
-        self._passed_at = -math.inf
-        metrics.PROBE_AGE.set_function(lambda: time.monotonic() - self._passed_at)
 
-    @property
-    def is_probe_due(self) -> bool:
-        return not self._has_proof or time.monotonic() - self._passed_at >= self._interval_seconds
-
-    def doubt(self) -> None:
-        """Only a probe gives proof again: a good step that was already on its way does not."""
-        self._has_proof = False
-
-    async def probe(self, step_id: int, timeout_seconds: float) -> None:
-        """Raises FatalError unless the shards give the logprobs that they first gave."""
-        admission = self._admission
-        step = pb.Step(
-            id=step_id, admitted=[admission], admissions=[admission.id], token_counts=[admission.prompt_tokens]
-        )
-        try:
-            with metrics.PROBE_SECONDS.time():
-                self._check(await self._shards.run(pb.Command(step=step), timeout_seconds))
-        except FatalError as error:
-            metrics.PROBES.labels("failed").inc()
-            raise type(error)(f"the liveness check failed: {error}") from error
-        metrics.PROBES.labels("passed").inc()
-        self._has_proof, self._passed_at = True, time.monotonic()
-
-    def _check(self, result: pb.StepResult) -> None:
+    def check(self, result: pb.StepResult) -> None:
         if not result.finite or result.errors:
             raise FatalError("the model's output is not finite")
         logprobs = [*result.prompt_logprobs[PROBE_ADMISSION].logprobs, *result.logprobs]
@@ -68,3 +42,39 @@ class Liveness:
         drift = max(abs(now - first) for now, first in zip(logprobs, self._first_logprobs, strict=True))
         if drift > _LOGPROB_TOLERANCE:
             raise FatalError(f"the probe's logprobs are {drift:.3g} away from those at start")
+
+
+class Liveness:
+    def __init__(self, shards: ShardGroup, reference: Reference, interval_seconds: float) -> None:
+        self._shards = shards
+        self._interval_seconds = interval_seconds
+        self._reference = reference
+        self._has_proof = False
+        self._passed_at = -math.inf
+
+    @property
+    def probe_age_seconds(self) -> float:
+        return time.monotonic() - self._passed_at
+
+    @property
+    def is_probe_due(self) -> bool:
+        return not self._has_proof or self.probe_age_seconds >= self._interval_seconds
+
+    def doubt(self) -> None:
+        """Only a probe gives proof again: a good step that was already on its way does not."""
+        self._has_proof = False
+
+    async def probe(self, step_id: int, timeout_seconds: float) -> None:
+        """Raises FatalError unless the shards give the logprobs that they first gave."""
+        admission = self._reference.admission
+        step = pb.Step(
+            id=step_id, admitted=[admission], admissions=[admission.id], token_counts=[admission.prompt_tokens]
+        )
+        try:
+            with metrics.PROBE_SECONDS.time():
+                self._reference.check(await self._shards.run(pb.Command(step=step), timeout_seconds))
+        except FatalError as error:
+            metrics.PROBES.labels("failed").inc()
+            raise type(error)(f"the liveness check failed: {error}") from error
+        metrics.PROBES.labels("passed").inc()
+        self._has_proof, self._passed_at = True, time.monotonic()

@@ -1,4 +1,4 @@
-"""A served model: its tokenizer, its limits and its engine, put together from what the shards report."""
+"""A served model: its tokenizer, its limits and its replicas, put together from what the shards report."""
 
 import asyncio
 import time
@@ -18,14 +18,16 @@ from phalanx_router.engine import Engine
 from phalanx_router.grammar_checker import GrammarChecker
 from phalanx_router.keys import Keys
 from phalanx_router.limits import check_step_limits, resolve_limits
-from phalanx_router.liveness import Liveness
+from phalanx_router.liveness import Liveness, Reference
 from phalanx_router.model_card import pipeline_tag
 from phalanx_router.options import RouterOptions, model_names
 from phalanx_router.pacer import Pacer
-from phalanx_router.recovery import Recovery
+from phalanx_router.replica import Replica, first_loaded
+from phalanx_router.replicas import Replicas
 from phalanx_router.requests import GenerateRequest, Prompt
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
+from phalanx_router.scheduling.suspects import Suspects
 from phalanx_router.shards import ShardGroup
 from phalanx_router.supervision import Supervision
 from phalanx_router.text.generation_defaults import GenerationDefaults
@@ -56,6 +58,7 @@ class ModelInfo:
     fallbacks: list[str]
     adapters: list[str]
     num_shards: int
+    num_replicas: int
     vocab_size: int
     has_chat_template: bool
     max_input_tokens: int
@@ -69,16 +72,15 @@ class ModelInfo:
 
 class Model:
     def __init__(
-        self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions, supervision: Supervision
+        self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions, supervision: Supervision, began: float
     ) -> None:
+        """`shards` are any one replica's. The others have to be like them."""
         shard = shards.info
-        _check_shards(shard, options)
-        scheduler = _new_scheduler(shards, options)
         cache_tokens = _cache_tokens(shards, options)
         is_chosen = options.max_batch_total_tokens is not None or options.max_total_tokens is not None
         sure_tokens = cache_tokens if is_chosen else int(cache_tokens * _SURE_CACHE_SHARE)
         limits = resolve_limits(options, shard.context_tokens, sure_tokens)
-        self._shards = shards
+        self._supervision, self._began = supervision, began
         self.tokenizer = tokenizer
         self.options = options
         self.pacer = Pacer()
@@ -100,6 +102,7 @@ class Model:
             fallbacks=list(shard.fallbacks),
             adapters=adapter_names,
             num_shards=shards.size,
+            num_replicas=len(supervision.groups),
             vocab_size=min(shard.vocab_size, tokenizer.vocab_size),
             has_chat_template=tokenizer.template is not None,
             max_input_tokens=limits.max_input_tokens,
@@ -110,26 +113,32 @@ class Model:
             max_stop_sequences=options.max_stop_sequences,
             max_top_logprobs=options.max_top_n_tokens,
         )
-        liveness = Liveness(shards, self.info.vocab_size, options.liveness_interval)
         opening = pb.Open(
             vocab_size=self.info.vocab_size,
             tokenizer_path=None if options.disable_grammar_support else str(tokenizer.path.absolute()),
             eos_ids=sorted(tokenizer.eos_ids),
         )
-        self.engine = Engine(shards, scheduler, liveness, opening, options.step_timeout, options.run_ahead)
-        self._recovery = Recovery(shards, self.engine, supervision, options.recovery_timeout, self._adopt_new_shards)
+        reference, suspects = Reference(self.info.vocab_size, shard.context_tokens), Suspects()
+        replicas = []
+        for number in range(self.info.num_replicas):
+            group, scheduler = ShardGroup(number), _new_scheduler(shards, options)
+            liveness = Liveness(group, reference, options.liveness_interval)
+            engine = Engine(group, scheduler, liveness, suspects, opening, options.step_timeout, options.run_ahead)
+            replicas.append(Replica(engine, supervision, options.recovery_timeout, self._adopt_new_shards))
+        self.replicas = Replicas(replicas, options)
         ignores = options.ignore_generation_config
         self.defaults = GenerationDefaults() if ignores else GenerationDefaults.read(Path(shard.model_path))
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options, self.info.adapters, self.defaults)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
-        self._grammars = GrammarChecker(tokenizer, shards, options.validation_workers)
+        self._grammars = GrammarChecker(tokenizer, self.replicas, options.validation_workers)
         self.keys = Keys(options.api_key)
-        self.door = Door(scheduler.waiting, options, has_several_callers=len(self.keys) > 1)
+        queues = [engine.scheduler.waiting for engine in self.replicas.engines]
+        self.door = Door(queues, options, has_several_callers=len(self.keys) > 1)
 
     @staticmethod
-    async def load(shards: ShardGroup, options: RouterOptions, supervision: Supervision) -> "Model":
+    async def load(options: RouterOptions, supervision: Supervision) -> "Model":
         began = time.monotonic()
-        await shards.connect()
+        shards = await first_loaded(supervision)
         directory = Path(shards.info.model_path)
         tokenizer = await asyncio.to_thread(
             Tokenizer,
@@ -138,25 +147,29 @@ class Model:
             options.tokenizer_config_path,
             options.chat_template,
         )
-        model = Model(shards, tokenizer, options, supervision)
-        await model._recovery.start()
-        metrics.START_SECONDS.set(time.monotonic() - began)
-        return model
+        return Model(shards, tokenizer, options, supervision, began)
 
-    async def run(self) -> None:
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """A first start waits for every replica. A router that follows a dead one serves as soon as it can."""
+
+        def note_ready() -> None:
+            metrics.START_SECONDS.set(time.monotonic() - self._began)
+            on_ready()
+
+        needed = self.info.num_replicas if self._supervision.is_first_start else 1
         async with aclosing(self._grammars):
-            await self._recovery.run()
+            await self.replicas.run(needed, note_ready)
 
-    def _adopt_new_shards(self) -> None:
+    def _adopt_new_shards(self, engine: Engine) -> None:
         """The probe shows whether they compute the same model."""
-        shards, blocks = self._shards, _usable_blocks(self._shards, self.options)
+        shards, blocks = engine.shards, _usable_blocks(engine.shards, self.options)
         if len(blocks) < blocks_for(self.info.max_total_tokens):
             room = len(blocks) * shards.info.tokens_per_block
-            raise FatalError(f"the new shards' cache holds {room} tokens, fewer than --max-total-tokens")
+            raise FatalError(f"the shards' cache holds {room} tokens, fewer than --max-total-tokens")
         if list(shards.info.adapters) != self._adapters:
             raise FatalError("the new shards have other adapters, or an adapter's files have changed")
-        self.engine.scheduler.pool.reset(blocks)
-        _check_shards(shards.info, self.options)
+        check_step_limits(self.options, shards.info.sized_for)
+        engine.scheduler.pool.reset(blocks)
         self.info = replace(
             self.info,
             kernels=shards.info.kernels,
@@ -167,7 +180,7 @@ class Model:
         )
 
     async def is_ready(self) -> bool:
-        return self.door.is_open and await self.engine.is_alive()
+        return self.door.is_open and await self.replicas.is_alive()
 
     async def validate(self, request: GenerateRequest) -> list[ValidChoice]:
         choices = await self._in_worker(lambda: self._validator.validate(request))
@@ -192,12 +205,6 @@ class Model:
         return await asyncio.get_running_loop().run_in_executor(self._workers, job)
 
 
-def _check_shards(shard: pb.ShardInfo, options: RouterOptions) -> None:
-    check_step_limits(options, shard.sized_for)
-    for part in ("kernels", "graphs"):
-        metrics.FALLBACK.labels(part).set(part in shard.fallbacks)
-
-
 def _cache_tokens(shards: ShardGroup, options: RouterOptions) -> int:
     room = (shards.num_blocks - RESERVED_BLOCKS) * shards.info.tokens_per_block
     return min(room, options.max_batch_total_tokens or room)
@@ -220,11 +227,4 @@ def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
         max_waiting_steps=options.max_waiting_tokens,
         prefix_cache=idle_blocks > 0,
     )
-    scheduler = Scheduler(pool, policy)
-    metrics.QUEUED_SEQUENCES.set_function(lambda: len(scheduler.waiting))
-    metrics.MAX_RUNNING_SEQUENCES.set(options.max_batch_size)
-    metrics.RUNNING_SEQUENCES.set_function(lambda: len(scheduler.running))
-    metrics.CACHE_BLOCKS.labels("held").set_function(lambda: pool.num_held)
-    metrics.CACHE_BLOCKS.labels("idle").set_function(lambda: pool.num_idle)
-    metrics.CACHE_BLOCKS.labels("free").set_function(lambda: pool.num_available - pool.num_idle)
-    return scheduler
+    return Scheduler(pool, policy)

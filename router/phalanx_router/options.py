@@ -10,7 +10,6 @@ from phalanx.internal.errors import FatalError
 class RouterOptions:
     """See the launcher's settings of the same names."""
 
-    master_shard_uds_path: Path
     tokenizer_path: Path | None
     tokenizer_config_path: Path | None
     chat_template: Path | None
@@ -53,6 +52,7 @@ class RouterOptions:
     step_timeout: float
     recovery_timeout: float
     graceful_termination_timeout: float
+    replica_routing: str = "prefix"
 
 
 def model_names(options: RouterOptions, model_id: str, adapters: list[str]) -> list[str]:

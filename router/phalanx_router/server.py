@@ -5,7 +5,6 @@ import gc
 import logging
 import signal
 import time
-from contextlib import aclosing
 
 import uvloop
 
@@ -15,7 +14,6 @@ from phalanx_router.listeners import listening
 from phalanx_router.model import Model
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
-from phalanx_router.shards import ShardGroup
 from phalanx_router.supervision import Supervision
 
 logger = logging.getLogger(__name__)
@@ -51,7 +49,7 @@ async def _serve(options: RouterOptions, supervision: Supervision) -> None:
             raise
         finally:
             for model in registry:
-                model.engine.end(cause)
+                model.replicas.end(cause)
             for job in jobs:
                 job.cancel()
             await asyncio.gather(*jobs, return_exceptions=True)
@@ -60,14 +58,15 @@ async def _serve(options: RouterOptions, supervision: Supervision) -> None:
 async def _serve_model(
     registry: Registry, options: RouterOptions, supervision: Supervision, ports: dict[str, int]
 ) -> None:
-    async with aclosing(ShardGroup(options.master_shard_uds_path)) as shards:
-        model = await Model.load(shards, options, supervision)
+    def open_for_requests() -> None:
         registry.add(model)
         gc.freeze()  # or every full collection would walk all that was imported
         # They still walk every queued request and every token so far, so they run a tenth as often as usual.
         gc.set_threshold(*gc.get_threshold()[:2], 100)
         supervision.report_serving(model.info, ports)
-        await model.run()
+
+    model = await Model.load(options, supervision)
+    await model.run(open_for_requests)
 
 
 async def _fail_when_told(supervision: Supervision) -> None:

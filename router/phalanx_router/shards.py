@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 import grpc
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
-from phalanx.internal.protocol import CHANNEL_OPTIONS, PROTOCOL_VERSION, socket_address
+from phalanx.internal.protocol import CHANNEL_OPTIONS, PROTOCOL_VERSION
 from phalanx.internal.shard_pb2_grpc import ShardStub
 from phalanx_router import metrics
 
@@ -24,7 +23,8 @@ class ShardLostError(FatalError):
 class _Streams:
     """One connection to every rank. Each has a reader and a writer, since cancelling a gRPC read cancels the call."""
 
-    def __init__(self, stubs: list[ShardStub]) -> None:
+    def __init__(self, stubs: list[ShardStub], replica: int) -> None:
+        self._replica = replica
         self.lost: asyncio.Future[ShardLostError] = asyncio.get_running_loop().create_future()
         self.commands: list[asyncio.Queue[pb.Command | None]] = [asyncio.Queue() for _ in stubs]
         self.results: list[asyncio.Queue[pb.StepResult | None]] = [asyncio.Queue() for _ in stubs]
@@ -41,7 +41,7 @@ class _Streams:
 
     async def _read(self, stub: ShardStub, rank: int) -> None:
         cause = "it closed its stream"
-        metrics.SHARD_UP.labels(rank).set(1)
+        metrics.SHARD_UP.labels(self._replica, rank).set(1)
         try:
             async for result in stub.Run(self._write(rank)):
                 self.results[rank].put_nowait(result)
@@ -50,7 +50,7 @@ class _Streams:
         except asyncio.CancelledError:  # also how gRPC reports that the shard has taken another router
             cause = "its stream was cancelled"
         self.commands[rank].put_nowait(None)  # gRPC leaves the writer waiting when a call fails
-        metrics.SHARD_UP.labels(rank).set(0)
+        metrics.SHARD_UP.labels(self._replica, rank).set(0)
         if not self.lost.done():
             self.lost.set_result(ShardLostError(f"lost shard {rank}: {cause}"))
         for answers in self.results:
@@ -58,24 +58,30 @@ class _Streams:
 
 
 class ShardGroup:
-    """Outlives the shards' processes: `connect` finds whichever ones listen on the sockets now."""
+    """Outlives the shards' processes: `connect` finds whichever ones listen at an address now."""
 
     info: pb.ShardInfo  # rank 0's
     size: int
     num_blocks: int
 
-    def __init__(self, master_path: Path) -> None:
-        self._master_address = socket_address(master_path)
+    def __init__(self, replica: int) -> None:
+        self.replica = replica
+        self._master_address = ""
         self._channels: dict[str, grpc.aio.Channel] = {}
-        self._streams = _Streams([])
+        self._streams = _Streams([], replica)
 
     @property
     def lost(self) -> asyncio.Future[ShardLostError]:
         return self._streams.lost
 
-    async def connect(self) -> None:
+    async def connect(self, master_address: str) -> None:
+        await self.describe(master_address)
+        self._streams = _Streams([self._stub(address) for address in self._addresses(self.info)], self.replica)
+
+    async def describe(self, master_address: str) -> None:
         """Wait for the shards, however long they take to load."""
-        await self._streams.aclose()
+        await self.aclose()
+        self._master_address = master_address
         while not (infos := await self._describe_all()):
             await asyncio.sleep(_RETRY_SECONDS)
         for info in infos:
@@ -83,7 +89,6 @@ class ShardGroup:
                 if (theirs := getattr(info, name)) != (expected := getattr(infos[0], name)):
                     raise FatalError(f"shard {info.rank} has {name} {theirs}, but shard 0 has {expected}")
         self.info, self.size, self.num_blocks = infos[0], len(infos), min(info.num_blocks for info in infos)
-        self._streams = _Streams([self._stub(address) for address in self._addresses(self.info)])
 
     async def run(self, command: pb.Command, timeout_seconds: float) -> pb.StepResult:
         self.send(command)
@@ -122,8 +127,8 @@ class ShardGroup:
 
     async def aclose(self) -> None:
         await self._streams.aclose()
-        for channel in self._channels.values():
-            await channel.close()
+        while self._channels:
+            await self._channels.popitem()[1].close()
 
     def _addresses(self, master: pb.ShardInfo) -> list[str]:
         return [self._master_address, *master.peer_addresses[1:]]

@@ -30,7 +30,7 @@ class Backend:
 
     def __init__(self, options: ShardOptions, meeting: Meeting, gpu: Gpu | None, weight_dtype: torch.dtype) -> None:
         self.device = torch.device("cpu") if gpu is None else gpu.device
-        self.cores = Resources().cores(options.local_rank, len(options.neighbours), options.shard_threads)
+        self.cores = Resources().cores(options.slot, options.num_slots, options.shard_threads)
         self.group = Group()
         self._options = options
         self._activation_dtype = activation_dtype_of(options, weight_dtype)

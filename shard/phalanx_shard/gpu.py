@@ -11,14 +11,14 @@ from phalanx.internal.errors import FatalError
 
 
 class Gpu:
-    def __init__(self, rank: int, memory_fraction: float) -> None:
-        """Rank r takes the rth visible GPU. The driver reads CUDA_VISIBLE_DEVICES, be it numbers or UUIDs."""
-        if rank >= torch.cuda.device_count():
+    def __init__(self, index: int, memory_fraction: float) -> None:
+        """The index is among the visible GPUs. The driver reads CUDA_VISIBLE_DEVICES, be it numbers or UUIDs."""
+        if index >= torch.cuda.device_count():
             raise FatalError(
-                f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, and rank {rank} needs its own. "
+                f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, and the shards need {index + 1}. "
                 "Install a CUDA build of torch that suits the driver, or use --device cpu"
             )
-        self.device = torch.device("cuda", rank)
+        self.device = torch.device("cuda", index)
         self.claim_thread()
         self._free_bytes_at_start, total_bytes = torch.cuda.mem_get_info(self.device)
         self.allowed_bytes = min(self._free_bytes_at_start, int(memory_fraction * total_bytes))

@@ -68,7 +68,7 @@ def load(options: ShardOptions, meeting: Meeting) -> LoadedShard:
 
 
 def assemble(options: ShardOptions, meeting: Meeting, config: ModelConfig, weights: Weights) -> LoadedShard:
-    gpu = Gpu(options.local_rank, options.cuda_memory_fraction) if options.device == "cuda" else None
+    gpu = Gpu(options.slot, options.cuda_memory_fraction) if options.device == "cuda" else None
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     backend = Backend(options, meeting, gpu, dtype)
     check = SelfCheck(backend.group, gpu, failure_is_fatal=options.kernels == "tuned")
@@ -161,7 +161,7 @@ def _host_idle_blocks(options: ShardOptions, model: Network, num_blocks: int) ->
 def _allocate_host_cache(options: ShardOptions, model: Network, dtype: torch.dtype) -> int:
     """Returns the number of blocks."""
     block_bytes = model.allocate_cache(1, dtype)
-    free_bytes = Resources().free_bytes() // len(options.neighbours)
+    free_bytes = Resources().free_bytes() // options.num_slots
     if options.max_batch_total_tokens is None:
         num_blocks = max(int(free_bytes * _HOST_CACHE_SHARE) // block_bytes, RESERVED_BLOCKS + 1)
     else:

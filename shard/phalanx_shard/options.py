@@ -33,6 +33,8 @@ class ShardOptions:
     max_batch_total_tokens: int | None
     max_total_tokens: int | None
     speculate: int
+    replica: int = 0
+    num_replicas: int = 1
     # Only in a cluster, where a shard has no Unix socket.
     tcp_addresses: Sequence[str] = ()  # every rank's host:port
     ranks_on_host: Sequence[int] = ()  # this one included
@@ -50,6 +52,15 @@ class ShardOptions:
     @property
     def local_rank(self) -> int:
         return self.neighbours.index(self.rank)
+
+    @property
+    def slot(self) -> int:
+        """Its place among the `num_slots` shards that share GPUs, cores and memory. A cluster parts replicas itself."""
+        return self.local_rank if self.tcp_addresses else self.replica * self.num_shard + self.rank
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.neighbours) if self.tcp_addresses else self.num_replicas * self.num_shard
 
     @property
     def prefill_tokens(self) -> int:

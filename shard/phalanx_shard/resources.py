@@ -26,13 +26,13 @@ class Resources:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
-    def cores(self, rank: int, num_shards: int, num_threads: int | None = None) -> Cores:
+    def cores(self, slot: int, num_slots: int, num_threads: int | None = None) -> Cores:
         allowed = sorted(os.sched_getaffinity(0))
-        count = num_threads or max(1, min([len(allowed), *self._core_quotas()]) // num_shards)
+        count = num_threads or max(1, min([len(allowed), *self._core_quotas()]) // num_slots)
         # With cores to spare, other servers on the host would pin themselves to the same first few.
-        if count * num_shards != len(allowed):
+        if count * num_slots != len(allowed):
             return Cores(count)
-        return Cores(count, tuple(allowed[rank * count : (rank + 1) * count]))
+        return Cores(count, tuple(allowed[slot * count : (slot + 1) * count]))
 
     def free_bytes(self) -> int:
         free = [psutil.virtual_memory().available]

@@ -62,7 +62,7 @@ def test_ranks_follow_the_visible_devices_in_their_order(machine, variable, expe
 
 def test_a_rank_without_a_card_is_refused(machine):
     machine(8, CARDS[3])
-    with pytest.raises(FatalError, match="sees 1 GPUs, and rank 1 needs its own"):
+    with pytest.raises(FatalError, match="sees 1 GPUs, and the shards need 2"):
         Gpu(1, 1.0)
 
 

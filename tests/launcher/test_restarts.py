@@ -59,7 +59,7 @@ def test_a_shard_that_dies_at_every_start_uses_up_the_budget(tiny_llama):
 
 
 def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, faulty, tmp_path):
-    with Server(*endless, "--max-restarts", 2, "--step-timeout", 3, environment=faulty) as server:
+    with Server(*endless, "--max-restarts", 1, "--step-timeout", 3, environment=faulty) as server:
         expected = answer_of(server.client.generate("hi", max_new_tokens=400, ignore_eos=True))
 
         os.kill(server.pid_of("router"), signal.SIGKILL)
@@ -78,7 +78,7 @@ def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, faul
             stream = client.generate_stream("hi", ignore_eos=True)
             next(stream)
             os.kill(server.records("^started shard 0$")[-1]["pid"], signal.SIGKILL)
-            with pytest.raises(PhalanxError, match=r"UNAVAILABLE: shard 0 was killed .* giving up after 2 restarts"):
+            with pytest.raises(PhalanxError, match=r"UNAVAILABLE: shard 0 was killed .* giving up after 1 restart "):
                 list(stream)
         assert server.wait() == 1
         assert all(is_gone(record["pid"]) for record in server.records("^started"))

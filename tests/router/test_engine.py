@@ -90,7 +90,7 @@ async def test_leaving_frees_every_choice_by_the_next_step(tokenizer_directory, 
         assert router.scheduler.pool.num_held == 0
         router.shard.gate.set()
         assert ids_of(await start(router, [6], 1)) == continuation([6], 1)
-        assert [list(step.released) for step in router.shard.steps[2:]] == [[1]]
+        assert [list(step.released) for step in router.shard.steps[2:]] == [router.shard.steps[1].admissions]
 
 
 async def test_draining_finishes_running_requests_and_refuses_new_ones(router):

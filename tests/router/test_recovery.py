@@ -53,20 +53,20 @@ async def test_a_poisonous_request_fails_alone(tokenizer_directory, run_ahead, f
             await tasks.pop(66)
         for first, task in tasks.items():
             assert ids_of(await task) == continuation([first] * 40, 300)
-        assert 3 <= len(router.supervision.causes) == router.supervision.explained_crashes <= 4
+        assert 3 <= len(router.supervision.causes) == len(router.supervision.explained_crashes) <= 4
 
 
 def test_one_token_of_progress_acquits_nobody_and_a_few_do():
     suspects, creeping, innocent = Suspects(), Sequence([1], 99), Sequence([2], 99)
-    assert suspects.blame([innocent, creeping]) == {} and suspects.isolated() is None
-    assert suspects.blame([innocent, creeping]) == {} and suspects.isolated() is innocent
-    assert suspects.blame([innocent]) == {}
+    assert suspects.blame([innocent, creeping], 0) == {} and suspects.isolated([innocent, creeping]) is None
+    assert suspects.blame([innocent, creeping], 0) == {} and suspects.isolated([innocent, creeping]) is innocent
+    assert suspects.blame([innocent], 0) == {}
     innocent.token_ids += [2] * 4
-    assert suspects.isolated() is creeping
+    assert suspects.isolated([innocent, creeping]) is creeping
     creeping.token_ids.append(1)
-    assert suspects.blame([creeping]) == {}
+    assert suspects.blame([creeping], 0) == {}
     creeping.token_ids.append(1)
-    assert suspects.blame([creeping]) == {creeping: 4}
+    assert suspects.blame([creeping], 0) == {creeping: [0] * 4}
 
 
 async def test_during_a_recovery_requests_queue_and_streams_are_kept_alive(router, monkeypatch):
@@ -127,7 +127,7 @@ async def test_recovery_has_a_deadline(tokenizer_directory):
         await router.shard_servers[1].stop(0)
         with pytest.raises(FatalError, match=r"did not recover within 0.2 s .*lost shard 1"):
             await router.running
-        router.model.engine.end("it is over")
+        router.model.replicas.end("it is over")
         with pytest.raises(PhalanxError) as caught:
             await start(router, [5], 1)
         assert caught.value.code == grpc.StatusCode.UNAVAILABLE

@@ -32,11 +32,11 @@ def resources(root, files, monkeypatch):
 def test_cgroup_limits_are_respected(tmp_path, monkeypatch, files):
     limited = resources(tmp_path, files, monkeypatch)
     assert limited.free_bytes() == 700
-    assert limited.cores(rank=1, num_shards=2) == Cores(2)
+    assert limited.cores(slot=1, num_slots=2) == Cores(2)
 
 
 def test_threads_are_pinned_only_when_they_take_every_core(tmp_path, monkeypatch):
     unlimited = resources(tmp_path, {"proc/self/cgroup": "0::/\n"}, monkeypatch)
-    assert unlimited.cores(rank=1, num_shards=2) == Cores(4, (12, 13, 14, 15))
-    assert unlimited.cores(rank=1, num_shards=3) == Cores(2)
-    assert unlimited.cores(rank=0, num_shards=1, num_threads=3) == Cores(3)
+    assert unlimited.cores(slot=1, num_slots=2) == Cores(4, (12, 13, 14, 15))
+    assert unlimited.cores(slot=1, num_slots=3) == Cores(2)
+    assert unlimited.cores(slot=0, num_slots=1, num_threads=3) == Cores(3)

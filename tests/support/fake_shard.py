@@ -1,7 +1,8 @@
 """A router in the test's own event loop, in front of shards that do arithmetic instead of running a model."""
 
 import asyncio
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from itertools import product
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
@@ -20,8 +21,7 @@ from phalanx_router.listeners import listening
 from phalanx_router.model import Model
 from phalanx_router.options import RouterOptions
 from phalanx_router.registry import Registry
-from phalanx_router.shards import ShardGroup
-from phalanx_router.supervision import Supervision
+from phalanx_router.supervision import GroupState, Supervision
 from tests.support.checkpoints import EOS, SPECIALS, TOKENIZER_SIZE
 from tests.support.options import options
 
@@ -142,30 +142,33 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
 class PromptSupervision(Supervision):
     """Fake shards are as good as new once they get a new stream."""
 
-    def __init__(self):
+    def __init__(self, addresses):
+        super().__init__([GroupState(address=address) for address in addresses])
         self.causes = []
-        self.explained_crashes = 0
+        self.explained_crashes = []
         self.gate = asyncio.Event()  # clear it to hold a recovery
         self.gate.set()
 
-    async def replace_shards(self, generation, cause, explained_crashes):
+    def report_explained_crash(self, replica):
+        self.explained_crashes.append(replica)
+
+    async def replace_shards(self, replica, generation, cause):
         self.causes.append(cause)
-        self.explained_crashes += explained_crashes
         await asyncio.sleep(0.01)
         await self.gate.wait()
 
 
 @asynccontextmanager
-async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(), **settings):
+async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(), num_replicas=1, **settings):
     async with AsyncExitStack() as stack:
         sockets = stack.enter_context(TemporaryDirectory())
-        addresses = [f"unix://{sockets}/{rank}" for rank in range(2)]
+        addresses = [[f"unix://{sockets}/{replica}-{rank}" for rank in range(2)] for replica in range(num_replicas)]
         shards, servers = [], []
-        for rank, address in enumerate(addresses):
+        for peers, rank in product(addresses, range(2)):
             info = pb.ShardInfo(
                 protocol_version=PROTOCOL_VERSION,
                 rank=rank,
-                peer_addresses=addresses,
+                peer_addresses=peers,
                 num_blocks=num_blocks + 5 * (rank == 0),
                 max_idle_blocks=max_idle_blocks,
                 tokens_per_block=TOKENS_PER_BLOCK,
@@ -179,17 +182,17 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(),
             shards.append(FakeShard(info))
             servers.append(grpc.aio.server())
             shard_pb2_grpc.add_ShardServicer_to_server(shards[-1], servers[-1])
-            servers[-1].add_insecure_port(address)
+            servers[-1].add_insecure_port(peers[rank])
             await servers[-1].start()
             stack.push_async_callback(servers[-1].stop, 0)
 
-        chosen = options(RouterOptions, master_shard_uds_path=f"{sockets}/0", port=0, grpc_port=0, **settings)
-        registry, supervision = Registry(), PromptSupervision()
+        chosen = options(RouterOptions, port=0, grpc_port=0, **settings)
+        registry, supervision = Registry(), PromptSupervision([peers[0] for peers in addresses])
         ports = await stack.enter_async_context(listening(registry, chosen))
-        group = await stack.enter_async_context(aclosing(ShardGroup(chosen.master_shard_uds_path)))
-        model = await Model.load(group, chosen, supervision)
+        model, ready = await Model.load(chosen, supervision), asyncio.Future()
+        running = asyncio.create_task(model.run(lambda: ready.set_result(None)))
+        await next(asyncio.as_completed([ready, running]))
         registry.add(model)
-        running = asyncio.create_task(model.run())
         address = f"127.0.0.1:{ports['grpc_port']}"
         channel = await stack.enter_async_context(grpc.aio.insecure_channel(address))
 
@@ -215,7 +218,7 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(),
                 is_healthy=is_healthy,
                 say=say,
                 model=model,
-                scheduler=model.engine.scheduler,
+                scheduler=model.replicas.engines[0].scheduler,
                 running=running,
                 supervision=supervision,
                 shard=shards[0],
@@ -223,7 +226,7 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(),
                 shard_servers=servers,
             )
         finally:
-            model.engine.end("the test is over")
+            model.replicas.end("the test is over")
             running.cancel()
             with suppress(asyncio.CancelledError, FatalError):
                 await running

@@ -46,22 +46,34 @@ class Plan:
 
 
 class Scheduler:
+    # Shared, so that a sequence which moves to another replica keeps its seniority, and a late token cannot find it.
+    _arrivals = count(1)
+    _admissions = count(1)
+
     def __init__(self, pool: BlockPool, policy: Policy) -> None:
         self.pool = pool
         self.waiting = Queue()
         self.running: list[Sequence] = []  # oldest first
-        self._policy = policy
-        self._arrivals = count()
-        self._admissions = count(1)
+        self.policy = policy
         self._released: list[int] = []
 
     @property
     def has_work(self) -> bool:
         return bool(self.waiting or self.running)
 
+    @property
+    def num_sequences(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """The blocks that the sequence would take from a prefix cache which had them."""
+        blocks = range(self._blocks_for(sequence))
+        return [each for index in blocks if (each := self._reusable_hash(sequence, index))]
+
     def add(self, sequence: Sequence) -> None:
         """The sequence, at the longest that it will get, must fit in the pool by itself."""
-        sequence.arrive(next(self._arrivals))
+        if not sequence.arrival:
+            sequence.arrive(next(self._arrivals))
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -104,9 +116,9 @@ class Scheduler:
 
         Failed sequences must be removed first.
         """
-        if not self._policy.prefix_cache:
+        if not self.policy.prefix_cache:
             return
-        size = self._policy.tokens_per_block
+        size = self.policy.tokens_per_block
         for sequence, admission, first_token, num_tokens in plan.work:
             computed_tokens = min(first_token + num_tokens, len(sequence.token_ids) - 1)
             while sequence.admission == admission and sequence.published_blocks < computed_tokens // size:
@@ -122,7 +134,7 @@ class Scheduler:
 
     def _plan_drafts(self, plan: Plan) -> None:
         """Drafts get the tokens and blocks that are left over, so they never hold up or preempt real work."""
-        size, budget = self._policy.tokens_per_block, self._policy.max_prefill_tokens - plan.prefill_tokens
+        size, budget = self.policy.tokens_per_block, self.policy.max_prefill_tokens - plan.prefill_tokens
         for work in plan.work:
             sequence = work.sequence
             if not sequence.max_draft_tokens or sequence.is_prefilling or sequence in plan.admitted:
@@ -141,7 +153,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.is_prefilling or sequence.computed_tokens + 1 >= sequence.max_tokens:
                 continue
-            if sequence.computed_tokens == len(sequence.blocks) * self._policy.tokens_per_block:
+            if sequence.computed_tokens == len(sequence.blocks) * self.policy.tokens_per_block:
                 self._grow(sequence, plan)
             if sequence.admission is not None:
                 self._schedule(sequence, 1, plan)
@@ -161,7 +173,7 @@ class Scheduler:
         self.waiting.add(sequence)
 
     def _plan_prefills(self, plan: Plan, only: Sequence | None) -> None:
-        policy = self._policy
+        policy = self.policy
         started = [sequence for sequence in self.running if sequence.is_prefilling]
         cached_blocks = {} if plan.preempted else self._find_admissible(started, only)
         sequences = sorted([*started, *cached_blocks], key=SENIORITY)
@@ -192,7 +204,7 @@ class Scheduler:
         Stopping at the first that does not fit keeps small requests from starving a large one. A sequence is left
         waiting while another is computing the block that it needs next.
         """
-        policy, available = self._policy, self.pool.num_available
+        policy, available = self.policy, self.pool.num_available
         seats = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
         if not seats or not self.waiting or (only is not None and only.admission is not None):
             return {}
@@ -221,8 +233,8 @@ class Scheduler:
 
     def _reusable_hash(self, sequence: Sequence, index: int) -> bytes | None:
         """The block with the last token is never reused: that token has to be computed to get its logits."""
-        size = self._policy.tokens_per_block
-        if self._policy.prefix_cache and (index + 1) * size < len(sequence.token_ids):
+        size = self.policy.tokens_per_block
+        if self.policy.prefix_cache and (index + 1) * size < len(sequence.token_ids):
             return sequence.block_hash(index, size)
         return None
 
@@ -242,4 +254,4 @@ class Scheduler:
         sequence.computed_tokens += num_tokens
 
     def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self._policy.tokens_per_block)
+        return -(-len(sequence.token_ids) // self.policy.tokens_per_block)

@@ -19,7 +19,7 @@ class Sequence:
     caller: int = 0  # which also scopes the prefix cache: a hit would show what another caller has sent
     adapter: int = 0
     priority: int = 0
-    arrival: int = 0
+    arrival: int = 0  # from 1, once it has been queued
     seniority: tuple[int, int] = (0, 0)  # lower is older; no two are equal
     passed_over_steps: int = 0
 

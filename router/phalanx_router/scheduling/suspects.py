@@ -2,10 +2,11 @@
 
 A crash counts against every sequence in the unanswered steps, until that sequence gets a few tokens further. Most
 crashes are nobody's doing, so after one, all are replayed together. After two, they are replayed one at a time.
+A model's replicas share one record, since sequences move between them.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Container
+from dataclasses import dataclass, field
 
 from phalanx_router.scheduling.sequence import Sequence
 
@@ -19,7 +20,7 @@ _LONE_CRASHES_TO_CONVICT = 2
 @dataclass
 class _Record:
     length: int = 0  # of the sequence at its latest crash
-    crashes: int = 0
+    crashes: list[int] = field(default_factory=list)  # the replica of each
     lone_crashes: int = 0
 
 
@@ -27,23 +28,24 @@ class Suspects:
     def __init__(self) -> None:
         self._records: dict[Sequence, _Record] = {}
 
-    def blame(self, sequences: Collection[Sequence]) -> dict[Sequence, int]:
-        """Count a crash against these. Returns those that are now found guilty, with how many crashes they caused."""
+    def blame(self, sequences: Collection[Sequence], replica: int) -> dict[Sequence, list[int]]:
+        """Count a crash against these. Returns those that are now found guilty, with the replica of each crash."""
         self._acquit()
         guilty = {}
         for sequence in sequences:
             record = self._records.setdefault(sequence, _Record())
             record.length = len(sequence.token_ids)
-            record.crashes += 1
+            record.crashes.append(replica)
             record.lone_crashes += len(sequences) == 1
-            if record.crashes > _CRASHES_TO_ISOLATE and record.lone_crashes >= _LONE_CRASHES_TO_CONVICT:
+            if len(record.crashes) > _CRASHES_TO_ISOLATE and record.lone_crashes >= _LONE_CRASHES_TO_CONVICT:
                 guilty[sequence] = record.crashes
         return guilty
 
-    def isolated(self) -> Sequence | None:
+    def isolated(self, among: Container[Sequence]) -> Sequence | None:
         """The sequence that has to run alone now, if any."""
         self._acquit()
-        return next((each for each, record in self._records.items() if record.crashes >= _CRASHES_TO_ISOLATE), None)
+        suspects = (each for each, record in self._records.items() if len(record.crashes) >= _CRASHES_TO_ISOLATE)
+        return next((each for each in suspects if each in among), None)
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)

@@ -59,7 +59,7 @@ async def test_a_stream_that_pauses_and_fails_still_parses(router, monkeypatch):
         chunks = response.aiter_text()
         text = await anext(chunks)
         assert text.isspace()
-        router.model.engine.end("it broke")
+        router.model.replicas.end("it broke")
         last = json.loads(text + "".join([chunk async for chunk in chunks]))
     assert (last["token"]["id"], last["details"]["finish_reason"]) == (-1, "error") and "it broke" in last["error"]
 

@@ -1,0 +1,44 @@
+"""Where a replica's shards run. The supervisor treats them alike wherever that is."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from phalanx.internal.protocol import socket_address
+from phalanx_launcher.settings import Values
+from phalanx_launcher.workers import Worker
+
+
+class Placed(NamedTuple):
+    workers: list[Worker]  # by rank
+    address: str  # of rank 0's gRPC service
+
+
+class Placement(Protocol):
+    async def start(self, replica: int) -> Placed:
+        """May wait for room. It is called again once the workers that it returned have been killed."""
+
+    async def aclose(self) -> None:
+        """Called once every worker has been stopped."""
+
+
+def shard_name(values: Values) -> str:
+    replica = f" of replica {values['replica']}" if values.get("num_replicas", 1) > 1 else ""
+    return f"shard {values['rank']}{replica}"
+
+
+class LocalPlacement:
+    """As children of the launcher, behind Unix sockets."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    async def start(self, replica: int) -> Placed:
+        path = self._values["shard_uds_path"] + (f"-r{replica}" if replica else "")
+        workers = []
+        for rank in range(self._values["num_shard"]):
+            values = {**self._values, "replica": replica, "rank": rank, "shard_uds_path": path}
+            workers.append(await Worker.start(shard_name(values), values))
+        return Placed(workers, socket_address(Path(f"{path}-0")))
+
+    async def aclose(self) -> None:
+        pass
