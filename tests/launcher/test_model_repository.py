@@ -1,0 +1,80 @@
+"""`phalanx serve --model-repository`, with its workers as processes."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from phalanx.internal.errors import FatalError
+from phalanx_launcher import model_repository
+from tests.support.options import DEFAULTS
+from tests.support.servers import FREE_PORTS, PHALANX, Server, is_gone, wait_until
+from tests.support.tensor_models import write_repository, write_scale
+
+
+def total(server):
+    reply = httpx.post(f"{server.url}/v1/models/scale:predict", json={"inputs": {"x": [[1, 0, 0]]}}, timeout=60)
+    return reply.json()["outputs"]["total"][0]
+
+
+def pids(server, name):
+    return [record["pid"] for record in server.records(f"^started {name}$")]
+
+
+def test_a_repository_is_served_alone_through_a_reload_and_the_loss_of_each_process(tmp_path):
+    write_scale(tmp_path / "scale/1", 1)
+    with Server("--model-repository", tmp_path, "--repository-poll-interval", 0.05) as server:
+        assert (total(server), server.is_healthy(), pids(server, "shard 0")) == (1, True, [])
+        write_scale(tmp_path / "scale/2", 2)
+        wait_until(lambda: total(server) == 2)
+        wait_until(lambda: is_gone(server.pid_of("worker scale/1")))
+        assert "libtorch" not in Path(f"/proc/{server.pid_of('worker scale/2')}/maps").read_text()
+
+        for count, number in enumerate((signal.SIGKILL, signal.SIGSTOP), start=1):
+            os.kill(pids(server, "worker scale/2")[-1], number)
+            assert total(server) == 2
+            assert server.metric("phalanx_tensor_worker_restarts_total", model="scale", version="2") == count
+
+        os.kill(server.pid_of("router"), signal.SIGKILL)
+        wait_until(lambda: len(server.records("^ready$")) == 2)
+        assert total(server) == 2
+        children = psutil.Process(server.popen.pid).children()
+        assert (len(children), server.errors) == (2, [])
+        server.popen.kill()
+        wait_until(lambda: all(is_gone(child.pid) for child in children))
+
+
+def test_the_welcome_says_what_is_served_and_what_is_not_and_sigterm_ends_it(tmp_path):
+    command = [PHALANX, "serve", "--model-repository", write_repository(tmp_path), *map(str, FREE_PORTS)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        lines = [process.stdout.readline().strip() for _ in range(7)]
+        process.terminate()
+    assert process.returncode == 0
+    assert lines[3].startswith("broken: NOT SERVED") and "cannot load model.onnx" in lines[3]
+    assert lines[4:] == ["lookup: version 1", "scale: version 2", "strings: version 1"]
+
+
+def apply(**given):
+    return model_repository.apply(DEFAULTS | given, given.__contains__)
+
+
+def test_a_language_model_is_served_beside_it_only_if_one_is_named(tmp_path, caplog):
+    assert apply(model_repository=tmp_path, model_id="gpt2", payload_limit=9)["model_id"] == "gpt2"
+    assert not caplog.text
+    values = apply(model_repository=tmp_path, max_batch_size=8, port=1)
+    assert (values["model_id"], values["payload_limit"]) == (None, 32 << 20)
+    assert [message.split(":")[0] for message in caplog.messages] == ["--max-batch-size has no effect"]
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    with pytest.raises(FatalError, match="is not a directory"):
+        apply(model_repository=tmp_path / "absent")
+    with pytest.raises(FatalError, match="--model-management needs --model-repository"):
+        apply(model_management=True)
+    (tmp_path / "gpt2").mkdir()
+    with pytest.raises(FatalError, match="has gpt2, which is also a name of the language model"):
+        model_repository.refuse_clashes({"model_repository": tmp_path, "language_model_names": ["gpt2"]})
