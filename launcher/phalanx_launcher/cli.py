@@ -9,7 +9,7 @@ import click
 
 from phalanx import __version__
 from phalanx.internal.errors import FatalError
-from phalanx_launcher import logs, tgi_flags
+from phalanx_launcher import logs, model_repository, tgi_flags
 from phalanx_launcher.bench.command import bench
 from phalanx_launcher.flags import SettingsCommand
 from phalanx_launcher.sagemaker import sagemaker
@@ -37,7 +37,7 @@ def main() -> None:
 
 @main.command(cls=SettingsCommand)
 def serve(**settings: Any) -> None:
-    """Download a model, and serve it with a router and its shards."""
+    """Download a model, and serve it with a router and its shards. Or serve a repository of tensor models."""
     _launch("serve", settings)
 
 
@@ -65,6 +65,10 @@ main.add_command(bench)
 main.add_command(sagemaker)
 
 
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT
+
+
 def _launch(command: str, settings: Values) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logs.configure("launcher" if command == "serve" else command, settings["log_level"], settings["json_output"])
@@ -73,8 +77,9 @@ def _launch(command: str, settings: Values) -> None:
         if settings.get("model_store") is not None:
             from phalanx_launcher import model_store
 
-            source_of = click.get_current_context().get_parameter_source
-            settings = model_store.apply(settings, lambda name: source_of(name) != click.core.ParameterSource.DEFAULT)
+            settings = model_store.apply(settings, _is_given)
+        if command == "serve":
+            settings = model_repository.apply(settings, _is_given)
         from phalanx_launcher import launch  # its imports would slow down the client commands
 
         getattr(launch, command)(settings)

@@ -18,6 +18,7 @@ from phalanx_launcher.adapters import fetch_adapters
 from phalanx_launcher.devices import place_shards
 from phalanx_launcher.doctor import examine
 from phalanx_launcher.download import SMALL_FILES, ModelSource, locate
+from phalanx_launcher.model_repository import refuse_clashes
 from phalanx_launcher.placement import LocalPlacement
 from phalanx_launcher.settings import SEATS_PER_REPLICA, Values, options_from
 from phalanx_launcher.supervisor import supervise
@@ -41,10 +42,15 @@ def serve(settings: Values) -> None:
         with claimed(f"{socket_path}-0"):
             values = {**settings, "private_directory": directory, "shard_uds_path": socket_path}
         values = _prepare_router(values)
+        if values["model_id"] is None:  # only tensor models
+            asyncio.run(supervise({**values, "language_model_names": []}, LocalPlacement(values)))
+            return
         values, source, config = _prepare_shards(values)
         options = options_from(RouterOptions, values)
         resolve_limits(options, config.context_tokens, values["max_batch_total_tokens"])
-        model_names(options, source.model_id, [name for name, _ in values["lora_adapters"]])
+        adapters = [name for name, _ in values["lora_adapters"]]
+        values["language_model_names"] = model_names(options, source.model_id, adapters) + adapters
+        refuse_clashes(values)
         if not Path(values["tokenizer_path"] or source.directory, "tokenizer.json").exists():
             name = values["tokenizer_name"] or source.model_id
             raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name can name a model that has one")

@@ -1,4 +1,4 @@
-"""Being a router or a shard process, on its own or as the launcher's child."""
+"""Being a router or a shard, on its own or as the launcher's child, or the worker of a tensor model."""
 
 import gc
 import logging
@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -23,9 +24,14 @@ logger = logging.getLogger("phalanx_launcher")
 
 
 def run(role: str, values: Values, lifeline: Lifeline | None = None) -> NoReturn:
-    name = role if role == "router" else shard_name(values)
+    name = shard_name(values) if role == "shard" else f"{role} {values['label']}" if role == "worker" else role
     logs.configure(name, values["log_level"], values["json_output"])
-    flush = traces.configure(role, values["otlp_endpoint"], values["otlp_service_name"])
+    # A tensor model's spans are all the router's.
+    flush = (
+        (lambda: None)
+        if role == "worker"
+        else traces.configure(role, values["otlp_endpoint"], values["otlp_service_name"])
+    )
     inbox: Inbox = SimpleQueue()
     if lifeline is not None:
         threading.Thread(
@@ -34,6 +40,8 @@ def run(role: str, values: Values, lifeline: Lifeline | None = None) -> NoReturn
     try:
         if role == "router":
             _run_router(values, lifeline, inbox)
+        elif role == "worker":
+            _run_worker(values)
         else:
             _run_shard(values)
     except KeyboardInterrupt:
@@ -66,6 +74,12 @@ def _run_shard(values: Values) -> None:
     gc.freeze()
     gc.enable()
     server.serve(options_from(ShardOptions, values))
+
+
+def _run_worker(values: Values) -> None:
+    from phalanx_shard.tensors import server
+
+    server.serve(Path(values["model_file"]), values["config"], values["tensor_device"], Path(values["socket_path"]))
 
 
 def _leave(status: int, flush: Callable[[], None]) -> NoReturn:

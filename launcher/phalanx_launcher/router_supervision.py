@@ -6,9 +6,10 @@ from pathlib import Path
 from phalanx.internal.protocol import socket_address
 from phalanx_launcher.lifeline import Inbox, Lifeline
 from phalanx_launcher.settings import Values
+from phalanx_launcher.tensor_workers import LauncherHost
 from phalanx_launcher.welcome import announce
 from phalanx_router import metrics
-from phalanx_router.model import ModelInfo
+from phalanx_router.registry import Registry
 from phalanx_router.supervision import GroupState, Supervision
 
 
@@ -17,8 +18,8 @@ class Unsupervised(Supervision):
         super().__init__([GroupState(address=socket_address(Path(values["master_shard_uds_path"])))])
         self._values = values
 
-    def report_serving(self, info: ModelInfo, ports: dict[str, int]) -> None:
-        announce(self._values, info, ports)
+    def report_serving(self, registry: Registry, ports: dict[str, int]) -> None:
+        announce(self._values, registry, ports)
 
 
 class Supervised(Supervision):
@@ -26,12 +27,15 @@ class Supervised(Supervision):
         super().__init__([GroupState()] * values["num_replicas"])
         self.is_first_start = not values["has_served"]
         self._values, self._lifeline, self._inbox = values, lifeline, inbox
+        self._host = LauncherHost(values, lifeline)
+        if values["model_repository"] is not None:
+            self.tensor_host = self._host
         metrics.RESTARTS.labels("router").inc(values["router_restarts"])
         metrics.RESTARTS.labels("shards")
 
-    def report_serving(self, info: ModelInfo, ports: dict[str, int]) -> None:
+    def report_serving(self, registry: Registry, ports: dict[str, int]) -> None:
         self._lifeline.send(ports=ports)
-        announce(self._values, info, ports)
+        announce(self._values, registry, ports)
 
     def report_up(self, replica: int, generation: int) -> None:
         self._lifeline.send(replica=replica, up=generation)
@@ -46,6 +50,9 @@ class Supervised(Supervision):
     async def listen(self) -> str:
         try:
             while "given_up" not in (message := await asyncio.to_thread(self._inbox.get)):
+                if "dead_worker" in message:
+                    self._host.hear_launcher(message)
+                    continue
                 replica, state = message["replica"], GroupState(**message["group"])
                 metrics.RESTARTS.labels("shards").inc(state.generation - self.groups[replica].generation)
                 self.note(replica, state)

@@ -9,11 +9,8 @@ from typing import Any, TypeVar, get_type_hints
 
 import click
 
-from phalanx_router.options import RouterOptions
-from phalanx_shard.options import ShardOptions
-
 Values = Mapping[str, Any]  # by setting name; all of them can be written as JSON
-Options = TypeVar("Options", RouterOptions, ShardOptions)
+Options = TypeVar("Options")
 
 SEATS_PER_REPLICA = 128
 
@@ -129,7 +126,7 @@ SETTINGS: dict[str, list[Setting]] = {
                 unset="either"),
         Setting("rank", _NATURAL, 0, "shard", "Which of the shards this one is."),
         Setting("device", _one_of("auto", "cpu", "cuda"), "auto", _SHARD,
-                "Where shards run; auto is cuda if a GPU is visible."),
+                "Where shards and tensor models run; auto is cuda if a GPU is visible."),
         Setting("kernels", _one_of("auto", "tuned", "reference"), "auto", _SHARD,
                 "The reference kernels are plain torch. auto is the tuned ones if they pass the self-check at start; "
                 "tuned makes a failed check fatal."),
@@ -159,6 +156,15 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("replica_routing", _one_of("prefix", "round-robin"), "prefix", "serve",
                 "With prefix, a request goes to the replica that has most of its prompt cached, unless that one is "
                 "much busier."),
+    ],
+    "Tensor models": [
+        Setting("model_repository", _TEXT, None, "serve",
+                "A directory of NAME/VERSION/ with model.pt2, model.onnx or model.pt, all of which are served. A "
+                "language model is then served only if --model-id or --model-store is given.", unset="none"),
+        Setting("repository_poll_interval", _Number(min=0), 2.0, "serve",
+                "Seconds between looks at the repository; 0 is only at start. A change has to last for two looks."),
+        Setting("model_management", _SWITCH, False, "serve",
+                "Let callers load and unload the repository's models, with POST /models and DELETE /models/NAME."),
     ],
     "Listening": [
         Setting("hostname", _TEXT, "127.0.0.1", _ROUTER, "The address to listen on; 0.0.0.0 is all of them.",
@@ -208,7 +214,8 @@ SETTINGS: dict[str, list[Setting]] = {
                 "The most answers in a request: its prompts times n."),
         Setting("max_stop_sequences", _NATURAL, 32, _ROUTER, "The most stop strings in a request."),
         Setting("max_top_n_tokens", _NATURAL, 20, _ROUTER, "The most alternatives that can be asked for per token."),
-        Setting("payload_limit", click.IntRange(1, 2**31 - 1), 4 << 20, _ROUTER, "The most bytes in a request."),
+        Setting("payload_limit", click.IntRange(1, 2**31 - 1), 4 << 20, _ROUTER,
+                "The most bytes in a request, and in its tensors. With --model-repository the default is 32 MiB."),
         Setting("disable_grammar_support", _SWITCH, False, _ROUTER, "Refuse structured output and forced tool calls."),
         Setting("validation_workers", _POSITIVE, 2, _ROUTER,
                 "Threads that check and tokenize requests, and processes that try out grammars."),
@@ -243,7 +250,7 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("liveness_interval", _Number(min=0), 30.0, _ROUTER,
                 "Seconds after which the next batch or health check first runs a real prefill; 0 is every time."),
         Setting("step_timeout", _Number(min=0, min_open=True), 120.0, _ROUTER,
-                "Seconds that one step may take before the shards count as hung."),
+                "Seconds that one step may take before the shards count as hung, or one batch of a tensor model."),
         Setting("recovery_timeout", _Number(min=0), 600.0, _ROUTER,
                 "Seconds that failed shards get to be back and pass their probe. The server gives up after so long "
                 "with no replica."),
@@ -269,7 +276,7 @@ SETTINGS: dict[str, list[Setting]] = {
 
 
 def options_from(kind: type[Options], values: Values) -> Options:
-    """Pick out the values that the router or a shard takes."""
+    """Pick out the values that a dataclass of options has fields for."""
     hints: dict[str, Any] = get_type_hints(kind)
     chosen: dict[str, Any] = {name: values[name] for name in hints if name in values}
     for name in chosen:

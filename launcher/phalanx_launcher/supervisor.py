@@ -10,6 +10,7 @@ from phalanx_launcher.groups import Groups
 from phalanx_launcher.placement import Placement
 from phalanx_launcher.restarts import RestartBudget
 from phalanx_launcher.settings import Values
+from phalanx_launcher.tensor_workers import TensorWorkers
 from phalanx_launcher.workers import GRACE_SECONDS, Message, Worker, first_of
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class _Supervisor:
         self._router_values = dict(values)
         self._budget = RestartBudget(values["max_restarts"], values["restart_window"])
         self._groups = Groups(values, placement, self._tell_router)
+        self._tensor_workers = TensorWorkers(values, self._tell_router)
         self._router: Worker | None = None
         self._is_stopping = False
 
@@ -46,7 +48,8 @@ class _Supervisor:
             for job in jobs:
                 job.cancel()
             await asyncio.gather(*jobs, return_exceptions=True)
-            await asyncio.gather(*(each.stop() for each in (self._groups, self._router) if each is not None))
+            children = (self._groups, self._tensor_workers, self._router)
+            await asyncio.gather(*(each.stop() for each in children if each is not None))
 
     async def _drain(self, signals: asyncio.Queue[None]) -> None:
         """Shards are still restarted meanwhile, so that the last requests can finish."""
@@ -60,7 +63,7 @@ class _Supervisor:
                 await asyncio.wait_for(signals.get(), limit)
 
     async def _keep_router(self) -> None:
-        """The shards stay as they are, and the new router takes them over."""
+        """The shards stay as they are, and the new router takes them over. It loads its tensor models anew."""
         restarts = 0
         while True:
             values = {**self._router_values, "router_restarts": restarts, "has_served": self._groups.has_served}
@@ -72,6 +75,7 @@ class _Supervisor:
             if router.gave_up or self._is_stopping or (router.has_reported and not self._groups.has_served):
                 raise FatalError(cause)
             await router.kill()
+            await self._tensor_workers.stop()
             await self._budget.pause("the router", cause)
             restarts += 1
 
@@ -85,3 +89,4 @@ class _Supervisor:
             self._groups.has_served = True
             self._budget.note_ready()
         self._groups.hear_router(message)
+        self._tensor_workers.hear_router(message)

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import time
+from contextlib import aclosing
 
 import uvloop
 
@@ -32,10 +33,13 @@ async def _serve(options: RouterOptions, supervision: Supervision) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     metrics.LOOP_TASKS.set_function(lambda: len(asyncio.all_tasks()))
     registry = Registry()
-    async with listening(registry, options) as ports:
-        logger.info("listening, and waiting for the shards", extra=ports)
+    if supervision.tensor_host is not None:
+        await registry.tensors.open(supervision.tensor_host)
+    async with listening(registry, options) as ports, aclosing(registry.tensors):
+        logger.info(f"listening, and waiting for the {'shards' if supervision.groups else 'models'}", extra=ports)
         jobs = [
-            asyncio.create_task(_serve_model(registry, options, supervision, ports)),
+            asyncio.create_task(_serve_models(registry, options, supervision, ports)),
+            asyncio.create_task(registry.tensors.keep_polling()),
             asyncio.create_task(_drain_when_told(stop, registry, options.graceful_termination_timeout)),
             asyncio.create_task(_fail_when_told(supervision)),
             asyncio.create_task(_measure_lag()),
@@ -55,18 +59,32 @@ async def _serve(options: RouterOptions, supervision: Supervision) -> None:
             await asyncio.gather(*jobs, return_exceptions=True)
 
 
-async def _serve_model(
+async def _serve_models(
     registry: Registry, options: RouterOptions, supervision: Supervision, ports: dict[str, int]
 ) -> None:
-    def open_for_requests() -> None:
-        registry.add(model)
+    async def report_when_ready() -> None:
+        await registry.tensors.wait_until_started()
+        if registry.expects_language_model:
+            await has_language_model.wait()
+        metrics.START_SECONDS.set(time.monotonic() - began)
         gc.freeze()  # or every full collection would walk all that was imported
         # They still walk every queued request and every token so far, so they run a tenth as often as usual.
         gc.set_threshold(*gc.get_threshold()[:2], 100)
-        supervision.report_serving(model.info, ports)
+        supervision.report_serving(registry, ports)
 
-    model = await Model.load(options, supervision)
-    await model.run(open_for_requests)
+    def open_for_requests() -> None:
+        registry.add(model)
+        has_language_model.set()
+
+    began, has_language_model = time.monotonic(), asyncio.Event()
+    reporting = asyncio.create_task(report_when_ready())
+    try:
+        if not registry.expects_language_model:
+            await asyncio.gather(reporting, asyncio.Future[None]())
+        model = await Model.load(options, supervision)
+        await asyncio.gather(reporting, model.run(open_for_requests))
+    finally:
+        reporting.cancel()
 
 
 async def _fail_when_told(supervision: Supervision) -> None:
@@ -85,6 +103,6 @@ async def _drain_when_told(stop: asyncio.Event, registry: Registry, timeout_seco
     logger.info("draining")
     try:
         async with asyncio.timeout(timeout_seconds):
-            await asyncio.gather(*(model.door.drain() for model in registry))
+            await asyncio.gather(registry.tensors.drain(), *(model.door.drain() for model in registry))
     except TimeoutError:
         logger.warning(f"requests were still running after {timeout_seconds:g} s (--graceful-termination-timeout)")

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from phalanx_router.shards import ShardLostError
+from phalanx_router.tensors.hosting import Host
 
 if TYPE_CHECKING:
-    from phalanx_router.model import ModelInfo
+    from phalanx_router.registry import Registry
 
 Result = TypeVar("Result")
 
@@ -33,13 +34,14 @@ class Supervision:
     """For shards that were started separately, which someone else has to restart. The launcher has a subclass."""
 
     is_first_start = True  # no router has served from these shards or earlier ones
+    tensor_host: Host | None = None  # if there is a repository
 
     def __init__(self, groups: list[GroupState]) -> None:
         self.groups = groups  # by replica
         self._changed = asyncio.Event()
 
-    def report_serving(self, info: "ModelInfo", ports: dict[str, int]) -> None:
-        """The model is ready for the first time."""
+    def report_serving(self, registry: "Registry", ports: dict[str, int]) -> None:
+        """The models are ready for the first time."""
 
     def report_up(self, replica: int, generation: int) -> None:
         """These shards have passed their probe."""

@@ -9,6 +9,7 @@ from phalanx_launcher import cli, devices, tgi_flags, traces
 from phalanx_launcher.flags import settings_as_markdown
 from phalanx_launcher.settings import SETTINGS
 from phalanx_router.options import RouterOptions
+from phalanx_router.tensors.hosting import RepositoryOptions
 from phalanx_shard.options import ShardOptions
 
 
@@ -64,7 +65,7 @@ def test_origins(parse):
 
 
 def test_every_setting_is_used():
-    used = {field.name for kind in (RouterOptions, ShardOptions) for field in fields(kind)}
+    used = {field.name for kind in (RouterOptions, ShardOptions, RepositoryOptions) for field in fields(kind)}
     used_by_the_launcher = {"tokenizer_name", "log_level", "json_output", "otlp_endpoint", "otlp_service_name"}
     used_by_the_launcher |= {"huggingface_hub_cache", "sharded", "disable_custom_kernels"}
     used_by_the_launcher |= {"api_key_file", "max_restarts", "restart_window", "model_store", "master_shard_uds_path"}
