@@ -127,9 +127,14 @@ class Groups:
             for group in sorted(self._groups, key=lambda group: not group.is_resting):
                 await self._until_settled()
                 group.is_up = group.is_resting = False
-                group.recall.set_result(None)
-            await self._until_settled()
-            logger.info("restarted every replica")
+                if not group.recall.done():
+                    group.recall.set_result(None)
+                await self._until_settled()
+                if group.is_resting:  # the same might happen to each
+                    logger.error(f"{group.name} did not come back, so the other replicas are not restarted")
+                    break
+            else:
+                logger.info("restarted every replica")
 
     async def _until_settled(self) -> None:
         while not all(group.is_up or group.is_resting for group in self._groups):

@@ -10,6 +10,8 @@ import torch
 from phalanx.internal.errors import FatalError
 from phalanx_launcher import devices
 from phalanx_shard.gpu import Gpu
+from phalanx_shard.options import ShardOptions
+from tests.support.options import options
 
 CARDS = [f"GPU-{digit * 8}-0000-0000-0000-000000000000" for digit in "01234567"]
 
@@ -69,3 +71,13 @@ def test_a_rank_without_a_card_is_refused(machine):
 def test_a_shard_may_take_its_fraction_but_no_more_than_is_free(machine):
     machine(1)()
     assert [Gpu(0, fraction).allowed_bytes for fraction in (0.5, 1.0)] == [40, 60]
+
+
+def test_replicas_share_out_the_cards(machine):
+    machine(8)
+    assert [devices.place_shards("auto", None, replicas)[1] for replicas in (1, 2, 3, 8)] == [8, 4, 2, 1]
+    values = {"model_path": "", "device": "cuda", "shard_uds_path": "", "num_shard": 4, "num_replicas": 2}
+    shards = [options(ShardOptions, **values, replica=replica, rank=rank) for replica in range(2) for rank in range(4)]
+    assert [shard.slot for shard in shards] == list(range(8))
+    with pytest.raises(FatalError, match="--num-shard 4 with --num-replicas 3 needs 12 GPUs, and 8 are visible"):
+        devices.place_shards("auto", 4, 3)

@@ -6,7 +6,8 @@ from itertools import count
 from phalanx_router.scheduling.scheduler import Scheduler
 from phalanx_router.scheduling.sequence import Sequence
 
-# Much busier is a quarter more sequences than the least busy one has, and two more than that.
+# Much busier is a quarter more sequences than the least busy one has, and two more than that; or being
+# full while another has room.
 _LOAD_FACTOR, _LOAD_MARGIN = 1.25, 2
 
 
@@ -28,10 +29,11 @@ class Routing:
         if self._by_prefix:
             hashes = self._schedulers[0].reusable_hashes(sequence)
             wanted = hashes if sequence.reads_cache else []
-            loads = {each: self._schedulers[each].num_sequences for each in candidates}
+            roomy = [each for each in candidates if self._schedulers[each].has_room_for(sequence)]
+            loads = {each: self._schedulers[each].num_sequences for each in roomy or candidates}
             most = _LOAD_FACTOR * min(loads.values()) + _LOAD_MARGIN
             chosen = min(
-                (each for each in candidates if loads[each] <= most),
+                (each for each in loads if loads[each] <= most),
                 key=lambda each: (-self._blocks_held(each, wanted), loads[each]),
             )
             self._coming[chosen].update(hashes)

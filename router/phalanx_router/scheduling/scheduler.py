@@ -65,6 +65,9 @@ class Scheduler:
     def num_sequences(self) -> int:
         return len(self.waiting) + len(self.running)
 
+    def has_room_for(self, sequence: Sequence) -> bool:
+        return self.num_sequences < self.policy.max_batch_size and self._blocks_for(sequence) <= self.pool.num_available
+
     def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
         """The blocks that the sequence would take from a prefix cache which had them."""
         blocks = range(self._blocks_for(sequence))
