@@ -7,13 +7,24 @@ import tritonclient.grpc
 import tritonclient.grpc.aio
 import tritonclient.http
 from google.protobuf.json_format import MessageToDict
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.support.checkpoints import SMOLLM2
+from tests.support.tensor_models import assert_close
 
 PROMPTS = ["The capital of France is", "Größe, 你好 and 🤗 are"]
 NEW_TOKENS = 8
 both = pytest.mark.parametrize("module", [tritonclient.grpc, tritonclient.http], ids=["grpc", "http"])
+encodings = pytest.mark.parametrize(
+    ("module", "encoding", "options"),
+    [
+        (tritonclient.grpc, {}, {}),
+        (tritonclient.grpc, {}, {"compression_algorithm": "gzip"}),
+        (tritonclient.http, {}, {}),
+        (tritonclient.http, {}, {"request_compression_algorithm": "gzip", "response_compression_algorithm": "deflate"}),
+        (tritonclient.http, {"binary_data": False}, {}),
+    ],
+)
 
 
 def connect(module, server):
@@ -35,6 +46,10 @@ def inputs(module, prompt, max_tokens=NEW_TOKENS, encoding=None, **flags):
     ]
 
 
+def plain(reply):
+    return reply if isinstance(reply, dict) else MessageToDict(reply, preserving_proto_field_name=True)
+
+
 def text_of(result):
     [text] = result.as_numpy("text_output")
     return text if isinstance(text, str) else text.decode()
@@ -47,9 +62,6 @@ def expected(server):
 
 @both
 def test_probes_and_descriptions(server, module):
-    def plain(reply):
-        return reply if isinstance(reply, dict) else MessageToDict(reply, preserving_proto_field_name=True)
-
     with connect(module, server) as client:
         assert client.is_server_live() and client.is_server_ready() and client.is_model_ready(SMOLLM2, "1")
         assert not client.is_model_ready("other")
@@ -68,16 +80,7 @@ def test_probes_and_descriptions(server, module):
     assert {each["data_type"] for each in config["output"]} == {"TYPE_STRING", "TYPE_FP32", "TYPE_UINT32"}
 
 
-@pytest.mark.parametrize(
-    ("module", "encoding", "options"),
-    [
-        (tritonclient.grpc, {}, {}),
-        (tritonclient.grpc, {}, {"compression_algorithm": "gzip"}),
-        (tritonclient.http, {}, {}),
-        (tritonclient.http, {}, {"request_compression_algorithm": "gzip", "response_compression_algorithm": "deflate"}),
-        (tritonclient.http, {"binary_data": False}, {}),
-    ],
-)
+@encodings
 def test_infer(server, expected, module, encoding, options):
     names = ["text_output", "num_output_tokens", "cumulative_logprob"]
     outputs = [module.InferRequestedOutput(name, **encoding) for name in names]
@@ -120,3 +123,47 @@ async def test_a_stream_with_asyncio(server, expected):
             assert error is None
             pieces[int(result.get_response().id)].append(text_of(result))
     assert ["".join(each) for each in pieces] == [reply.text for reply in expected]
+
+
+def tensor_inputs(module, arrays, **encoding):
+    described = (
+        (module.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)), array) for name, array in arrays.items()
+    )
+    return [tensor.set_data_from_numpy(array, **encoding) for tensor, array in described]
+
+
+@pytest.mark.parametrize("model", ["minilm", "ranker", "scripted"])
+@encodings
+def test_tensor_models(repository_server, direct_runs, model, module, encoding, options):
+    arrays, expected = direct_runs[model]
+    tensors, last = tensor_inputs(module, arrays, **encoding), list(expected)[-1]
+    with connect(module, repository_server) as client:
+        whole = client.infer(model, tensors, timeout=60_000_000, **options)
+        part = client.infer(model, tensors, outputs=[module.InferRequestedOutput(last, **encoding)], **options)
+    assert_close({name: whole.as_numpy(name) for name in expected}, expected)
+    assert_close(
+        {name: array for name in expected if (array := part.as_numpy(name)) is not None}, {last: expected[last]}
+    )
+
+
+@both
+def test_tensor_models_are_described(repository_server, module):
+    with connect(module, repository_server) as client:
+        assert client.is_model_ready("ranker", "7") and not client.is_model_ready("ranker", "1")
+        metadata, config = plain(client.get_model_metadata("minilm")), plain(client.get_model_config("ranker"))
+        assert plain(client.get_model_metadata("scripted"))["inputs"][0]["name"] == "features"
+    [output], config = metadata["outputs"], config.get("config", config)
+    assert (metadata["versions"], output["datatype"], list(map(int, output["shape"]))) == (["1"], "FP32", [-1, -1, 384])
+    described = [(each["name"], each["data_type"], list(map(int, each.get("dims", [])))) for each in config["input"]]
+    assert (config["max_batch_size"], described) == (64, [("features", "TYPE_FP32", [4]), ("item", "TYPE_INT64", [])])
+
+
+def test_a_stream_of_tensors_keeps_its_order(repository_server, direct_runs):
+    replies = SimpleQueue()
+    with connect(tritonclient.grpc, repository_server) as client:
+        client.start_stream(lambda result, error: replies.put(error or result))
+        for model, (arrays, _) in direct_runs.items():  # the slowest is first
+            client.async_stream_infer(model, tensor_inputs(tritonclient.grpc, arrays))
+        for _, expected in direct_runs.values():
+            result = replies.get(timeout=60)
+            assert_close({name: result.as_numpy(name) for name in expected}, expected)

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import yaml
 
+from phalanx.internal.tensors import DTYPES
+
 
 def write_onnx(directory, text):
     """From ONNX's own text syntax. The directory appears whole, as a careful deployment would make it."""
@@ -47,6 +49,34 @@ def write_lookup(directory):
 def write_echo(directory, element_type):
     """x [-1, -1] of an ONNX type, such as string or float16, gives the same as y."""
     return write_onnx(directory, f"echo ({element_type}[N, L] x) => ({element_type}[N, L] y) {{ y = Identity(x) }}")
+
+
+def write_types(directory):
+    """Every type is an input of the shape [-1] under its own name, and comes back as NAME_out."""
+    spelled = {name: name for name in DTYPES} | {"float32": "float", "float64": "double"}
+    inputs, outputs = (", ".join(f'{spelled[name]}[N_{name}] "{name}{end}"' for name in DTYPES) for end in ("", "_out"))
+    nodes = "\n".join(f'"{name}_out" = Identity("{name}")' for name in DTYPES)
+    return write_onnx(directory, f"types ({inputs}) => ({outputs}) {{ {nodes} }}")
+
+
+def extremes():
+    """Inputs for that model: the least and the greatest value of each type."""
+    numbers = {
+        name: np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+        for name, dtype in DTYPES.items()
+        if dtype.kind in "iuf"
+    }
+    arrays = {name: np.array([limits.min, limits.max], name) for name, limits in numbers.items()}
+    return arrays | {"bool": np.array([False, True]), "string": np.array([b"", "🤗\0".encode()], object)}
+
+
+def assert_close(outputs, expected, tolerance=1e-5):
+    assert outputs.keys() == expected.keys()
+    for name, array in expected.items():
+        if tolerance:
+            np.testing.assert_allclose(outputs[name], array, atol=tolerance, strict=True)
+        else:
+            np.testing.assert_array_equal(outputs[name], array, strict=True)
 
 
 def ranker():

@@ -9,6 +9,7 @@ from phalanx_router.api.exchange import Dialect, Exchange, json_response, regist
 from phalanx_router.api.openai import chat, completions
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody
 from phalanx_router.api.openai.shared import Json, find_model
+from phalanx_router.api.tfserving import routes as tfserving
 from phalanx_router.model import Model
 
 _INVALID = "invalid_request_error"
@@ -61,6 +62,9 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/models/{name:path}")
 async def describe_model(request: Request, name: str) -> Response:
+    """For a tensor model, this is also TF-Serving's route for the status of its versions."""
+    if name in registry_of(request).tensors:
+        return json_response(tfserving.status(registry_of(request), name))
     return json_response(_card(find_model(registry_of(request), name), name))
 
 

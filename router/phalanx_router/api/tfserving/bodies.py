@@ -17,7 +17,7 @@ class PredictBody(Fields):
     instances: list[Any] | None = Field(
         default=None,
         description="Rows: each the value of the only input, or an object of inputs.",
-        examples=[[[1.0, 2.0, 3.0, 4.0]]],
+        examples=[[[1.0, 2.0, 3.0]]],
     )
     inputs: Any = Field(default=None, description="Instead, columns: the only input, or an object of inputs.")
 
@@ -61,7 +61,7 @@ class ExamplesBody(Fields):
     context: dict[str, Any] = Field(default={}, description="Features that every example has.")
     examples: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = Field(
         description="Each feature is a value or a flat list, named after an input.",
-        examples=[[{"x": [1.0, 2.0, 3.0, 4.0]}]],
+        examples=[[{"x": [1.0, 2.0, 3.0]}]],
     )
 
     def arrays(self, call: TensorCall) -> dict[str, Array]:
