@@ -1,6 +1,6 @@
-"""A shard that answers every step at once, with the same token.
+"""A group of shards, in one process, that answer every step at once with the same token.
 
-python -m benchmarks.instant_shard SOCKET MODEL_DIRECTORY
+python -m benchmarks.instant_shard MODEL_DIRECTORY SOCKET...
 """
 
 import sys
@@ -17,12 +17,14 @@ TOKEN_ID = 2000
 
 
 class InstantShard(shard_pb2_grpc.ShardServicer):
-    def __init__(self, model_path: str) -> None:
-        self._model_path = model_path
+    def __init__(self, model_path: str, rank: int, addresses: list[str]) -> None:
+        self._model_path, self._rank, self._addresses = model_path, rank, addresses
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         return pb.ShardInfo(
             protocol_version=PROTOCOL_VERSION,
+            rank=self._rank,
+            peer_addresses=self._addresses,
             num_blocks=1 << 24,
             tokens_per_block=TOKENS_PER_BLOCK,
             context_tokens=1 << 20,
@@ -51,8 +53,10 @@ class InstantShard(shard_pb2_grpc.ShardServicer):
 
 
 if __name__ == "__main__":
-    server = grpc.server(ThreadPoolExecutor(2), options=CHANNEL_OPTIONS)
-    shard_pb2_grpc.add_ShardServicer_to_server(InstantShard(sys.argv[2]), server)
-    server.add_insecure_port(f"unix:{sys.argv[1]}")
-    server.start()
-    server.wait_for_termination()
+    addresses = [f"unix:{path}" for path in sys.argv[2:]]
+    servers = [grpc.server(ThreadPoolExecutor(2), options=CHANNEL_OPTIONS) for _ in addresses]
+    for rank, server in enumerate(servers):
+        shard_pb2_grpc.add_ShardServicer_to_server(InstantShard(sys.argv[1], rank, addresses), server)
+        server.add_insecure_port(addresses[rank])
+        server.start()
+    servers[0].wait_for_termination()

@@ -36,10 +36,13 @@ class Case(NamedTuple):
     streams: int
     queued: int = 0
     context: int = 256
+    replicas: int = 1
+    shards: int = 1
 
 
 CASES = [Case(api, streams) for api in ("grpc", "http") for streams in (1, 64, 256, 512)]
 CASES += [Case("http", 256, queued=256), Case("http", 256, queued=2560), Case("http", 256, context=2560)]
+CASES += [Case("http", 512, replicas=4, shards=shards) for shards in (1, 4)]
 
 
 async def read_grpc(channel: grpc.aio.Channel, prompt: list[int], reads: Iterator[int]) -> None:
@@ -79,7 +82,7 @@ async def measure(router: Server, case: Case) -> None:
             task.cancel()
         await asyncio.wait(tasks)
     print(
-        "{:4}{:9}{:8}{:9}".format(*case)
+        "{:4}{:9}{:8}{:9}{:10}{:8}".format(*case)
         + f"{tokens / seconds:10.0f}{1e3 * busy / steps:13.2f}{1e6 * busy / tokens:14.1f}{tokens / writes:14.1f}",
         flush=True,
     )
@@ -87,16 +90,17 @@ async def measure(router: Server, case: Case) -> None:
 
 def main() -> None:
     directory = locate(SMOLLM2).directory
-    print("api   streams  queued  context  tokens/s  CPU ms/step  CPU us/token  tokens/write")
+    print("api   streams  queued  context  replicas  shards  tokens/s  CPU ms/step  CPU us/token  tokens/write")
     for case in CASES:
         with ExitStack() as stack:
-            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/shard"
-            shard = stack.enter_context(
-                subprocess.Popen([sys.executable, "-m", "benchmarks.instant_shard", path, directory])
-            )
-            stack.callback(shard.kill)
-            limits = ["--max-batch-size", case.streams, "--max-concurrent-requests", case.streams + case.queued]
-            router = stack.enter_context(Server("--master-shard-uds-path", path, *limits, command="router"))
+            sockets = stack.enter_context(tempfile.TemporaryDirectory())
+            flags = ["--max-batch-size", case.streams, "--max-concurrent-requests", case.streams + case.queued]
+            for replica in range(case.replicas):
+                paths = [f"{sockets}/{replica}-{rank}" for rank in range(case.shards)]
+                command = [sys.executable, "-m", "benchmarks.instant_shard", directory, *paths]
+                stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
+                flags += ["--master-shard-uds-path", paths[0]]
+            router = stack.enter_context(Server(*flags, command="router"))
             uvloop.run(measure(router, case))
 
 

@@ -59,9 +59,11 @@ def serve(settings: Values) -> None:
 
 
 def router(settings: Values) -> NoReturn:
-    if settings["master_shard_uds_path"] is None:
+    if not (paths := [Path(path).resolve() for path in settings["master_shard_uds_path"]]):
         raise FatalError("a router on its own needs --master-shard-uds-path")
-    processes.run("router", _prepare_router(settings))
+    if len(set(paths)) < len(paths):
+        raise FatalError("--master-shard-uds-path names one socket twice")
+    processes.run("router", _prepare_router({**settings, "num_replicas": len(paths)}))
 
 
 def shard(settings: Values) -> NoReturn:

@@ -15,7 +15,7 @@ from phalanx_router.supervision import GroupState, Supervision
 
 class Unsupervised(Supervision):
     def __init__(self, values: Values) -> None:
-        super().__init__([GroupState(address=socket_address(Path(values["master_shard_uds_path"])))])
+        super().__init__([GroupState(address=socket_address(Path(path))) for path in values["master_shard_uds_path"]])
         self._values = values
 
     def report_serving(self, registry: Registry, ports: dict[str, int]) -> None:

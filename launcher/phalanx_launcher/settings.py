@@ -146,14 +146,14 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("shard_uds_path", _TEXT, None, "serve shard",
                 "Shard RANK listens on the Unix socket at this path plus -RANK.",
                 unset="in a new private directory; `shard` requires it"),
-        Setting("master_shard_uds_path", _TEXT, None, "router", "The socket of shard 0, with its -0.",
-                unset="required"),
+        Setting("master_shard_uds_path", _Unsplit(), (), "router",
+                "The socket of shard 0, with its -0. May be repeated, once for each replica.", unset="required"),
     ],
     "Replicas": [
         Setting("num_replicas", _POSITIVE, 1, "serve",
                 "How many groups of shards serve the model, each on GPUs or cores of its own. SIGHUP restarts them "
                 "one at a time."),
-        Setting("replica_routing", _one_of("prefix", "round-robin"), "prefix", "serve",
+        Setting("replica_routing", _one_of("prefix", "round-robin"), "prefix", _ROUTER,
                 "With prefix, a request goes to the replica that has most of its prompt cached, unless that one is "
                 "much busier."),
     ],

@@ -46,13 +46,13 @@ class RouterOptions:
     prefix_cache_tokens: int | None
     speculate: int
     run_ahead: str
+    replica_routing: str
     watermark_gamma: float
     watermark_delta: float
     liveness_interval: float
     step_timeout: float
     recovery_timeout: float
     graceful_termination_timeout: float
-    replica_routing: str = "prefix"
 
 
 def model_names(options: RouterOptions, model_id: str, adapters: list[str]) -> list[str]:

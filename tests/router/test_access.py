@@ -39,7 +39,7 @@ async def guarded(tokenizer_directory):
 
 
 def http_routes():
-    app = new_app(Registry(), Keys([]), options(RouterOptions, master_shard_uds_path="unused"))
+    app = new_app(Registry(), Keys([]), options(RouterOptions))
     described = {(method.upper(), path) for path, methods in app.openapi()["paths"].items() for method in methods}
     return described | {("GET", app.docs_url), ("GET", app.openapi_url), ("GET", "/"), ("GET", "/not/a/route")}
 
@@ -185,7 +185,7 @@ async def test_tls_on_both_protocols(tokenizer_directory, pki, way):
 def test_unusable_certificates_are_refused(pki, settings, message):
     paths = {name: pki / file for name, file in settings.items()}
     with pytest.raises(FatalError, match=message):
-        load_tls(options(RouterOptions, master_shard_uds_path="unused", **paths))
+        load_tls(options(RouterOptions, **paths))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_server_that_is_open_to_the_network_warns(pki, monkeypatch, caplog, ho
     monkeypatch.setattr(socket, "create_server", pretend_to_listen)
     monkeypatch.setattr(processes, "run", lambda *_: None)
     monkeypatch.chdir(pki)
-    launch.router(DEFAULTS | {"hostname": hostname, "master_shard_uds_path": "unused"} | settings)
+    launch.router(DEFAULTS | {"hostname": hostname, "master_shard_uds_path": ["unused"]} | settings)
     assert (f"anyone who can reach {hostname} can use this server" in caplog.text) == warns
 
 

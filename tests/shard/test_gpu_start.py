@@ -104,7 +104,7 @@ def test_the_footprint_of_llama_3_is_its_published_size(tmp_path):
 
 def test_a_router_may_not_plan_larger_steps_than_were_sized_for(start):
     sized_for = start().info.sized_for
-    values = {"master_shard_uds_path": "unused", "max_batch_size": 3}
+    values = {"max_batch_size": 3}
     check_step_limits(options(RouterOptions, **values, max_batch_prefill_tokens=40), sized_for)
     with pytest.raises(FatalError, match="--max-batch-prefill-tokens 8192, but the shards have kept memory for 40"):
         check_step_limits(options(RouterOptions, **values), sized_for)

@@ -114,7 +114,7 @@ async def test_bad_bodies_get_the_words_that_the_sagemaker_sdk_looks_for(router)
 
 
 async def test_a_loading_server_is_told_apart():
-    app = new_app(Registry(), Keys([]), options(RouterOptions, master_shard_uds_path="unused"))
+    app = new_app(Registry(), Keys([]), options(RouterOptions))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as http:
         replies = [await http.get("/ping"), await http.get("/models"), await http.post(PREDICT, json=body())]
     assert [reply.status_code for reply in replies] == [503] * 3
