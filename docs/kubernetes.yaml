@@ -17,7 +17,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: phalanx
-          image: registry.example.com/phalanx
+          image: your-registry/phalanx
           args:
             - serve
             - --model-id=HuggingFaceTB/SmolLM2-360M-Instruct
