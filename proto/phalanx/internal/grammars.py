@@ -22,7 +22,7 @@ def load_vocabulary(tokenizer_path: str, eos_ids: Sequence[int]) -> "LLTokenizer
     from llguidance import LLTokenizer
 
     try:
-        return LLTokenizer(Path(tokenizer_path).read_text(encoding="utf-8"), eos_token=list(eos_ids))
+        return LLTokenizer(Path(tokenizer_path).read_text(encoding="utf-8-sig"), eos_token=list(eos_ids))
     except ValueError as error:
         raise GrammarError(f"cannot be used with this model's tokenizer: {error}") from error
 

@@ -23,6 +23,10 @@ ANY_SIZE = range(2**63 - 1)
 # The first of these that a version's directory has is served.
 FORMAT_OF_FILE = {"model.pt2": "pt2", "model.onnx": "onnx", "model.pt": "torchscript"}
 
+# What an embedding model is fed, of which it must take the first two, and what its worker adds to its outputs.
+TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+POOLED_OUTPUT = "pooled"
+
 
 @dataclass(frozen=True)
 class TensorSpec:

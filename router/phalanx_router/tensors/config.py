@@ -1,7 +1,7 @@
 """A model's optional config.yaml."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 import yaml
@@ -27,6 +27,17 @@ class InputConfig(Section):
     shape: Annotated[list[Annotated[int, Field(ge=FREE, lt=2**31)]], Field(max_length=MAX_AXES)] | None = None
 
 
+class EmbeddingConfig(Section):
+    """docs/http.md describes the keys."""
+
+    pooling: Literal["mean", "cls", "last", "none"]
+    max_tokens: int = Field(ge=1, le=1 << 20)
+    normalize: bool = True
+    truncate: bool = False
+    min_dimensions: Annotated[int, Field(ge=1)] | None = None
+    output: Name | None = None
+
+
 class ModelConfig(Section):
     """docs/tensor-models.md describes the keys."""
 
@@ -42,6 +53,7 @@ class ModelConfig(Section):
     inputs: dict[str, InputConfig] = {}  # by the model's own names, as are the outputs
     outputs: dict[str, Name] = {}
     labels: Annotated[list[str], Field(min_length=1)] | None = None  # of the scores, for TF-Serving's Classify
+    embedding: EmbeddingConfig | None = None
 
     def for_one_version(self) -> "ModelConfig":
         """Without the keys that only choose among versions, so that changing those reloads nothing."""

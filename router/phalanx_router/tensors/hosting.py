@@ -15,6 +15,7 @@ class RepositoryOptions:
     repository_poll_interval: float
     model_management: bool
     payload_limit: int
+    validation_workers: int
     step_timeout: float
     recovery_timeout: float
     private_directory: Path  # outlives the router

@@ -14,6 +14,7 @@ from phalanx.internal.tensor_worker_pb2 import Description
 from phalanx.internal.tensors import FORMAT_OF_FILE, TensorSpec
 from phalanx_router.tensors.batcher import Batcher
 from phalanx_router.tensors.config import ModelConfig
+from phalanx_router.tensors.embedder import Embedder
 from phalanx_router.tensors.hosting import Host
 from phalanx_router.tensors.metrics import VersionMetrics
 from phalanx_router.tensors.scan import Files, list_files
@@ -39,6 +40,7 @@ class Version:
     signature: Signature
     batcher: Batcher
     metrics: VersionMetrics
+    embedder: Embedder | None = None
 
     def __init__(
         self,
@@ -126,6 +128,8 @@ class Version:
         await worker.wait_until_loaded(self._options.recovery_timeout)
         if not self._has_loaded:
             await asyncio.to_thread(self._prepare, worker.description)
+            if self.embedder is not None:
+                await self.embedder.try_out(worker.run)
         await self._check_unchanged()
         self._budget.note_ready()
         if not self._has_loaded:
@@ -143,6 +147,9 @@ class Version:
             {spec.name: TensorSpec.decoded(spec) for spec in description.inputs},
             {spec.name: TensorSpec.decoded(spec) for spec in description.outputs},
         )
+        if config := self.config.embedding:
+            max_requests, threads = self.config.max_queue_size, self._options.validation_workers
+            self.embedder = Embedder(self.directory, config, self.signature, max_requests, threads)
 
     async def _check_unchanged(self) -> None:
         if await asyncio.to_thread(list_files, self.directory) != self.files:

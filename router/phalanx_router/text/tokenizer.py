@@ -4,10 +4,10 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tokenizers
 
@@ -19,6 +19,8 @@ from phalanx_router.text.chat import ChatTemplate
 from phalanx_router.text.control_tokens import ControlTokenGuard
 
 logger = logging.getLogger(__name__)
+
+Encoded = TypeVar("Encoded", bound=Sized)
 
 _FIRST_CHARACTERS = 1 << 16
 _TOKENS_NEAR_A_CUT = 256  # may differ from those of the whole text
@@ -32,12 +34,7 @@ class Tokenizer:
         self.path = path = directory / "tokenizer.json"
         if not path.exists():
             raise FatalError(f"{directory} has no tokenizer.json; name a model that has one with --tokenizer-name")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing more specific
-            raise FatalError(f"{path} is not a valid tokenizer: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = read_tokenizer(path)
 
         config = read_json(config_path or directory / "tokenizer_config.json", optional=config_path is None)
         self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
@@ -70,7 +67,7 @@ class Tokenizer:
 
     def encode(self, text: str, most: int = sys.maxsize) -> list[int]:
         """A result longer than `most` may be only the end of the text's tokens."""
-        return _encode_enough(self._encode, text, most)
+        return encode_enough(self._encode, text, most)
 
     def encode_chat(self, chat: Chat, most: int = sys.maxsize) -> list[int]:
         """The template decides about start tokens, as in transformers."""
@@ -84,7 +81,7 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way
             problem = f"was refused by the model's chat template: {self._guard.reveal(str(error))}"
             raise InvalidRequestError("messages", problem) from error
-        return _encode_enough(self._guard.encode, rendered, most)
+        return encode_enough(self._guard.encode, rendered, most)
 
     def encode_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Each token's id, and the range of characters that it stands for."""
@@ -136,11 +133,24 @@ class Tokenizer:
         return {step.get("type") for step in description.get("decoders", [description])}
 
 
-def _encode_enough(encode: Callable[[str], list[int]], text: str, most: int) -> list[int]:
-    """The library needs a kilobyte per token, so a text that is far too long is encoded only from near its end."""
+def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    """Without the padding and truncation that happened to be set when it was saved."""
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise FatalError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # the library raises nothing more specific
+        raise FatalError(f"{path} is not a valid tokenizer: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def encode_enough(encode: Callable[[str], Encoded], text: str, most: int, from_end: bool = True) -> Encoded:
+    """The library needs a kilobyte per token, so of a text that is far too long only one end is encoded."""
     size = max(_FIRST_CHARACTERS, most)
     while True:
-        ids = encode(text[-size:])
+        ids = encode(text[-size:] if from_end else text[:size])
         if size >= len(text) or len(ids) > most + _TOKENS_NEAR_A_CUT:
             return ids
         size *= 2

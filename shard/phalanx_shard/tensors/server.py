@@ -15,6 +15,7 @@ from phalanx.internal.protocol import CHANNEL_OPTIONS, socket_address
 from phalanx.internal.tensor_worker_pb2_grpc import TensorWorkerServicer, add_TensorWorkerServicer_to_server
 from phalanx.internal.tensors import FORMAT_OF_FILE, NAME_OF_DTYPE, Arrays, decode, encode
 from phalanx_shard.resources import Resources
+from phalanx_shard.tensors.pooling import Pooled
 from phalanx_shard.tensors.runtime import Configured, Runtime
 from phalanx_shard.tensors.warm_up import describe, prepare
 
@@ -50,7 +51,10 @@ def load(model_file: Path, config: Mapping[str, Any], device: str) -> Runtime:
         raise
     except Exception as error:
         raise FatalError(f"cannot load {model_file.name}: {describe(error)}") from error
-    return Configured(model, config["inputs"], config["outputs"])
+    model = Configured(model, config["inputs"], config["outputs"])
+    if embedding := config["embedding"]:
+        return Pooled(model, embedding["pooling"], embedding["output"], embedding["max_tokens"])
+    return model
 
 
 def _runtime_of(model_format: str) -> Any:

@@ -11,8 +11,10 @@ from phalanx_router.text.validation import MAX_LISTED_TOKENS
 _FAIL_FAST = Field(fail_fast=True)
 _Strings = Annotated[list[str], _FAIL_FAST]
 _TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
+_TextsOrIds = str | _Strings | _TokenIds | Annotated[list[_TokenIds], _FAIL_FAST]
 _Schema = dict[str, Any]
 MAX_FIELDS = 100
+MAX_EMBEDDING_INPUTS = 2048  # as at OpenAI
 
 
 def _check_count(count: int, most: int, things: str) -> None:
@@ -97,15 +99,24 @@ class SamplingFields(Fields):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
-class SharedBody(SamplingFields):
+class AddressedBody(Fields):
     model: str = ""
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     user: str = Field(default="", description="The caller's own label. It changes nothing, and is not recorded.")
 
 
+class EmbeddingBody(AddressedBody):
+    input: _TextsOrIds = Field(examples=["A cat sat on the mat."])
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: StrictInt | None = None
+
+
+class SharedBody(AddressedBody, SamplingFields):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
 class CompletionBody(SharedBody):
-    prompt: str | _Strings | _TokenIds | Annotated[list[_TokenIds], _FAIL_FAST] = Field(examples=["Once upon a time"])
+    prompt: _TextsOrIds = Field(examples=["Once upon a time"])
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = None

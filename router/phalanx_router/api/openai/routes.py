@@ -5,12 +5,13 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from phalanx_router import errors
-from phalanx_router.api.exchange import Dialect, Exchange, json_response, registry_of, takes
-from phalanx_router.api.openai import chat, completions
-from phalanx_router.api.openai.bodies import ChatBody, CompletionBody
+from phalanx_router.api.exchange import Dialect, Exchange, TensorExchange, json_response, registry_of, takes
+from phalanx_router.api.openai import chat, completions, embeddings
+from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
 from phalanx_router.api.openai.shared import Json, find_model
 from phalanx_router.api.tfserving import routes as tfserving
 from phalanx_router.model import Model
+from phalanx_router.registry import Registry
 
 _INVALID = "invalid_request_error"
 _STATUS_TYPE_AND_CODE = {
@@ -36,7 +37,7 @@ def _error_response(error: errors.RequestError) -> Response:
 
 
 DIALECT = Dialect("openai", _error_response)
-BODIES = (CompletionBody, ChatBody)
+BODIES = (CompletionBody, ChatBody, EmbeddingBody)
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
@@ -52,29 +53,43 @@ async def create_chat_completion(request: Request) -> Response:
     return Exchange(request, DIALECT, chat.complete)
 
 
+@router.post("/embeddings", openapi_extra=takes(EmbeddingBody))
+async def create_embeddings(request: Request) -> Response:
+    """Turn one or more inputs, given as text or token ids, into vectors."""
+    return TensorExchange(request, DIALECT, embeddings.embed)
+
+
 @router.get("/models")
 async def list_models(request: Request) -> Response:
     registry = registry_of(request)
-    registry.find()  # an empty list would look like a server that has finished loading
-    cards = [_card(model, name) for model in registry for name in (model.info.model, *model.info.adapters)]
-    return json_response({"object": "list", "data": cards})
+    # A short list would look like that of a server that has finished loading.
+    if registry.expects_language_model:
+        registry.find()
+    if not registry.tensors.has_started:
+        raise errors.UnavailableError("the repository's models are still loading")
+    cards = [_language_card(model, name) for model in registry for name in (model.info.model, *model.info.adapters)]
+    return json_response({"object": "list", "data": [*cards, *_embedding_cards(registry).values()]})
 
 
 @router.get("/models/{name:path}")
 async def describe_model(request: Request, name: str) -> Response:
     """For a tensor model, this is also TF-Serving's route for the status of its versions."""
-    if name in registry_of(request).tensors:
-        return json_response(tfserving.status(registry_of(request), name))
-    return json_response(_card(find_model(registry_of(request), name), name))
+    registry = registry_of(request)
+    if name in registry.tensors:
+        return json_response(_embedding_cards(registry).get(name, {}) | tfserving.status(registry, name))
+    return json_response(_language_card(find_model(registry, name), name))
 
 
-def _card(model: Model, name: str) -> Json:
-    is_adapter = name in model.info.adapters
-    return {
-        "id": name if is_adapter else model.info.model,
-        **({"parent": model.info.model} if is_adapter else {}),
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "phalanx",
-        "max_model_len": model.info.max_total_tokens,
-    }
+def _language_card(model: Model, name: str) -> Json:
+    if name in model.info.adapters:
+        return _card(name, model.info.max_total_tokens) | {"parent": model.info.model}
+    return _card(model.info.model, model.info.max_total_tokens)
+
+
+def _embedding_cards(registry: Registry) -> dict[str, Json]:
+    configs = {model.name: model.default.config.embedding for model in registry.tensors if model.default}
+    return {name: _card(name, config.max_tokens) for name, config in configs.items() if config}
+
+
+def _card(name: str, max_tokens: int) -> Json:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "phalanx", "max_model_len": max_tokens}

@@ -34,14 +34,14 @@ FINISH_REASONS = {
 }
 
 # What TGI's manual and the Hugging Face client put in `model`, which TGI never looked at.
-_PLACEHOLDER_MODELS = ("tgi", "dummy", "-")
+PLACEHOLDER_MODELS = ("tgi", "dummy", "-")
 _SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "logit_bias"}
 _SAMPLING_FIELDS |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
 def find_model(registry: Registry, name: str) -> Model:
     """An adapter's name finds the model that it adapts."""
-    return registry.find_with_adapter("" if name in _PLACEHOLDER_MODELS else name)[0]
+    return registry.find_with_adapter("" if name in PLACEHOLDER_MODELS else name)[0]
 
 
 async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, str], **fields: Any) -> None:
