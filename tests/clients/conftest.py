@@ -66,7 +66,8 @@ def direct_runs(repository):
     [states] = onnxruntime.InferenceSession(repository / "minilm/1/model.onnx").run(None, tokens)
 
     rows = {"features": np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32), "item": np.array([9, 0, 4])}
-    exported = tensor_models.run_directly(torch.export.load(repository / "ranker/7/model.pt2").module(), **rows)
+    program = torch.export.load(repository / "ranker/7/model.pt2").module()
+    exported = tensor_models.run_directly(lambda features, item: program(features, item), **rows)
     return {
         "minilm": (tokens, {"last_hidden_state": states}),
         "ranker": (rows, {"scores": exported["classes"], "outputs": exported["score"]}),
