@@ -17,7 +17,6 @@ class RepositoryOptions:
     payload_limit: int
     validation_workers: int
     step_timeout: float
-    recovery_timeout: float
     private_directory: Path  # outlives the router
     language_model_names: list[str]  # with its adapters'; empty if there is none
 

@@ -125,7 +125,7 @@ class Version:
 
     async def _load(self, worker: Worker) -> None:
         began = time.monotonic()
-        await worker.wait_until_loaded(self._options.recovery_timeout)
+        await worker.wait_until_loaded()
         if not self._has_loaded:
             await asyncio.to_thread(self._prepare, worker.description)
             if self.embedder is not None:

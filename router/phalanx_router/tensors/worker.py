@@ -15,6 +15,7 @@ from phalanx_router.tensors.hosting import Death, Process
 
 # The stream breaks a moment before the launcher can say why.
 _DYING_SECONDS = 0.5
+_LOADING_SECONDS = 1800
 
 
 class WorkerLostError(FatalError):
@@ -38,8 +39,8 @@ class Worker:
         self._reader = asyncio.create_task(self._read())  # a task of its own, since cancelling a read cancels the call
         process.death.add_done_callback(self._note_death)
 
-    async def wait_until_loaded(self, timeout_seconds: float) -> None:
-        description = await self._reply(timeout_seconds, "the model did not load within {:g} s (--recovery-timeout)")
+    async def wait_until_loaded(self) -> None:
+        description = await self._reply(_LOADING_SECONDS, "the model did not load within {:g} s")
         assert isinstance(description, pb.Description)
         self.description = description
 
