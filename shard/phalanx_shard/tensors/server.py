@@ -1,6 +1,7 @@
 """A tensor model's worker: load, warm up, and only then listen."""
 
 import gc
+import os
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +25,8 @@ _MAX_RESULT_BYTES = 1 << 30  # protobuf's limit is twice that
 
 def serve(model_file: Path, config: Mapping[str, Any], device: str, socket_path: Path) -> None:
     """Runs until the process is killed. The config is the router's ModelConfig."""
+    # By default torch's threads spin for milliseconds after a batch, on cores that the router or another model needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # One thread does everything, so that the pools which a library keeps per thread are warm.
     thread = ThreadPoolExecutor(1, thread_name_prefix="model")
     service = thread.submit(Service, model_file, config, device).result()
