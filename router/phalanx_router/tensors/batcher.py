@@ -23,7 +23,7 @@ from phalanx_router.tensors.worker import Worker
 logger = logging.getLogger(__name__)
 
 MAX_QUEUED_BYTES = 1 << 30
-_MAX_BATCH_BYTES = 256 << 20
+_MAX_BATCH_BYTES = 64 << 20  # merging copies them, and the router does nothing else meanwhile
 _CRASHES_ALONE = 2  # the first may have been anybody's doing
 
 

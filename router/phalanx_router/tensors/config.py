@@ -84,13 +84,16 @@ def parse_config(content: bytes, path: str) -> ModelConfig:
     if not isinstance(given, dict | None):
         raise FatalError(f"{path} must hold lines of `key: value`")
     try:
-        return ModelConfig.model_validate(given or {})
+        config = ModelConfig.model_validate(given or {})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
             raise FatalError(f"{path}: there is no key {key!r}") from None
         raise FatalError(f"{path}: {key!r} is invalid: {problem['msg']}") from None
+    if config.max_wait_ms >= config.max_queue_ms:
+        raise FatalError(f"{path}: 'max_wait_ms' must be less than 'max_queue_ms', after which requests are dropped")
+    return config
 
 
 def _yaml_problem(error: Exception) -> str:

@@ -111,7 +111,7 @@ class Repository:
         """Looks at the model's directory now, and tries again what has failed. Returns as loading begins."""
         self._refuse_if_draining()
         await self.poll(trusted=name)
-        if name not in self._seen:
+        if name not in self._seen.keys() & self._settled.keys():
             raise UnknownModelError("the repository has no such model")
         self._unloaded.discard(name)
         if name in self._models:

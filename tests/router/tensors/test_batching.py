@@ -61,7 +61,7 @@ async def test_requests_merge_only_with_their_like_and_up_to_the_size(router, ro
 
 
 async def test_an_idle_model_does_not_wait_and_a_busy_one_waits_for_a_full_batch(router, root):
-    await configure(router, root, max_batch_size=2, max_wait_ms=1e7, max_queue_ms=1e7)
+    await configure(router, root, max_batch_size=2, max_wait_ms=1e7, max_queue_ms=2e7)
     first = await occupy(router)
     second = ask(router, [1])
     await asyncio.sleep(0)

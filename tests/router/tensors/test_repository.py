@@ -181,6 +181,7 @@ def test_a_config_as_editors_save_it(encoding):
         (b"version:1", "must hold lines of `key: value`"),
         (b"# caf\xe9\n", "not valid YAML"),
         (b"max_batch_size: 0", "'max_batch_size' is invalid"),
+        (b"max_queue_ms: 1", "'max_wait_ms' must be less than 'max_queue_ms'"),
         (b"max_wait_ms: .nan", "'max_wait_ms' is invalid"),
         (b"inputs: {x: {dtype: float}}", "'inputs.x.dtype' is invalid.*float32"),
     ],
