@@ -11,6 +11,7 @@ import pytest
 
 from phalanx.internal.errors import FatalError
 from phalanx_launcher import model_repository
+from tests.support.collector import Collector
 from tests.support.options import DEFAULTS
 from tests.support.servers import FREE_PORTS, PHALANX, Server, is_gone, wait_until
 from tests.support.tensor_models import write_repository, write_scale
@@ -56,6 +57,19 @@ def test_the_welcome_says_what_is_served_and_what_is_not_and_sigterm_ends_it(tmp
     assert process.returncode == 0
     assert lines[3].startswith("broken: NOT SERVED") and "cannot load model.onnx" in lines[3]
     assert lines[4:] == ["lookup: version 1", "scale: version 2", "strings: version 1"]
+
+
+def test_a_request_has_one_span_in_its_callers_trace_even_if_it_is_refused(tmp_path):
+    write_scale(tmp_path / "scale/1", 1)
+    with Collector() as collector:
+        with Server("--model-repository", tmp_path, "--otlp-endpoint", f"127.0.0.1:{collector.grpc_port}") as server:
+            for trace, row in (("a" * 32, [1, 2, 3]), ("b" * 32, [1])):
+                headers = {"traceparent": f"00-{trace}-{'c' * 16}-01"}
+                httpx.post(f"{server.url}/v1/models/scale:predict", json={"instances": [row]}, headers=headers)
+            server.popen.terminate()
+            assert server.wait() == 0
+        seen = [(span.trace[0], span.name, span.attributes.get("phalanx.outcome")) for span in collector.spans]
+    assert seen == [("a", "queue", None), ("a", "compute", None), ("a", "request", "ok"), ("b", "request", "invalid")]
 
 
 def apply(**given):

@@ -1,6 +1,7 @@
 """model.onnx, run by ONNX Runtime."""
 
 import logging
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,11 @@ _FATAL = 4  # as a log level. Errors are raised as well, and their log lines wou
 
 class OnnxModel(Runtime):
     def __init__(self, path: Path, device: str, num_threads: int) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing it would report to its makers
         try:
             import onnxruntime
         except ImportError as error:
             raise FatalError("model.onnx needs ONNX Runtime: pip install 'phalanx[onnx]'") from error
-        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = num_threads, _FATAL
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between batches
