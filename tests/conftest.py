@@ -1,6 +1,8 @@
 import os
 
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", ORT_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false"
+)
 
 import pytest
 
