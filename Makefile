@@ -6,7 +6,7 @@ CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test test-clients chaos test-gpu bench-gpu lint docs stubs
+.PHONY: install serve test test-clients test-cluster chaos test-gpu bench-gpu lint docs stubs
 
 install: $(VENV)/.installed
 
@@ -19,6 +19,10 @@ test: lint
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
 	$(CLIENTS_VENV)/bin/pytest tests/clients $(ARGS)
+
+# Needs root and iproute2, for hosts made of network namespaces.
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

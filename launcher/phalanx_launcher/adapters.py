@@ -5,23 +5,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from phalanx.internal.errors import FatalError
-from phalanx_launcher.download import locate
+from phalanx_launcher.download import ModelSource, locate
 from phalanx_shard.adapter_config import CONFIG_FILE, WEIGHT_FILE, AdapterConfig
 
+ADAPTER_FILES = [CONFIG_FILE, WEIGHT_FILE]
 
-def fetch_adapters(lists: Iterable[str], cache: str | None) -> list[tuple[str, str]]:
-    """Each adapter's name and directory. A Hub adapter is resolved to one commit, for all ranks and restarts."""
-    directories: dict[str, str] = {}
+
+def fetch_adapters(lists: Iterable[str], cache: str | None) -> dict[str, ModelSource]:
+    """By name. A Hub adapter is resolved to one commit, for all ranks and restarts."""
+    found: dict[str, ModelSource] = {}
     for entry in filter(None, (entry.strip() for entries in lists for entry in entries.split(","))):
         name, source, revision = parse_entry(entry)
-        if name in directories:
+        if name in found:
             raise FatalError(f"--lora-adapters: two adapters are named {name}")
-        directory = locate(source, revision, cache, files=[CONFIG_FILE, WEIGHT_FILE]).directory
+        found[name] = locate(source, revision, cache, ADAPTER_FILES)
+        directory = found[name].directory
         config = AdapterConfig(name, directory)
         if not (directory / WEIGHT_FILE).exists():
             raise config.refusal(f"{source} has no {WEIGHT_FILE}; Phalanx reads weights only from safetensors files")
-        directories[name] = str(directory)
-    return list(directories.items())
+    return found
 
 
 def parse_entry(entry: str) -> tuple[str, str, str | None]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -31,6 +32,17 @@ SMALL_FILES = [
 ]
 
 
+def small_files(trust_remote_code: bool) -> list[str]:
+    return SMALL_FILES + ["*.py"] * trust_remote_code
+
+
+class Origin(NamedTuple):
+    """What another host asks for, to get the same files."""
+
+    model_id: str
+    commit: str
+
+
 @dataclass(frozen=True)
 class ModelSource:
     model_id: str
@@ -38,6 +50,10 @@ class ModelSource:
     commit: str = ""  # empty unless it is from the Hub
     cache: str | None = None
     in_s3: s3.CachedPrefix | None = None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.model_id if self.commit or self.in_s3 else str(self.directory), self.commit)
 
     def fetch_weights(self) -> None:
         names = [str(path.relative_to(self.directory)) for path in weight_files(self.directory)]

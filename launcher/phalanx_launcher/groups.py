@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from itertools import count
 from operator import attrgetter
 
 from phalanx.internal.errors import FatalError
-from phalanx_launcher.placement import Placement
+from phalanx_launcher.placement import Placement, Shard
 from phalanx_launcher.restarts import RestartBudget
 from phalanx_launcher.settings import Values
-from phalanx_launcher.workers import GRACE_SECONDS, Message, Worker, first_of
+from phalanx_launcher.workers import GRACE_SECONDS, Message, first_of
 from phalanx_router.supervision import GroupState
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class _Group:
         self.name = f"the shards of replica {replica}" if values["num_replicas"] > 1 else "the shards"
         self.budget = RestartBudget(values["max_restarts"], values["restart_window"])
         self.state = GroupState()
-        self.shards: list[Worker] = []
+        self.shards: Sequence[Shard] = []
         self.is_up = False  # the router has said that this generation passed its probe
         self.is_resting = False  # it has used up its budget
         self.complaint: asyncio.Future[str] = asyncio.Future()  # the router's, about this generation
@@ -103,7 +103,7 @@ class Groups:
                 raise FatalError(cause)
         self._publish(group, replace(group.state, address=None, cause=cause, is_planned=False))
         if failed is None or failed.is_frozen:
-            await asyncio.gather(*(shard.log_stacks() for shard in group.shards))
+            await asyncio.gather(*map(_log_stacks, group.shards))
         return cause
 
     async def _pause(self, group: _Group, cause: str) -> None:
@@ -144,3 +144,7 @@ class Groups:
     def _publish(self, group: _Group, state: GroupState) -> None:
         group.state, group.is_up = state, False
         self._tell_router({"replica": group.replica, "group": asdict(state)})
+
+
+async def _log_stacks(shard: Shard) -> None:
+    logger.warning(f"stacks of {shard.name}:\n{await shard.stacks() or 'it gave none'}")

@@ -5,6 +5,7 @@ Whatever can be refused is refused before the weights are downloaded or loaded.
 
 import asyncio
 import logging
+import secrets
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,11 +14,10 @@ from typing import Any, NoReturn
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
 from phalanx.internal.sockets import claimed
-from phalanx_launcher import processes, traces
+from phalanx_launcher import devices, processes, ray_cluster, traces
 from phalanx_launcher.adapters import fetch_adapters
-from phalanx_launcher.devices import place_shards
 from phalanx_launcher.doctor import examine
-from phalanx_launcher.download import SMALL_FILES, ModelSource, locate
+from phalanx_launcher.download import ModelSource, locate, small_files
 from phalanx_launcher.model_repository import refuse_clashes
 from phalanx_launcher.placement import LocalPlacement
 from phalanx_launcher.settings import SEATS_PER_REPLICA, Values, options_from
@@ -34,6 +34,11 @@ logger = logging.getLogger(__name__)
 
 
 def serve(settings: Values) -> None:
+    on_ray = settings["ray_address"] is not None
+    if on_ray and settings["shard_uds_path"] is not None:
+        raise FatalError("--shard-uds-path does not go with --ray-address, whose shards listen on TCP")
+    if on_ray and settings["model_id"] is None:
+        raise FatalError("--ray-address places a language model's shards, and tensor models run on this host")
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="phalanx-", ignore_cleanup_errors=True))
         socket_path = settings["shard_uds_path"] or f"{directory}/shard"
@@ -45,6 +50,8 @@ def serve(settings: Values) -> None:
         if values["model_id"] is None:  # only tensor models
             asyncio.run(supervise({**values, "language_model_names": []}, LocalPlacement(values)))
             return
+        if on_ray:
+            ray_cluster.connect(values["ray_address"])
         values, source, config = _prepare_shards(values)
         options = options_from(RouterOptions, values)
         resolve_limits(options, config.context_tokens, values["max_batch_total_tokens"])
@@ -54,8 +61,14 @@ def serve(settings: Values) -> None:
         if not Path(values["tokenizer_path"] or source.directory, "tokenizer.json").exists():
             name = values["tokenizer_name"] or source.model_id
             raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name can name a model that has one")
-        source.fetch_weights()
-        asyncio.run(supervise(values, LocalPlacement(values)))
+        if on_ray:
+            from phalanx_launcher.ray_placement import RayPlacement  # needs the extra
+
+            values["shard_secret"] = secrets.token_hex(32)
+            asyncio.run(supervise(values, RayPlacement(values)))
+        else:
+            source.fetch_weights()
+            asyncio.run(supervise(values, LocalPlacement(values)))
 
 
 def router(settings: Values) -> NoReturn:
@@ -105,6 +118,7 @@ def _prepare_router(settings: Values) -> dict[str, Any]:
 
 def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, ModelConfig]:
     wanted_shards = settings["num_shard"] or (1 if settings["sharded"] == "false" else None)
+    place_shards = ray_cluster.place_shards if settings.get("ray_address") else devices.place_shards
     device, num_shards = place_shards(settings["device"], wanted_shards, settings.get("num_replicas", 1))
     if settings["sharded"] not in (None, "true" if num_shards > 1 else "false"):
         raise FatalError(f"--sharded {settings['sharded']} does not go with --num-shard {num_shards}")
@@ -114,7 +128,7 @@ def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, Mode
         settings = {**settings, "kernels": "reference"}
     if settings["cuda_graphs"] and (device == "cpu" or settings["kernels"] == "reference"):
         logger.warning("--cuda-graphs has no effect: graphs need a GPU and the tuned kernels")
-    files = SMALL_FILES + ["*.py"] * settings["trust_remote_code"]
+    files = small_files(settings["trust_remote_code"])
     source = locate(settings["model_id"], settings["revision"], settings["huggingface_hub_cache"], files)
     config = ModelConfig(source.directory, settings["max_total_tokens"], settings["trust_remote_code"])
     config.check_num_shards(num_shards)
@@ -128,4 +142,6 @@ def _prepare_shards(settings: Values) -> tuple[dict[str, Any], ModelSource, Mode
     found = {"device": device, "num_shard": num_shards, "model_path": str(source.directory), "revision": source.commit}
     logger.info(f"found {source.model_id}", extra=found)
     adapters = fetch_adapters(settings["lora_adapters"], settings["huggingface_hub_cache"])
-    return {**settings, **found, "lora_adapters": adapters}, source, config
+    directories = [(name, str(adapter.directory)) for name, adapter in adapters.items()]
+    origins = {str(each.directory): each.origin for each in (source, *adapters.values())}
+    return {**settings, **found, "lora_adapters": directories, "origins": origins}, source, config

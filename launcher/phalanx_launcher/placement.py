@@ -1,5 +1,7 @@
 """Where a replica's shards run. The supervisor treats them alike wherever that is."""
 
+import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -8,9 +10,24 @@ from phalanx_launcher.settings import Values
 from phalanx_launcher.workers import Worker
 
 
+class Shard(Protocol):
+    """As much of a Worker as one on another host has too."""
+
+    name: str
+    down: asyncio.Future[str | None]
+    has_reported: bool
+    is_frozen: bool
+
+    async def stacks(self) -> str: ...
+
+    async def stop(self) -> None: ...
+
+    async def kill(self) -> None: ...
+
+
 class Placed(NamedTuple):
-    workers: list[Worker]  # by rank
-    address: str  # of rank 0's gRPC service
+    workers: Sequence[Shard]  # by rank
+    address: str | None  # of rank 0's gRPC service; None if a worker is down already
 
 
 class Placement(Protocol):

@@ -35,7 +35,7 @@ def run(role: str, values: Values, lifeline: Lifeline | None = None) -> NoReturn
     inbox: Inbox = SimpleQueue()
     if lifeline is not None:
         threading.Thread(
-            target=_listen, args=(lifeline, inbox, values["private_directory"], flush), daemon=True
+            target=_listen, args=(lifeline, inbox, values.get("private_directory"), flush), daemon=True
         ).start()
     try:
         if role == "router":
@@ -67,6 +67,10 @@ def _run_router(values: Values, lifeline: Lifeline | None, inbox: Inbox) -> None
 
 
 def _run_shard(values: Values) -> None:
+    if "tcp_addresses" in values:
+        from phalanx_launcher.host_files import fetch_on_this_host
+
+        values = fetch_on_this_host(values)
     # Streams wait for a restarting shard, and collecting while torch is imported takes long and frees nothing.
     gc.disable()
     from phalanx_shard import server
@@ -89,12 +93,13 @@ def _leave(status: int, flush: Callable[[], None]) -> NoReturn:
     os._exit(status)
 
 
-def _listen(lifeline: Lifeline, inbox: Inbox, private_directory: str, flush: Callable[[], None]) -> NoReturn:
+def _listen(lifeline: Lifeline, inbox: Inbox, private_directory: str | None, flush: Callable[[], None]) -> NoReturn:
     try:
         for message in lifeline.messages:
             inbox.put(message)
     finally:
-        shutil.rmtree(private_directory, ignore_errors=True)  # a killed launcher cannot
+        if private_directory is not None:  # a shard in a cluster has none
+            shutil.rmtree(private_directory, ignore_errors=True)  # a killed launcher cannot
         _leave(0, flush)
 
 

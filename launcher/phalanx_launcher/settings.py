@@ -156,6 +156,10 @@ SETTINGS: dict[str, list[Setting]] = {
         Setting("replica_routing", _one_of("prefix", "round-robin"), "prefix", _ROUTER,
                 "With prefix, a request goes to the replica that has most of its prompt cached, unless that one is "
                 "much busier."),
+        Setting("ray_address", _TEXT, None, "serve",
+                "Run the shards in the Ray cluster whose head is at this HOST:PORT, or at Ray's own choice with auto. "
+                "--num-shard and --shard-threads then default to 1.", unset="none, and shards run on this host",
+                environment="PHALANX_RAY_ADDRESS"),  # KubeRay sets RAY_ADDRESS in every pod
     ],
     "Tensor models": [
         Setting("model_repository", _TEXT, None, "serve",

@@ -11,7 +11,7 @@ import javaproperties
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json, stays_inside, weight_files
 from phalanx_launcher import model_store, s3
-from phalanx_launcher.download import SMALL_FILES, locate
+from phalanx_launcher.download import locate, small_files
 from phalanx_launcher.model_store import PROPERTIES_FILE, Property
 from phalanx_launcher.settings import Values
 from phalanx_shard.adapter_config import CONFIG_FILE, WEIGHT_FILE
@@ -67,7 +67,7 @@ def _upload(model: str, revision: str | None, given: Mapping[str, Property], pre
     own = model_store.read_properties(Path(model).expanduser())  # a Hub id has none
     properties = {key: own[key] for key in own if key not in _ABOUT_THE_SOURCE} | dict(given)
     settings = model_store.to_settings(properties)
-    patterns = SMALL_FILES + ["*.py"] * settings.get("trust_remote_code", False)
+    patterns = small_files(settings.get("trust_remote_code", False))
     source = locate(model, revision, files=patterns)
     if settings.get("trust_remote_code"):  # which is for the endpoint to run, and not for this machine
         read_json(source.directory / "config.json")

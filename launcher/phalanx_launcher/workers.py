@@ -33,7 +33,7 @@ class Worker:
         lifeline: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         on_message: Callable[[Message], None],
     ) -> None:
-        self.name = name
+        self.name, self.pid = name, process.pid
         # Done once the child is of no more use, with the cause, or with None if it left because it was asked to.
         self.down: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self.has_reported = False  # it named its own cause of death
@@ -47,12 +47,17 @@ class Worker:
         self._watching = asyncio.create_task(self._watch_for_freezing())
 
     @staticmethod
-    async def start(name: str, values: Values, on_message: Callable[[Message], None] = lambda _: None) -> "Worker":
+    async def start(
+        name: str, values: Values, on_message: Callable[[Message], None] = lambda _: None, output: int | None = None
+    ) -> "Worker":
+        """`output` is a descriptor for the child to write to, in place of our own."""
         ours, theirs = socket.socketpair()
         with theirs:
             # In a process group of its own, so that Ctrl-C reaches only the launcher, which stops things in order.
             command = [sys.executable, "-P", "-m", "phalanx_launcher.processes", *name.split()]
-            process = await asyncio.create_subprocess_exec(*command, stdin=theirs.fileno(), process_group=0)
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=theirs.fileno(), stdout=output, stderr=output, process_group=0
+            )
         worker = Worker(name, process, await asyncio.open_unix_connection(sock=ours, limit=1 << 24), on_message)
         worker.tell(values)
         logger.info(f"started {name}", extra={"pid": process.pid})
@@ -66,11 +71,11 @@ class Worker:
         with suppress(ProcessLookupError):
             self._process.send_signal(number)
 
-    async def log_stacks(self) -> None:
+    async def stacks(self) -> str:
         self.signal(DUMP_SIGNAL)
         self.signal(signal.SIGCONT)
         await asyncio.wait([self._ended], timeout=_DUMP_SECONDS)
-        logger.warning(f"stacks of {self.name}:\n{''.join(self._stack_lines).strip() or 'it gave none'}")
+        return "".join(self._stack_lines).strip()
 
     async def stop(self) -> None:
         """For good: a child whose lifeline closes also clears up after the launcher."""

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
+from phalanx.internal.grammars import read_tokenizer
 from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, RESERVED_BLOCKS, blocks_for
 from phalanx_router import metrics
 from phalanx_router.door import Door
@@ -87,7 +88,8 @@ class Model:
         self._adapters = list(shard.adapters)
         adapter_names = [adapter.name for adapter in shard.adapters]
         self.names = model_names(options, shard.model_id, adapter_names)
-        self.pipeline_tag = pipeline_tag(Path(shard.model_path))
+        directory = _model_directory(shard, options)
+        self.pipeline_tag = pipeline_tag(directory)
         self.info = ModelInfo(
             model=self.names[0],
             model_id=shard.model_id,
@@ -115,19 +117,19 @@ class Model:
         )
         opening = pb.Open(
             vocab_size=self.info.vocab_size,
-            tokenizer_path=None if options.disable_grammar_support else str(tokenizer.path.absolute()),
+            tokenizer_json=None if options.disable_grammar_support else read_tokenizer(tokenizer.path),
             eos_ids=sorted(tokenizer.eos_ids),
         )
         reference, suspects = Reference(self.info.vocab_size, shard.context_tokens), Suspects()
         replicas = []
         for number in range(self.info.num_replicas):
-            group, scheduler = ShardGroup(number), _new_scheduler(shards, options)
+            group, scheduler = ShardGroup(number, options.shard_secret), _new_scheduler(shards, options)
             liveness = Liveness(group, reference, options.liveness_interval)
             engine = Engine(group, scheduler, liveness, suspects, opening, options.step_timeout, options.run_ahead)
             replicas.append(Replica(engine, supervision, options.recovery_timeout, self._adopt_new_shards))
         self.replicas = Replicas(replicas, options)
         ignores = options.ignore_generation_config
-        self.defaults = GenerationDefaults() if ignores else GenerationDefaults.read(Path(shard.model_path))
+        self.defaults = GenerationDefaults() if ignores else GenerationDefaults.read(directory)
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options, self.info.adapters, self.defaults)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, self.replicas, options.validation_workers)
@@ -138,8 +140,8 @@ class Model:
     @staticmethod
     async def load(options: RouterOptions, supervision: Supervision) -> "Model":
         began = time.monotonic()
-        shards = await first_loaded(supervision)
-        directory = Path(shards.info.model_path)
+        shards = await first_loaded(supervision, options.shard_secret)
+        directory = _model_directory(shards.info, options)
         tokenizer = await asyncio.to_thread(
             Tokenizer,
             options.tokenizer_path or directory,
@@ -203,6 +205,10 @@ class Model:
 
     async def _in_worker(self, job: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._workers, job)
+
+
+def _model_directory(shard: pb.ShardInfo, options: RouterOptions) -> Path:
+    return options.model_path or Path(shard.model_path)
 
 
 def _cache_tokens(shards: ShardGroup, options: RouterOptions) -> int:

@@ -53,6 +53,8 @@ class RouterOptions:
     step_timeout: float
     recovery_timeout: float
     graceful_termination_timeout: float
+    model_path: Path | None = None  # the launcher's copy; without one, the shards say where theirs is
+    shard_secret: str = ""
 
 
 def model_names(options: RouterOptions, model_id: str, adapters: list[str]) -> list[str]:

@@ -79,9 +79,9 @@ class Replica:
             self._supervision.report_explained_crash(replica)
 
 
-async def first_loaded(supervision: Supervision) -> ShardGroup:
+async def first_loaded(supervision: Supervision, secret: str) -> ShardGroup:
     """Whichever replica's shards describe themselves first. They are not connected."""
-    jobs = [asyncio.create_task(_loaded(supervision, number)) for number in range(len(supervision.groups))]
+    jobs = [asyncio.create_task(_loaded(supervision, number, secret)) for number in range(len(supervision.groups))]
     try:
         return await next(asyncio.as_completed(jobs))
     finally:
@@ -90,8 +90,8 @@ async def first_loaded(supervision: Supervision) -> ShardGroup:
         await asyncio.gather(*jobs, return_exceptions=True)
 
 
-async def _loaded(supervision: Supervision, number: int) -> ShardGroup:
-    async with aclosing(ShardGroup(number)) as shards:
+async def _loaded(supervision: Supervision, number: int, secret: str) -> ShardGroup:
+    async with aclosing(ShardGroup(number, secret)) as shards:
         while True:
             generation, address = await supervision.find_shards(number)
             try:

@@ -7,7 +7,7 @@ import grpc
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
-from phalanx.internal.protocol import CHANNEL_OPTIONS, PROTOCOL_VERSION
+from phalanx.internal.protocol import PROTOCOL_VERSION, channel_options, credentials
 from phalanx.internal.shard_pb2_grpc import ShardStub
 from phalanx_router import metrics
 
@@ -23,8 +23,8 @@ class ShardLostError(FatalError):
 class _Streams:
     """One connection to every rank. Each has a reader and a writer, since cancelling a gRPC read cancels the call."""
 
-    def __init__(self, stubs: list[ShardStub], replica: int) -> None:
-        self._replica = replica
+    def __init__(self, stubs: list[ShardStub], replica: int, secret: str) -> None:
+        self._replica, self._credentials = replica, credentials(secret)
         self.lost: asyncio.Future[ShardLostError] = asyncio.get_running_loop().create_future()
         self.commands: list[asyncio.Queue[pb.Command | None]] = [asyncio.Queue() for _ in stubs]
         self.results: list[asyncio.Queue[pb.StepResult | None]] = [asyncio.Queue() for _ in stubs]
@@ -43,7 +43,7 @@ class _Streams:
         cause = "it closed its stream"
         metrics.SHARD_UP.labels(self._replica, rank).set(1)
         try:
-            async for result in stub.Run(self._write(rank)):
+            async for result in stub.Run(self._write(rank), metadata=self._credentials):
                 self.results[rank].put_nowait(result)
         except grpc.aio.AioRpcError as error:
             cause = error.details() or error.code().name
@@ -64,11 +64,11 @@ class ShardGroup:
     size: int
     num_blocks: int
 
-    def __init__(self, replica: int) -> None:
-        self.replica = replica
+    def __init__(self, replica: int, secret: str) -> None:
+        self.replica, self._secret = replica, secret
         self._master_address = ""
         self._channels: dict[str, grpc.aio.Channel] = {}
-        self._streams = _Streams([], replica)
+        self._streams = _Streams([], replica, secret)
 
     @property
     def lost(self) -> asyncio.Future[ShardLostError]:
@@ -76,7 +76,8 @@ class ShardGroup:
 
     async def connect(self, master_address: str) -> None:
         await self.describe(master_address)
-        self._streams = _Streams([self._stub(address) for address in self._addresses(self.info)], self.replica)
+        stubs = [self._stub(address) for address in self._addresses(self.info)]
+        self._streams = _Streams(stubs, self.replica, self._secret)
 
     async def describe(self, master_address: str) -> None:
         """Wait for the shards, however long they take to load."""
@@ -120,7 +121,9 @@ class ShardGroup:
         """Returns what is wrong with it, if anything. A shard that misses this compiles it when it is first used."""
         request = pb.PrepareGrammarRequest(grammar=grammar)
         try:
-            reply = await self._stub(self._master_address).PrepareGrammar(request, timeout=_PREPARE_GRAMMAR_SECONDS)
+            reply = await self._stub(self._master_address).PrepareGrammar(
+                request, timeout=_PREPARE_GRAMMAR_SECONDS, metadata=credentials(self._secret)
+            )
         except grpc.aio.AioRpcError:
             return ""
         return str(reply.error)
@@ -135,7 +138,7 @@ class ShardGroup:
 
     def _stub(self, address: str) -> ShardStub:
         if address not in self._channels:
-            self._channels[address] = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+            self._channels[address] = grpc.aio.insecure_channel(address, channel_options(address))
         return ShardStub(self._channels[address])
 
     async def _describe_all(self) -> list[pb.ShardInfo]:
@@ -148,7 +151,9 @@ class ShardGroup:
 
     async def _describe(self, address: str, rank: int) -> pb.ShardInfo:
         try:
-            info: pb.ShardInfo = await self._stub(address).Describe(pb.DescribeRequest(), wait_for_ready=True)
+            info: pb.ShardInfo = await self._stub(address).Describe(
+                pb.DescribeRequest(), wait_for_ready=True, metadata=credentials(self._secret)
+            )
         except grpc.aio.AioRpcError as error:
             kind = FatalError if error.code() == grpc.StatusCode.FAILED_PRECONDITION else ShardLostError
             raise kind(f"shard {rank} did not start: {error.details()}") from error

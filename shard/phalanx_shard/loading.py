@@ -161,7 +161,7 @@ def _host_idle_blocks(options: ShardOptions, model: Network, num_blocks: int) ->
 def _allocate_host_cache(options: ShardOptions, model: Network, dtype: torch.dtype) -> int:
     """Returns the number of blocks."""
     block_bytes = model.allocate_cache(1, dtype)
-    free_bytes = Resources().free_bytes() // options.num_slots
+    free_bytes = Resources().free_bytes() // (options.most_shards_on_host or options.num_slots)
     if options.max_batch_total_tokens is None:
         num_blocks = max(int(free_bytes * _HOST_CACHE_SHARE) // block_bytes, RESERVED_BLOCKS + 1)
     else:

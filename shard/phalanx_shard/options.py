@@ -38,6 +38,7 @@ class ShardOptions:
     # Only in a cluster, where a shard has no Unix socket.
     tcp_addresses: Sequence[str] = ()  # every rank's host:port
     ranks_on_host: Sequence[int] = ()  # this one included
+    most_shards_on_host: int = 0  # of all replicas, which share its memory
     shard_secret: str = ""
 
     @property

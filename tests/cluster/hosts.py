@@ -23,6 +23,7 @@ from tests.support.servers import is_gone, wait_until
 
 RAY = Path(sysconfig.get_path("scripts")) / "ray"
 CPUS_PER_HOST = 2
+HUB_URL = "http://10.77.0.1:8000"
 _TOKEN = uuid.uuid4().hex
 _CLONE_NEWNET = 0x40000000
 
@@ -82,12 +83,14 @@ class Host(Namespace):
         self.directory.mkdir()
         self.environment = {
             "HF_HUB_CACHE": str(self.directory / "hub"),
-            "HF_ENDPOINT": "http://10.77.0.1:8000",
+            "HF_ENDPOINT": HUB_URL,
             "RAY_TMPDIR": str(self.directory),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": _TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_enable_worker_prestart": "0",
+            # Ray never gives a host up, which is the harder case, and it cannot do so by mistake on a busy machine.
+            "RAY_health_check_failure_threshold": "100000",
         }
         self._stack, self._switch, self._port = stack, switch, f"port{number}"
         switch.ip("link", "add", self._port, "type", "veth", "peer", "name", "eth0", "netns", self.name)
@@ -119,9 +122,14 @@ class Host(Namespace):
     def wait_for_ray(self):
         assert self._first.stdout.readline() == b"started\n"
 
+    @contextmanager
     def cut_off(self):
         """Packets vanish. The host's own link stays up, so nobody is told."""
         self._switch.ip("link", "set", self._port, "nomaster")
+        try:
+            yield
+        finally:
+            self._switch.ip("link", "set", self._port, "master", "bridge0")
 
     def shards(self):
         return [process for process in self.processes() if "phalanx_launcher.processes shard" in process.command]
@@ -141,6 +149,9 @@ class Cluster:
             host.start_ray("--address", self.address)
         for host in others:
             host.wait_for_ray()
+
+    def shard_counts(self):
+        return [len(host.shards()) for host in self.hosts]
 
     def ask_ray(self, expression):
         """In a process of its own, on the head."""

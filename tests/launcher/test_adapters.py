@@ -27,7 +27,8 @@ def test_entries(entry, parsed):
 
 def test_directories_keep_their_own_signs(tmp_path):
     odd = adapter_in(tmp_path / "lr=0.1 @ home")
-    assert fetch_adapters([f" a={odd} ,", odd], None) == [("a", odd), (odd, odd)]
+    found = fetch_adapters([f" a={odd} ,", odd], None)
+    assert [(name, str(source.directory)) for name, source in found.items()] == [("a", odd), (odd, odd)]
 
 
 def test_a_hub_adapter_is_found_at_its_revision(tmp_path, monkeypatch):
@@ -36,7 +37,8 @@ def test_a_hub_adapter_is_found_at_its_revision(tmp_path, monkeypatch):
     snapshot = adapter_in(repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/v2").write_text(commit)
-    assert fetch_adapters(["sql=owner/sql@v2"], str(tmp_path)) == [("sql", snapshot)]
+    source = fetch_adapters(["sql=owner/sql@v2"], str(tmp_path))["sql"]
+    assert (str(source.directory), source.origin) == (snapshot, ("owner/sql", commit))
 
 
 def test_refusals(tmp_path):

@@ -67,7 +67,7 @@ def test_origins(parse):
 def test_every_setting_is_used():
     used = {field.name for kind in (RouterOptions, ShardOptions, RepositoryOptions) for field in fields(kind)}
     used_by_the_launcher = {"tokenizer_name", "log_level", "json_output", "otlp_endpoint", "otlp_service_name"}
-    used_by_the_launcher |= {"huggingface_hub_cache", "sharded", "disable_custom_kernels"}
+    used_by_the_launcher |= {"huggingface_hub_cache", "sharded", "disable_custom_kernels", "ray_address"}
     used_by_the_launcher |= {"api_key_file", "max_restarts", "restart_window", "model_store", "master_shard_uds_path"}
     assert {setting.name for settings in SETTINGS.values() for setting in settings} - used == used_by_the_launcher
 

@@ -90,7 +90,7 @@ def assert_only_launches(model):
 def test_a_step_reads_back_once_and_launches_no_more_for_more_rows(build, tiny_llama):
     def counts(copies):
         runner = Runner(*build(tiny_llama), Group())
-        runner.open(pb.Open(vocab_size=290, tokenizer_path=str(tiny_llama / "tokenizer.json"), eos_ids=[1]))
+        runner.open(pb.Open(vocab_size=290, tokenizer_json=(tiny_llama / "tokenizer.json").read_text(), eos_ids=[1]))
         kinds = [{}, {"frequency_penalty": 1, "logit_bias": {4: 2}}, {"watermark": pb.Watermark(gamma=0.5, delta=1)}]
         kinds += [{"grammar": "start: /a+/", "processed_logprobs": True, "top_logprobs": 3}]
         admitted = [

@@ -18,11 +18,15 @@ class GrammarError(Exception):
     """The message completes a sentence that begins with the grammar."""
 
 
-def load_vocabulary(tokenizer_path: str, eos_ids: Sequence[int]) -> "LLTokenizer":
+def read_tokenizer(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig")
+
+
+def load_vocabulary(tokenizer_json: str, eos_ids: Sequence[int]) -> "LLTokenizer":
     from llguidance import LLTokenizer
 
     try:
-        return LLTokenizer(Path(tokenizer_path).read_text(encoding="utf-8-sig"), eos_token=list(eos_ids))
+        return LLTokenizer(tokenizer_json, eos_token=list(eos_ids))
     except ValueError as error:
         raise GrammarError(f"cannot be used with this model's tokenizer: {error}") from error
 

@@ -107,14 +107,14 @@ class Command(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("vocab_size", "tokenizer_path", "eos_ids")
+    __slots__ = ("vocab_size", "tokenizer_json", "eos_ids")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
-    TOKENIZER_PATH_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     EOS_IDS_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
-    tokenizer_path: str
+    tokenizer_json: str
     eos_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, vocab_size: _Optional[int] = ..., tokenizer_path: _Optional[str] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, vocab_size: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent", "draft_limits")

@@ -10,10 +10,18 @@ import resource
 import signal
 import sys
 import time
+from pathlib import Path
 
 from llguidance import LLTokenizer
 
-from phalanx.internal.grammars import MASK_SECONDS, GrammarError, check, compile_grammar, load_vocabulary
+from phalanx.internal.grammars import (
+    MASK_SECONDS,
+    GrammarError,
+    check,
+    compile_grammar,
+    load_vocabulary,
+    read_tokenizer,
+)
 
 TRIAL_SECONDS = 5
 _MEMORY_BYTES = 2 << 30
@@ -42,7 +50,7 @@ def _main(tokenizer_path: str, *eos_ids: str) -> None:
     for line in sys.stdin:
         fault = None
         try:
-            vocabulary = vocabulary or load_vocabulary(tokenizer_path, list(map(int, eos_ids)))
+            vocabulary = vocabulary or load_vocabulary(read_tokenizer(Path(tokenizer_path)), list(map(int, eos_ids)))
             signal.alarm(TRIAL_SECONDS)  # kills this process, even if the router has gone
             _try(vocabulary, json.loads(line))
         except GrammarError as error:

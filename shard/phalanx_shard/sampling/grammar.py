@@ -22,9 +22,9 @@ class Grammars:
     def __init__(self, request: pb.Open) -> None:
         self._unavailable = "is not supported by this server"
         self._compiled = None
-        if request.tokenizer_path:
+        if request.tokenizer_json:
             try:  # now, since this does hold the GIL
-                vocabulary = load_vocabulary(request.tokenizer_path, request.eos_ids)
+                vocabulary = load_vocabulary(request.tokenizer_json, request.eos_ids)
                 self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(compile_grammar, vocabulary))
             except GrammarError as error:
                 self._unavailable = str(error)

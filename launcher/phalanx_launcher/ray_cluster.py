@@ -1,0 +1,64 @@
+"""Joining a Ray cluster. Ray is an extra and slow to import, so this module does that only when it is called."""
+
+import logging
+import os
+import signal
+import socket
+from urllib.parse import urlsplit
+
+from phalanx.internal.errors import FatalError
+
+_CONNECT_SECONDS = 5
+
+
+def connect(address: str) -> None:
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address  # as Ray would
+    # Or Ray would start a cluster of its own whenever it is called without being connected.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    try:
+        import ray
+    except ImportError as error:
+        raise FatalError(
+            "--ray-address needs Ray: install Phalanx with its extra, as `pip install '.[ray]'`"
+        ) from error
+    if address != "auto":
+        _knock(address)
+    # Ray would publish our command line, which may have API keys in it.
+    ray._private.utils.get_entrypoint_name = lambda: "phalanx serve"
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    # Importing Ray has changed logging. It is to be heard as other libraries are.
+    logging.setLogRecordFactory(logging.LogRecord)
+    logging.getLogger("ray").setLevel(logging.NOTSET)
+    logging.getLogger("ray").propagate = True
+    try:
+        ray.init(address, configure_logging=False, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise FatalError(
+            f"cannot join the Ray cluster at {address} (--ray-address), of which this host must be a node: {cause}"
+        ) from error
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def place_shards(device: str, num_shards: int | None, num_replicas: int) -> tuple[str, int]:
+    """As in `devices`. What does not fit is not refused, since a cluster may grow."""
+    import ray
+
+    if device == "auto":
+        device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+    return device, num_shards or 1
+
+
+def _knock(address: str) -> None:
+    """Ray would keep trying for minutes, and gives other forms of address meanings that do not suit us."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.netloc != address or not parts.hostname or not parts.port:
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except ValueError:
+        raise FatalError(f"--ray-address must be auto or the head's HOST:PORT, and {address} is neither") from None
+    except OSError as error:
+        raise FatalError(f"cannot reach a Ray cluster at {address} (--ray-address): {error}") from error

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+from tests.cluster import hub
+from tests.cluster.hosts import HUB_URL, running_cluster
+
+
+@pytest.fixture(scope="session")
+def cluster(smollm2, tiny_llama, tiny_adapters):
+    """The tests then run on its head, so downloads come first."""
+    if os.geteuid() != 0:
+        pytest.exit("the cluster's tests need root, to make network namespaces", returncode=1)
+    directories = {"test/smollm2": smollm2, "test/tiny": tiny_llama, "test/adapter": next(iter(tiny_adapters.values()))}
+    with running_cluster() as cluster, hub.serving(HUB_URL, directories) as cluster.hub_requests:
+        yield cluster

@@ -1,0 +1,151 @@
+"""Serving from three hosts of two CPUs each. A shard with two threads therefore has a host to itself."""
+
+import re
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.protocol import credentials
+from phalanx.internal.shard_pb2_grpc import ShardStub
+from tests.cluster.hosts import ip
+from tests.cluster.hub import COMMIT
+from tests.end_to_end.test_real_models import assert_greedy_matches_transformers
+from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
+
+API_KEY = "key-for-the-router-alone"
+SAMPLED = {"ignore_eos": True, "temperature": 1.0, "seed": 5}
+
+
+def serve(cluster, *arguments, kind=Server, address=None):
+    flags = ["--ray-address", address or cluster.address, *arguments]
+    return kind(*(flags if kind is Server else ["serve", *FREE_PORTS, *flags]), environment=cluster.head.environment)
+
+
+def assert_nothing_is_left(cluster):
+    wait_until(lambda: cluster.shard_counts() == [0, 0, 0])
+    groups = "[group['state'] for group in ray.util.placement_group_table().values()]"
+    wait_until(lambda: set(cluster.ask_ray(groups)) <= {"REMOVED"})
+    wait_until(lambda: not any("ShardKeeper" in each.command for host in cluster.hosts for each in host.processes()))
+
+
+def listeners(host, process):
+    table = ip("netns", "exec", host.name, "ss", "--listening", "--tcp", "--udp", "--numeric", "--processes")
+    return [line.split()[4] for line in table.splitlines() if f"pid={process.pid}," in line]
+
+
+class TestAcrossTwoHosts:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(cluster):
+        arguments = ["--model-id", "test/smollm2", "--num-shard", 2, "--shard-threads", 2, "--compute-dtype", "float32"]
+        with serve(cluster, *arguments, "--api-key", API_KEY) as server:
+            assert sorted(cluster.shard_counts()) == [0, 1, 1]
+            yield server
+
+    def test_the_tokens_are_transformers(self, server, smollm2):
+        assert_greedy_matches_transformers(server, smollm2, 2e-3)
+
+    def test_grammars_work_without_the_routers_files(self, server):
+        assert re.fullmatch(r"\d{2}/[a-c]{3}", server.client.generate("hi", regex=r"\d{2}/[a-c]{3}").text)
+
+    def test_each_host_fetches_the_launchers_commit_and_only_those_with_shards_the_weights(self, cluster, server):
+        fetched = {sender for sender, path in cluster.hub_requests if path.endswith("model.safetensors")}
+        assert fetched == {host.address for host in cluster.hosts if host.shards()}
+        assert all(COMMIT in path for sender, path in cluster.hub_requests if sender != cluster.head.address)
+
+    def test_shards_listen_on_the_clusters_address_and_refuse_strangers(self, cluster, server):
+        for host in cluster.hosts:
+            for shard in host.shards():
+                bound = [re.sub(r"\[::ffff:(.*)\]", r"\1", address) for address in listeners(host, shard)]
+                assert {address.rpartition(":")[0] for address in bound} == {host.address}
+        started = server.records("^started shard")
+        assert len(started) == 2
+        for record in started:
+            with grpc.insecure_channel(record["address"]) as channel:
+                for secret in ("", "wrong", API_KEY):
+                    with pytest.raises(grpc.RpcError) as refusal:
+                        next(ShardStub(channel).Run(iter([pb.Command(open={})]), metadata=credentials(secret)))
+                    assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        assert server.client.generate("hi", max_new_tokens=2).tokens and not server.records("failed")
+
+    def test_ray_never_learns_the_api_key(self, cluster, server):
+        assert API_KEY not in cluster.ask_ray("str(ray._private.state.jobs())")
+        logs = [path for host in cluster.hosts for path in host.directory.glob("ray/session_latest/logs/**/*.*")]
+        assert logs and not [path for path in logs if API_KEY.encode() in path.read_bytes()]
+
+    def test_a_shard_that_freezes_is_replaced_with_its_peer_and_the_stream_goes_on(self, cluster, server):
+        expected = answer_of(server.client.generate("Once", max_new_tokens=40, **SAMPLED))
+        shards = [shard for host in cluster.hosts for shard in host.shards()]
+        stream = server.client.generate_stream("Once", max_new_tokens=40, **SAMPLED)
+        first = next(stream)
+        shards[-1].send_signal(signal.SIGSTOP)
+        assert [pair for reply in (first, *stream) for pair in answer_of(reply)] == expected
+        assert server.wait_for(r"restarting the shards: shard \d on 10\.77\.0\.\d was stopped by a signal")
+        assert "most recent call first" in server.wait_for("^stacks of shard")["message"]
+        assert all(is_gone(shard.pid) for shard in shards)
+        assert {record["process"] for record in server.records("^loaded")} == {"shard 0", "shard 1"}
+
+    def test_killing_the_launcher_leaves_nothing(self, cluster, server):
+        server.popen.kill()
+        assert_nothing_is_left(cluster)
+
+
+def test_a_group_that_fits_one_host_shares_memory_there_and_is_replaced_with_its_actor(cluster, tiny_llama):
+    arguments = ["--model-id", tiny_llama, "--num-shard", 2, "--lora-adapters", "tuned=test/adapter"]
+    with serve(cluster, *arguments, address="auto") as server:
+        [host] = [host for host in cluster.hosts if host.shards()]
+        assert [len(listeners(host, shard)) for shard in host.shards()] == [1, 1]  # neither gloo nor its store
+        expected = answer_of(server.client.generate("hi", adapter="tuned", max_new_tokens=8))
+        assert expected != answer_of(server.client.generate("hi", max_new_tokens=8))
+        shards = host.shards()
+        shards[0].parent().kill()
+        server.wait_for("^recovered")
+        assert answer_of(server.client.generate("hi", adapter="tuned", max_new_tokens=8)) == expected
+        wait_until(lambda: all(is_gone(shard.pid) for shard in shards))
+        server.popen.terminate()
+        assert server.wait() == 0 and not server.errors
+    assert_nothing_is_left(cluster)
+
+
+def test_a_directory_that_a_host_lacks_is_named_with_the_host(cluster, tiny_llama):
+    directory = shutil.copytree(tiny_llama, cluster.head.directory / "model")
+    with serve(cluster, "--model-id", directory, "--num-shard", 2, "--shard-threads", 2, kind=Process) as process:
+        assert process.wait(200) == 1
+    [error] = process.errors
+    assert re.match(rf"shard \d on 10\.77\.0\.[23] failed: this host has no directory {directory}", error)
+
+
+def test_a_server_without_room_says_so_and_can_be_stopped(cluster):
+    with serve(cluster, "--model-id", "test/tiny", "--device", "cuda", kind=Process) as process:
+        process.wait_for("waiting for room in the Ray cluster: replica 0 needs 1 CPU and 1 GPU")
+        process.popen.terminate()
+        assert process.wait() == 0
+    assert not any("safetensors" in path for _, path in cluster.hub_requests if "test/tiny" in path)
+    assert_nothing_is_left(cluster)
+
+
+def test_no_stream_is_lost_with_a_host_and_its_replica_comes_back_on_the_spare(cluster):
+    arguments = ["--model-id", "test/smollm2", "--num-replicas", 2, "--shard-threads", 2]
+    with serve(cluster, *arguments, "--replica-routing", "round-robin") as server, ThreadPoolExecutor() as pool:
+        [spare] = [host for host in cluster.hosts if not host.shards()]
+        victim = next(host for host in cluster.hosts[1:] if host.shards())
+        prompts = [f"Story number {number}:" for number in range(4)]
+        options = {"max_new_tokens": 150, **SAMPLED}
+        expected = list(pool.map(lambda prompt: answer_of(server.client.generate(prompt, **options)), prompts))
+
+        streams = [server.client.generate_stream(prompt, **options) for prompt in prompts]
+        firsts = list(pool.map(next, streams))
+        with victim.cut_off():
+            for first, stream, answer in zip(firsts, streams, expected, strict=True):
+                assert [pair for reply in (first, *stream) for pair in answer_of(reply)] == answer
+            assert server.records("^the shards failed")  # or the streams ended before the cut
+            server.wait_for("^recovered")
+            assert len(spare.shards()) == 1 and server.metric("phalanx_replica_up") == 2
+            for prompt, answer in zip(prompts[:2], expected, strict=False):  # one on each replica
+                assert answer_of(server.client.generate(prompt, **options | {"max_new_tokens": 8})) == answer[:8]
+        wait_until(lambda: not victim.shards(), seconds=200)
+        assert not server.errors
