@@ -18,8 +18,27 @@ from phalanx_launcher.terminal import chat, generate
 
 logger = logging.getLogger(__name__)
 
+_COMMAND_GROUPS = {
+    "Run a server": {
+        "serve": "Serve a language model, a repository of tensor models, or both.",
+        "doctor": "Check this machine, and whether a model fits.",
+        "sagemaker": "Prepare a model for Amazon SageMaker.",
+    },
+    "Use a running server": {
+        "generate": "Stream the answer to one prompt.",
+        "chat": "Hold a conversation.",
+        "bench": "Measure throughput and latency.",
+    },
+    "Run a server's parts yourself": {"router": "Only the router.", "shard": "Only one shard."},
+}
+
 
 class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _COMMAND_GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(9), text) for name, text in commands.items()])
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Flags with no command mean `serve`, so that a TGI command line needs only the program's name changed."""
         if args and args[0].startswith("-") and args[0] not in ("--version", *ctx.help_option_names):
@@ -32,12 +51,18 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="phalanx")
 def main() -> None:
-    """Serve language models from tensor-parallel shards."""
+    """An inference server for language models and tensor models. Start with `phalanx serve`."""
 
 
 @main.command(cls=SettingsCommand)
 def serve(**settings: Any) -> None:
-    """Download a model, and serve it with a router and its shards. Or serve a repository of tensor models."""
+    """Download a model, and serve it with a router and its shards. Or serve a repository of tensor models.
+
+    \b
+    phalanx serve                            a small model, to try it out
+    phalanx serve --model-id ORG/NAME        on all visible GPUs, or the CPU
+    phalanx serve --model-repository DIR     ONNX and torch models
+    """
     _launch("serve", settings)
 
 

@@ -15,6 +15,8 @@ its environment variable. Values that Kubernetes injects for services (`tcp://..
 `make docs` writes this page from `launcher/phalanx_launcher/settings.py`.
 """
 
+_UNBROKEN = "\N{NON-BREAKING HYPHEN}"  # or a flag that a help text names may be split over two lines
+
 
 class _SettingOption(click.Option):
     def __init__(self, setting: Setting, section: str) -> None:
@@ -37,7 +39,7 @@ class _SettingOption(click.Option):
     def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
         setting = self.setting
         text = f"{setting.help} [{_values_of(setting)}default: {_default_of(setting)}; env: {_environment_of(setting)}]"
-        return ", ".join(setting.flags), text
+        return ", ".join(setting.flags) + ("" if self.is_flag else f" {_placeholder_of(setting)}"), text
 
 
 class SettingsCommand(click.Command):
@@ -59,7 +61,8 @@ class SettingsCommand(click.Command):
         for section in SETTINGS:
             if records := [option.get_help_record(ctx) for option in options if option.section == section]:
                 with formatter.section(section):
-                    formatter.write_dl(records)
+                    formatter.write_dl([(flags, text.replace("-", _UNBROKEN)) for flags, text in records], col_max=28)
+        formatter.buffer = [text.replace(_UNBROKEN, "-") for text in formatter.buffer]
 
 
 def settings_as_markdown() -> str:
@@ -76,6 +79,12 @@ def settings_as_markdown() -> str:
             )
         lines.append("")
     return "\n".join(lines)
+
+
+def _placeholder_of(setting: Setting) -> str:
+    if isinstance(setting.type, click.Choice):
+        return "CHOICE"
+    return {"text": "TEXT", "sizes": "N,...", "number": "NUMBER"}.get(setting.type.name, "N")
 
 
 def _values_of(setting: Setting) -> str:

@@ -1,3 +1,4 @@
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -113,3 +114,10 @@ def test_where_traces_go(monkeypatch, endpoint, environment, expected):
     for name, value in environment.items():
         monkeypatch.setenv(f"OTEL_{name}", value)
     assert traces.find_destination(endpoint) == expected
+
+
+def test_help_lists_every_command_and_splits_no_flag():
+    listed = re.findall(r"^  (\w+)  ", CliRunner().invoke(cli.main, ["--help"]).output, re.MULTILINE)
+    assert sorted(listed) == sorted(cli.main.commands)
+    text = CliRunner().invoke(cli.main, ["serve", "--help"]).output
+    assert text.isascii() and "--port, -p N " in text and not re.search(r"\w-$", text, re.MULTILINE)

@@ -25,7 +25,7 @@ class OnnxModel(Runtime):
         try:
             import onnxruntime
         except ImportError as error:
-            raise FatalError("model.onnx needs ONNX Runtime: pip install 'phalanx[onnx]'") from error
+            raise FatalError("model.onnx needs Phalanx's extra: `pip install '.[onnx]'`") from error
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = num_threads, _FATAL
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between batches
