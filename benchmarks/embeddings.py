@@ -17,8 +17,8 @@ from huggingface_hub import hf_hub_download
 from tests.support.servers import Server
 from tests.support.tensor_models import write_config
 
-INPUTS, MAX_TOKENS, ROUNDS = 256, 256, 3
-LOADS = {"one request": (1, INPUTS), "1 client, single inputs": (1, 1), "32 clients, single inputs": (32, 1)}
+INPUTS, MAX_TOKENS, ROUNDS = 192, 256, 3
+LOADS = {"one request": (1, INPUTS), "32 clients with single inputs": (32, 1)}
 
 
 def write_repository(root: Path) -> None:

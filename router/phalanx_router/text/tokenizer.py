@@ -148,7 +148,7 @@ def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
 
 def encode_enough(encode: Callable[[str], Encoded], text: str, most: int, from_end: bool = True) -> Encoded:
     """The library needs a kilobyte per token, so of a text that is far too long only one end is encoded."""
-    size = max(_FIRST_CHARACTERS, most)
+    size = max(min(_FIRST_CHARACTERS, 8 * (most + _TOKENS_NEAR_A_CUT)), most)
     while True:
         ids = encode(text[-size:] if from_end else text[:size])
         if size >= len(text) or len(ids) > most + _TOKENS_NEAR_A_CUT:

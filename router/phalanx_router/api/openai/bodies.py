@@ -1,6 +1,7 @@
 """OpenAI's request bodies, with the extensions that other servers have made common. Unknown fields are refused."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
@@ -14,7 +15,7 @@ _TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
 _TextsOrIds = str | _Strings | _TokenIds | Annotated[list[_TokenIds], _FAIL_FAST]
 _Schema = dict[str, Any]
 MAX_FIELDS = 100
-MAX_EMBEDDING_INPUTS = 2048  # as at OpenAI
+_MAX_EMBEDDING_INPUTS = 2048  # as at OpenAI
 
 
 def _check_count(count: int, most: int, things: str) -> None:
@@ -108,6 +109,19 @@ class EmbeddingBody(AddressedBody):
     input: _TextsOrIds = Field(examples=["A cat sat on the mat."])
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: StrictInt | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _count_inputs(cls, given: Any) -> Any:
+        if isinstance(given, list) and given and not isinstance(given[0], int):
+            _check_count(len(given), _MAX_EMBEDDING_INPUTS, "items")
+        return given
+
+    @property
+    def inputs(self) -> Sequence[str | Sequence[int]]:
+        if isinstance(self.input, str) or not self.input or isinstance(self.input[0], int):
+            return [cast(str | list[int], self.input)]
+        return self.input
 
 
 class SharedBody(AddressedBody, SamplingFields):

@@ -3,14 +3,13 @@
 import asyncio
 import base64
 from collections.abc import Sequence
-from typing import cast
 
 from fastapi import Response
 from pydantic_core import to_json
 
 from phalanx.internal.tensors import Array
 from phalanx_router.api.exchange import TensorExchange
-from phalanx_router.api.openai.bodies import MAX_EMBEDDING_INPUTS, EmbeddingBody
+from phalanx_router.api.openai.bodies import EmbeddingBody
 from phalanx_router.api.openai.shared import PLACEHOLDER_MODELS, Json
 from phalanx_router.errors import InvalidRequestError, UnavailableError, UnknownModelError
 from phalanx_router.tensors.repository import Repository
@@ -25,7 +24,7 @@ async def embed(exchange: TensorExchange) -> Response:
         why = repository.model(version.name).problem or f"{version.label} was loaded without `embedding` in its config"
         raise UnavailableError(f"{version.name} is not ready to embed: {why}")
     tokens, vectors = await version.embedder.embed(
-        exchange.call.infer, version.max_batch_rows, _inputs(body), body.dimensions
+        exchange.call.infer, version.max_batch_rows, body.inputs, body.dimensions
     )
     content = await asyncio.to_thread(_reply, version.name, tokens, vectors, body.encoding_format)
     return Response(content, media_type="application/json")
@@ -45,15 +44,6 @@ def _choose_model(repository: Repository, name: str) -> str:
             return names[0]
     served = ", ".join(names) or "none (they need --model-repository, and `embedding` in their config)"
     raise UnknownModelError(f"no such embedding model; this server has {served}")
-
-
-def _inputs(body: EmbeddingBody) -> Sequence[str | Sequence[int]]:
-    given = body.input
-    if isinstance(given, str) or not given or isinstance(given[0], int):
-        return [cast(str | list[int], given)]
-    if len(given) > MAX_EMBEDDING_INPUTS:
-        raise InvalidRequestError("input", f"has more than {MAX_EMBEDDING_INPUTS} items")
-    return given
 
 
 def _reply(model: str, tokens: Sequence[Tokens], vectors: Array, encoding: str) -> bytes:
