@@ -37,6 +37,7 @@ class _Group:
 class Groups:
     def __init__(self, values: Values, placement: Placement, tell_router: Callable[[Message], None]) -> None:
         self.has_served = False
+        self.is_draining = False  # then only what fails is restarted
         self._groups = [_Group(replica, values) for replica in range(values["num_replicas"])]
         self._placement, self._tell_router = placement, tell_router
         self._rest_seconds: float = values["restart_window"]
@@ -61,7 +62,7 @@ class Groups:
         if message.get("explained_crash"):
             group.budget.refund(1)
         elif message.get("up") == group.state.generation and group.state.address is not None:
-            group.is_up = True
+            group.is_up = not group.recall.done()
             group.budget.note_ready()
             self._changed.set()
         elif message.get("replace") == group.state.generation and not group.complaint.done():
@@ -77,7 +78,8 @@ class Groups:
         for generation in count():
             group.shards, address = await self._placement.start(group.replica)
             group.complaint, group.recall = asyncio.Future(), asyncio.Future()
-            self._publish(group, replace(group.state, generation=generation, address=address))
+            failures = group.state.failures + (generation > 0 and not group.state.is_planned)
+            self._publish(group, replace(group.state, generation=generation, failures=failures, address=address))
             await first_of([*(shard.down for shard in group.shards), group.complaint, group.recall])
             if group.recall.done():
                 logger.info(f"restarting {group.name}: {_RECALL}")
@@ -122,10 +124,12 @@ class Groups:
     async def _roll(self) -> None:
         while True:
             await self._is_roll_wanted.wait()
+            await self._until_settled()
             self._is_roll_wanted.clear()
             # Those that rest go first, so that they can take the streams of the others.
             for group in sorted(self._groups, key=lambda group: not group.is_resting):
-                await self._until_settled()
+                if self.is_draining:
+                    break
                 group.is_up = group.is_resting = False
                 if not group.recall.done():
                     group.recall.set_result(None)
@@ -134,7 +138,7 @@ class Groups:
                     logger.error(f"{group.name} did not come back, so the other replicas are not restarted")
                     break
             else:
-                logger.info("restarted every replica")
+                logger.info("restarted every replica" if self._groups else "SIGHUP does not restart tensor models")
 
     async def _until_settled(self) -> None:
         while not all(group.is_up or group.is_resting for group in self._groups):

@@ -54,7 +54,7 @@ class Supervised(Supervision):
                     self._host.hear_launcher(message)
                     continue
                 replica, state = message["replica"], GroupState(**message["group"])
-                metrics.RESTARTS.labels("shards").inc(state.generation - self.groups[replica].generation)
+                metrics.RESTARTS.labels("shards").inc(state.failures - self.groups[replica].failures)
                 self.note(replica, state)
         finally:
             self._inbox.put({})  # releases the thread

@@ -28,7 +28,6 @@ class _Supervisor:
         self._groups = Groups(values, placement, self._tell_router)
         self._tensor_workers = TensorWorkers(values, self._tell_router)
         self._router: Worker | None = None
-        self._is_stopping = False
 
     async def run(self) -> None:
         loop, signals = asyncio.get_running_loop(), asyncio.Queue[None]()
@@ -55,7 +54,7 @@ class _Supervisor:
         """Shards are still restarted meanwhile, so that the last requests can finish."""
         await signals.get()
         logger.info("stopping; a second signal skips the draining")
-        self._is_stopping = True
+        self._groups.is_draining = True
         if self._router is not None and not self._router.down.done():
             self._router.signal(signal.SIGTERM)
             limit = self._router_values["graceful_termination_timeout"] + GRACE_SECONDS
@@ -72,7 +71,7 @@ class _Supervisor:
                 router.tell({"replica": replica, "group": state})
             if (cause := await asyncio.shield(router.down)) is None:
                 return
-            if router.gave_up or self._is_stopping or (router.has_reported and not self._groups.has_served):
+            if router.gave_up or self._groups.is_draining or (router.has_reported and not self._groups.has_served):
                 raise FatalError(cause)
             await router.kill()
             await self._tensor_workers.stop()

@@ -65,7 +65,7 @@ class Engine:
         self._sent: deque[_Sent] = deque()  # steps whose results have yet to come
         self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
         self.is_up = False
-        self.on_idle: Callable[[], None] = lambda: None  # which may give it work
+        self.share_waiting: Callable[[], None] = lambda: None  # which may add to its queue, or take from it
         self._end_cause: str | None = None
 
     async def start(self) -> None:
@@ -80,7 +80,7 @@ class Engine:
             if not self.scheduler.has_work and self._verdict is None:
                 self._wake.clear()
                 await self._collect()
-                self.on_idle()
+                self.share_waiting()
                 await self._wake.wait()
                 continue
             if self.liveness.is_probe_due:
@@ -88,6 +88,8 @@ class Engine:
                 await self.liveness.probe(next(self._step_ids), self._step_timeout)
             self._give_verdict(True)
             has_sent = self._send_step()
+            if self.scheduler.waiting:
+                self.share_waiting()
             await self._collect(keep=int(has_sent and self._runs_ahead_of(self._sent[-1].plan)))
         raise self.shards.lost.result()
 
@@ -119,6 +121,8 @@ class Engine:
     def add(self, choice: Choice) -> None:
         if self._end_cause is not None:
             raise UnavailableError(self._end_cause)
+        if self._suspects.isolated([choice.sequence]):
+            self.liveness.doubt()  # shards that went with the same host as its last ones must not count against it
         self._choices[choice.sequence] = choice
         self.scheduler.add(choice.sequence)
         self._wake.set()

@@ -22,7 +22,7 @@ def watch_engines(engines: list[Engine]) -> None:
     }
     for gauge, read in summed.items():
         gauge.set_function(partial(_total, read, engines))
-    metrics.PROBE_AGE.set_function(lambda: max(engine.liveness.probe_age_seconds for engine in engines))
+    metrics.PROBE_AGE.set_function(partial(_probe_age_seconds, engines))
     for part in ("kernels", "graphs"):
         metrics.FALLBACK.labels(part).set_function(partial(_has_fallen_back, part, engines))
     for number, engine in enumerate(engines):
@@ -32,6 +32,12 @@ def watch_engines(engines: list[Engine]) -> None:
 
 def _total(read: Callable[[Scheduler], int], engines: list[Engine]) -> int:
     return sum(read(engine.scheduler) for engine in engines)
+
+
+def _probe_age_seconds(engines: list[Engine]) -> float:
+    """A replica that is idle or down runs no probes, and must not make a busy one look stuck."""
+    busy = [engine for engine in engines if engine.scheduler.running]
+    return (max if busy else min)(engine.liveness.probe_age_seconds for engine in busy or engines)
 
 
 def _has_fallen_back(part: str, engines: list[Engine]) -> bool:

@@ -168,6 +168,11 @@ class Model:
         if len(blocks) < blocks_for(self.info.max_total_tokens):
             room = len(blocks) * shards.info.tokens_per_block
             raise FatalError(f"the shards' cache holds {room} tokens, fewer than --max-total-tokens")
+        if shards.info.context_tokens < self.info.max_total_tokens:
+            needed = f"the router's --max-total-tokens is {self.info.max_total_tokens}"
+            raise FatalError(f"the shards' context is {shards.info.context_tokens} tokens, and {needed}")
+        if shards.info.vocab_size < self.info.vocab_size:
+            raise FatalError(f"the shards have {shards.info.model_id}, whose vocabulary is smaller than the model's")
         if list(shards.info.adapters) != self._adapters:
             raise FatalError("the new shards have other adapters, or an adapter's files have changed")
         check_step_limits(self.options, shards.info.sized_for)

@@ -48,9 +48,10 @@ class Replica:
             except FatalError as error:
                 # Shards may die, or be stuck where a dead router left them. Any other fault at start would come again.
                 if self._is_starting and not isinstance(error, ShardLostError):
-                    raise
+                    raise _naming_replica(error, self._number, supervision) from None
                 self._note_down(error)
                 on_change()
+            await self.engine.shards.aclose()  # calls to a host that is gone would not end by themselves
             await supervision.replace_shards(self._number, generation, self.cause)
 
     async def _start(self, address: str) -> None:
@@ -99,5 +100,9 @@ async def _loaded(supervision: Supervision, number: int, secret: str) -> ShardGr
                 return shards
             except FatalError as error:
                 if supervision.is_first_start and not isinstance(error, ShardLostError):
-                    raise
+                    raise _naming_replica(error, number, supervision) from None
                 await supervision.replace_shards(number, generation, str(error))
+
+
+def _naming_replica(error: FatalError, number: int, supervision: Supervision) -> FatalError:
+    return FatalError(f"replica {number}: {error}") if len(supervision.groups) > 1 else error

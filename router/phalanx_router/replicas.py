@@ -26,7 +26,7 @@ class Replicas:
         self._places: dict[Choice, int] = {}
         self._changed = asyncio.Event()
         for engine in self.engines:
-            engine.on_idle = self._share_waiting
+            engine.share_waiting = self._share_waiting
         watch_engines(self.engines)
 
     @property
@@ -68,8 +68,9 @@ class Replicas:
 
     async def prepare_grammar(self, grammar: str) -> str:
         """Returns what is wrong with it, if anything."""
-        faults = await asyncio.gather(*(self.engines[number].shards.prepare_grammar(grammar) for number in self.up))
-        return max(faults, default="")
+        calls = [self.engines[number].shards.prepare_grammar(grammar) for number in self.up]
+        faults = await asyncio.gather(*calls, return_exceptions=True)  # a call to a replica that goes is cancelled
+        return max((fault for fault in faults if isinstance(fault, str)), default="")
 
     def _note_change(self) -> None:
         if self.up:
@@ -78,9 +79,12 @@ class Replicas:
         self._changed.set()
 
     def _share_waiting(self) -> None:
-        """No queue should stay long while another replica has nothing to do."""
+        """No queue should stay long while another replica has nothing to do.
+
+        One with an empty batch is about to start on its queue. Idle replicas would pass that round for ever.
+        """
         if any(engine.is_up and not engine.scheduler.has_work for engine in self.engines):
-            self._place_again([engine for engine in self.engines if engine.scheduler.waiting])
+            self._place_again([engine for engine in self.engines if engine.scheduler.running])
 
     def _place_again(self, engines: list[Engine]) -> None:
         choices = [choice for engine in engines for choice in engine.take_waiting()]

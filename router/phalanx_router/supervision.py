@@ -24,6 +24,7 @@ class GroupState:
     address: str | None = None  # of rank 0; None while there are no shards to use
     cause: str = ""  # why the last ones went
     is_planned: bool = False  # they had not failed
+    failures: int = 0  # how many of the replacements were not planned
 
 
 class ShardsRecalledError(ShardLostError):

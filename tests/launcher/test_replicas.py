@@ -79,7 +79,8 @@ def test_sighup_restarts_one_at_a_time_and_fails_nothing(server):
     wait_until(lambda: server.metric("phalanx_replica_up") == 2)
     old, seen = [latest_pid(server, replica) for replica in range(2)], len(server.records())
     with streams_that_stay_the_same(server):
-        server.popen.send_signal(signal.SIGHUP)
+        for pid in (server.popen.pid, server.pid_of("router"), *old):  # as service managers do
+            os.kill(pid, signal.SIGHUP)
         server.wait_for("^restarted every replica$")
     assert all(map(is_gone, old))
     records = server.records()[seen:]

@@ -1,17 +1,19 @@
 """Several replicas behind one router, over fake shards."""
 
 import asyncio
+import math
 
 import pytest
 
 from phalanx import PhalanxError
+from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.routing import Routing
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.supervision import GroupState
-from tests.support.fake_shard import continuation, eventually, fake_router, ids_of, scrape, start
+from tests.support.fake_shard import FakeShard, continuation, eventually, fake_router, ids_of, scrape, start
 
 
 class Placing:
@@ -155,3 +157,83 @@ async def test_the_server_gives_up_only_when_no_replica_comes_back(tokenizer_dir
         await router.shard_servers[2].stop(0)
         with pytest.raises(FatalError, match=r"did not recover within 0\.2 s"):
             await router.running
+
+
+@pytest.mark.parametrize("routing", ["prefix", "round-robin"])
+async def test_idle_replicas_do_not_keep_taking_a_moved_request_from_each_other(tokenizer_directory, routing):
+    async with fake_router(tokenizer_directory, num_replicas=4, replica_routing=routing) as router:
+        router.supervision.gate.clear()
+        router.shard.crashes_on = lambda sequence: True
+        assert ids_of(await asyncio.wait_for(start(router, [5], 9), 30)) == continuation([5], 9)
+
+
+async def test_replicas_that_are_lost_together_do_not_make_a_lone_request_look_poisonous(tokenizer_directory):
+    async with fake_router(tokenizer_directory, num_replicas=4) as router:
+        router.supervision.gate.clear()
+        for shard in router.shards[:6]:  # dead, which shows only with the next step
+            shard.crashes_on = lambda sequence: True
+        assert ids_of(await start(router, [5], 9)) == continuation([5], 9)
+        assert router.model.replicas.up == [3]
+
+
+async def test_what_does_not_fit_beside_its_prefix_goes_to_an_idle_replica(tokenizer_directory):
+    async with fake_router(tokenizer_directory, num_replicas=2, num_blocks=10) as router:
+        router.shard.gate.clear()
+        prompts = [[5] * 40 + [last] for last in (6, 7)]
+        replies = asyncio.gather(*(start(router, prompt, 150) for prompt in prompts))
+        await eventually(lambda: router.scheduler.num_sequences == 2)
+        router.shard.gate.set()
+        assert [ids_of(reply) for reply in await replies] == [continuation(prompt, 150) for prompt in prompts]
+        assert any(len(admitted.token_ids) > 100 for step in router.shards[2].steps for admitted in step.admitted)
+
+
+async def test_a_grammar_does_not_wait_for_a_replica_whose_host_is_gone(tokenizer_directory, monkeypatch):
+    asked = asyncio.Queue()
+
+    async def never_answer(shard, request, context):
+        if shard is router.shards[0]:
+            asked.put_nowait(None)
+            await asyncio.Future()
+        return pb.PrepareGrammarReply(error="is refused by the other")
+
+    monkeypatch.setattr(FakeShard, "PrepareGrammar", never_answer)
+    monkeypatch.setattr("phalanx_router.shards._PREPARE_GRAMMAR_SECONDS", 600)
+    async with fake_router(tokenizer_directory, num_replicas=2) as router, asyncio.timeout(30):
+        preparing = asyncio.create_task(router.model.replicas.prepare_grammar("start: /a/"))
+        await asked.get()
+        router.supervision.note(0, GroupState(cause="its host is gone"))
+        assert await preparing == "is refused by the other"
+        assert (await scrape(router))["phalanx_shard_up", "0", "0"] == 0
+
+
+async def test_the_probes_age_is_that_of_the_replicas_at_work(pair):
+    pair.engines[1].liveness._passed_at = -math.inf
+    assert (await scrape(pair))["phalanx_liveness_probe_age_seconds",] < math.inf
+    pair.shards[0].gate.clear()
+    task = start(pair, [5], 9)
+    await eventually(lambda: pair.engines[0].scheduler.running)
+    assert (await scrape(pair))["phalanx_liveness_probe_age_seconds",] < math.inf
+    pair.shards[0].gate.set()
+    await task
+
+
+@pytest.mark.parametrize(("field", "problem"), [("context_tokens", "context is 99"), ("vocab_size", "vocabulary")])
+async def test_a_replica_that_some_requests_would_crash_is_not_used(pair, field, problem):
+    setattr(pair.shards[2].info, field, 99)
+    pair.supervision.note(1, GroupState(1, pair.supervision.groups[1].address))
+    await eventually(lambda: any(problem in cause for cause in pair.supervision.causes))
+    assert pair.model.replicas.up == [0]
+
+
+async def test_cancelled_requests_leave_nothing_behind_after_a_move(pair):
+    for shard in pair.shards:
+        shard.gate.clear()
+    tasks = [start(pair, [20 + index] * 70, 9) for index in range(12)]
+    await eventually(lambda: loads(pair) == [6, 6])
+    pair.supervision.note(0, GroupState(cause="gone"))
+    await eventually(lambda: loads(pair) == [0, 12])
+    for task in tasks:
+        task.cancel()
+    await eventually(lambda: loads(pair) == [0, 0])
+    replicas, routing = pair.model.replicas, pair.model.replicas._routing
+    assert not any([replicas._places, routing._promises, *routing._coming, pair.engines[0]._suspects._records])
