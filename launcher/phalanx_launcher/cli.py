@@ -96,6 +96,8 @@ def _is_given(name: str) -> bool:
 
 def _launch(command: str, settings: Values) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if command == "serve":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are shards to restart
     logs.configure("launcher" if command == "serve" else command, settings["log_level"], settings["json_output"])
     try:
         tgi_flags.report(settings)

@@ -107,6 +107,7 @@ def _main() -> NoReturn:
     role = sys.argv[1]
     # Service managers signal every process at once, and shards have to outlast the router's draining.
     signal.signal(signal.SIGTERM, signal.default_int_handler if role == "router" else signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     lifeline = Lifeline()
     if (values := next(lifeline.messages, None)) is None:
         sys.exit()

@@ -67,7 +67,7 @@ CACHE_BLOCKS = Gauge("phalanx_cache_blocks", "KV blocks: held by sequences, idle
 SHARD_UP = Gauge("phalanx_shard_up", "Whether the stream to a shard is open.", ["replica", "rank"])
 REPLICA_UP = Gauge("phalanx_replica_up", "Whether a replica's shards have passed their probe and serve.", ["replica"])
 REPLICA_SEQUENCES = Gauge("phalanx_replica_sequences", "Sequences that run or wait on a replica.", ["replica"])
-RESTARTS = Counter("phalanx_restarts", "Restarts by the launcher, of the shards or the router.", ["process"])
+RESTARTS = Counter("phalanx_restarts", "Restarts of the shards or the router after a failure.", ["process"])
 RECOVERY_SECONDS = _seconds("recovery", "From a failure of the shards until new ones passed their probe.")
 REPLAYS = Counter("phalanx_replays", "Sequences that had to be computed again because the shards failed.")
 POISONOUS_REQUESTS = Counter("phalanx_poisonous_requests", "Requests that failed for crashing the shards.")
@@ -77,7 +77,7 @@ LOOP_TASKS = Gauge("phalanx_event_loop_tasks", "Tasks in the router's event loop
 FALLBACK = Gauge("phalanx_fallback", "Whether the kernels or the graphs failed the self-check at start.", ["part"])
 PROBES = Counter("phalanx_liveness_probes", "Liveness prefills, by result.", ["result"])
 PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
-PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "The longest that a replica has not passed a probe.")
+PROBE_AGE = Gauge("phalanx_liveness_probe_age_seconds", "The age of the last probe; of busy replicas, the oldest.")
 
 
 def observe_step(plan: Plan, result: StepResult, failed: bool, phase_seconds: Sequence[float]) -> None:
