@@ -94,7 +94,8 @@ def doctor(settings: Values) -> NoReturn:
 
 
 def _prepare_router(settings: Values) -> dict[str, Any]:
-    seats = settings["max_concurrent_requests"] or SEATS_PER_REPLICA * settings.get("num_replicas", 1)
+    # A server with only tensor models has no replica, but this also bounds the requests of a KServe stream.
+    seats = settings["max_concurrent_requests"] or SEATS_PER_REPLICA * (settings.get("num_replicas") or 1)
     settings = {**settings, "max_concurrent_requests": seats}
     options = options_from(RouterOptions, {**settings, "tokenizer_path": None})
     is_local = check_ports(options)
