@@ -8,7 +8,7 @@ import tokenizers
 
 from phalanx.internal.errors import FatalError
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.text.tokenizer import encode_enough, read_tokenizer
+from phalanx_router.text.tokenizer import encode_enough, load_tokenizer
 
 
 class Tokens(NamedTuple):
@@ -18,7 +18,7 @@ class Tokens(NamedTuple):
 
 class EmbeddingTokenizer:
     def __init__(self, path: Path, max_tokens: int, truncates: bool) -> None:
-        self._tokenizer = read_tokenizer(path)
+        self._tokenizer = load_tokenizer(path)
         self._max_tokens, self._truncates = max_tokens, truncates
         self._max_text_tokens = max_tokens - self._tokenizer.num_special_tokens_to_add(False)
         if self._max_text_tokens < 1:

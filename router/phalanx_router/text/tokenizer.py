@@ -34,7 +34,7 @@ class Tokenizer:
         self.path = path = directory / "tokenizer.json"
         if not path.exists():
             raise FatalError(f"{directory} has no tokenizer.json; name a model that has one with --tokenizer-name")
-        self._tokenizer = read_tokenizer(path)
+        self._tokenizer = load_tokenizer(path)
 
         config = read_json(config_path or directory / "tokenizer_config.json", optional=config_path is None)
         self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
@@ -133,7 +133,7 @@ class Tokenizer:
         return {step.get("type") for step in description.get("decoders", [description])}
 
 
-def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
     """Without the padding and truncation that happened to be set when it was saved."""
     try:
         tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
