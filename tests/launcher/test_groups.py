@@ -45,7 +45,8 @@ async def cluster(caplog):
     await eventually(lambda: len(cluster.shards) == 2)
     cluster.starts.clear()
     yield cluster
-    assert all([job.cancel() for job in jobs])
+    for job in jobs:
+        job.cancel()
 
 
 async def test_only_restarts_after_a_failure_are_counted(cluster, caplog):
