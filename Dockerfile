@@ -16,7 +16,7 @@ CMD ["serve"]
 FROM base AS cpu
 RUN --mount=target=/source \
     uv pip install --system --no-cache --compile-bytecode --torch-backend cpu \
-    -c /source/constraints.txt '/source[s3,transformers]'
+    -c /source/constraints.txt '/source[onnx,s3,transformers]'
 
 # torch's wheels bring CUDA's libraries, and the container runtime brings the driver. Triton needs a C compiler.
 FROM base AS cuda

@@ -14,7 +14,7 @@ _PAYLOAD_LIMIT = 32 << 20  # 50 images of 224 by 224 pixels, as float32
 _OWN_SECTION = "Tensor models"
 _SECTIONS_THAT_APPLY = (_OWN_SECTION, "Listening", "Access", "Logs and traces")
 _OTHERS_THAT_APPLY = {"device", "payload_limit", "step_timeout", "max_restarts", "restart_window"}
-_OTHERS_THAT_APPLY |= {"graceful_termination_timeout"}
+_OTHERS_THAT_APPLY |= {"graceful_termination_timeout", "validation_workers", "max_concurrent_requests"}
 
 
 def apply(settings: Values, is_given: Callable[[str], bool]) -> Values:

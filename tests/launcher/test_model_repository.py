@@ -54,6 +54,7 @@ def test_the_welcome_says_what_is_served_and_what_is_not_and_sigterm_ends_it(tmp
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         lines = [process.stdout.readline().strip() for _ in range(7)]
         process.terminate()
+        process.wait()
     assert process.returncode == 0
     assert lines[3].startswith("broken: NOT SERVED") and "cannot load model.onnx" in lines[3]
     assert lines[4:] == ["lookup: version 1", "scale: version 2", "strings: version 1"]
