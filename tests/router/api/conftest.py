@@ -15,7 +15,7 @@ def served(tmp_path_factory):
     root = tensor_models.write_repository(tmp_path_factory.mktemp("repository"))
     tensor_models.write_types(root / "types/1")
     tensor_models.write_scale(root / "overloaded/1", 1)
-    tensor_models.write_config(root / "overloaded", max_queue_ms=1e-9)
+    tensor_models.write_config(root / "overloaded", max_wait_ms=0, max_queue_ms=1e-9)
     tensor_models.write_config(root / "lookup", labels=["low", "high"])
     with (
         start_blocking_portal() as portal,  # a loop of its own, so that the router can outlive a test
