@@ -1,19 +1,17 @@
 """A served model: its tokenizer, its limits and its replicas, put together from what the shards report."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.grammars import read_tokenizer
-from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, RESERVED_BLOCKS, blocks_for
-from phalanx_router import metrics
+from phalanx.internal.protocol import blocks_for
+from phalanx_router.capacity import new_scheduler, sure_cache_tokens, usable_blocks
 from phalanx_router.door import Door
 from phalanx_router.engine import Engine
 from phalanx_router.grammar_checker import GrammarChecker
@@ -21,13 +19,12 @@ from phalanx_router.keys import Keys
 from phalanx_router.limits import check_step_limits, resolve_limits
 from phalanx_router.liveness import Liveness, Reference
 from phalanx_router.model_card import pipeline_tag
+from phalanx_router.model_info import ModelInfo
 from phalanx_router.options import RouterOptions, model_names
 from phalanx_router.pacer import Pacer
 from phalanx_router.replica import Replica, first_loaded
 from phalanx_router.replicas import Replicas
 from phalanx_router.requests import GenerateRequest, Prompt
-from phalanx_router.scheduling.blocks import BlockPool
-from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.scheduling.suspects import Suspects
 from phalanx_router.shards import ShardGroup
 from phalanx_router.supervision import Supervision
@@ -37,84 +34,25 @@ from phalanx_router.text.validation import Validator, ValidChoice
 
 Result = TypeVar("Result")
 
-# Shards size their cache from free memory, and after a restart it still has to hold the longest request.
-_SURE_CACHE_SHARE = 0.9
 _TOKENIZING_CALLER = -1  # all calls that only tokenize have one share of the seats between them
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """generation.proto's InfoResponse describes these."""
-
-    model: str
-    model_id: str
-    revision: str
-    architecture: str
-    device: str
-    dtype: str
-    kv_cache_dtype: str
-    compute_dtype: str
-    kernels: str
-    cuda_graphs: list[int]
-    fallbacks: list[str]
-    adapters: list[str]
-    num_shards: int
-    num_replicas: int
-    vocab_size: int
-    has_chat_template: bool
-    max_input_tokens: int
-    max_total_tokens: int
-    max_batch_total_tokens: int
-    max_concurrent_requests: int
-    max_best_of: int
-    max_stop_sequences: int
-    max_top_logprobs: int
 
 
 class Model:
     def __init__(
-        self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions, supervision: Supervision, began: float
+        self, shards: ShardGroup, tokenizer: Tokenizer, options: RouterOptions, supervision: Supervision
     ) -> None:
         """`shards` are any one replica's. The others have to be like them."""
         shard = shards.info
-        cache_tokens = _cache_tokens(shards, options)
-        is_chosen = options.max_batch_total_tokens is not None or options.max_total_tokens is not None
-        sure_tokens = cache_tokens if is_chosen else int(cache_tokens * _SURE_CACHE_SHARE)
-        limits = resolve_limits(options, shard.context_tokens, sure_tokens)
-        self._supervision, self._began = supervision, began
+        limits = resolve_limits(options, shard.context_tokens, sure_cache_tokens(shards, options))
+        self._is_first_start = supervision.is_first_start
         self.tokenizer = tokenizer
         self.options = options
         self.pacer = Pacer()
         self._adapters = list(shard.adapters)
-        adapter_names = [adapter.name for adapter in shard.adapters]
-        self.names = model_names(options, shard.model_id, adapter_names)
+        self.names = model_names(options, shard.model_id, [adapter.name for adapter in shard.adapters])
         directory = _model_directory(shard, options)
         self.pipeline_tag = pipeline_tag(directory)
-        self.info = ModelInfo(
-            model=self.names[0],
-            model_id=shard.model_id,
-            revision=shard.revision,
-            architecture=shard.architecture,
-            device=shard.device,
-            dtype=shard.dtype,
-            kv_cache_dtype=shard.kv_cache_dtype,
-            compute_dtype=shard.compute_dtype,
-            kernels=shard.kernels,
-            cuda_graphs=list(shard.cuda_graphs),
-            fallbacks=list(shard.fallbacks),
-            adapters=adapter_names,
-            num_shards=shards.size,
-            num_replicas=len(supervision.groups),
-            vocab_size=min(shard.vocab_size, tokenizer.vocab_size),
-            has_chat_template=tokenizer.template is not None,
-            max_input_tokens=limits.max_input_tokens,
-            max_total_tokens=limits.max_total_tokens,
-            max_batch_total_tokens=cache_tokens,
-            max_concurrent_requests=options.max_concurrent_requests,
-            max_best_of=options.max_best_of,
-            max_stop_sequences=options.max_stop_sequences,
-            max_top_logprobs=options.max_top_n_tokens,
-        )
+        self.info = ModelInfo.of(self.names[0], shards, len(supervision.groups), tokenizer, limits, options)
         opening = pb.Open(
             vocab_size=self.info.vocab_size,
             tokenizer_json=None if options.disable_grammar_support else read_tokenizer(tokenizer.path),
@@ -123,7 +61,7 @@ class Model:
         reference, suspects = Reference(self.info.vocab_size, shard.context_tokens), Suspects()
         replicas = []
         for number in range(self.info.num_replicas):
-            group, scheduler = ShardGroup(number, options.shard_secret), _new_scheduler(shards, options)
+            group, scheduler = ShardGroup(number, options.shard_secret), new_scheduler(shards, options)
             liveness = Liveness(group, reference, options.liveness_interval)
             engine = Engine(group, scheduler, liveness, suspects, opening, options.step_timeout, options.run_ahead)
             replicas.append(Replica(engine, supervision, options.recovery_timeout, self._adopt_new_shards))
@@ -139,7 +77,6 @@ class Model:
 
     @staticmethod
     async def load(options: RouterOptions, supervision: Supervision) -> "Model":
-        began = time.monotonic()
         shards = await first_loaded(supervision, options.shard_secret)
         directory = _model_directory(shards.info, options)
         tokenizer = await asyncio.to_thread(
@@ -149,22 +86,17 @@ class Model:
             options.tokenizer_config_path,
             options.chat_template,
         )
-        return Model(shards, tokenizer, options, supervision, began)
+        return Model(shards, tokenizer, options, supervision)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """A first start waits for every replica. A router that follows a dead one serves as soon as it can."""
-
-        def note_ready() -> None:
-            metrics.START_SECONDS.set(time.monotonic() - self._began)
-            on_ready()
-
-        needed = self.info.num_replicas if self._supervision.is_first_start else 1
+        needed = self.info.num_replicas if self._is_first_start else 1
         async with aclosing(self._grammars):
-            await self.replicas.run(needed, note_ready)
+            await self.replicas.run(needed, on_ready)
 
     def _adopt_new_shards(self, engine: Engine) -> None:
         """The probe shows whether they compute the same model."""
-        shards, blocks = engine.shards, _usable_blocks(engine.shards, self.options)
+        shards, blocks = engine.shards, usable_blocks(engine.shards, self.options)
         if len(blocks) < blocks_for(self.info.max_total_tokens):
             room = len(blocks) * shards.info.tokens_per_block
             raise FatalError(f"the shards' cache holds {room} tokens, fewer than --max-total-tokens")
@@ -177,14 +109,7 @@ class Model:
             raise FatalError("the new shards have other adapters, or an adapter's files have changed")
         check_step_limits(self.options, shards.info.sized_for)
         engine.scheduler.pool.reset(blocks)
-        self.info = replace(
-            self.info,
-            kernels=shards.info.kernels,
-            compute_dtype=shards.info.compute_dtype,
-            cuda_graphs=list(shards.info.cuda_graphs),
-            fallbacks=list(shards.info.fallbacks),
-            max_batch_total_tokens=_cache_tokens(shards, self.options),
-        )
+        self.info = self.info.with_new_shards(shards, self.options)
 
     async def is_ready(self) -> bool:
         return self.door.is_open and await self.replicas.is_alive()
@@ -214,28 +139,3 @@ class Model:
 
 def _model_directory(shard: pb.ShardInfo, options: RouterOptions) -> Path:
     return options.model_path or Path(shard.model_path)
-
-
-def _cache_tokens(shards: ShardGroup, options: RouterOptions) -> int:
-    room = (shards.num_blocks - RESERVED_BLOCKS) * shards.info.tokens_per_block
-    return min(room, options.max_batch_total_tokens or room)
-
-
-def _usable_blocks(shards: ShardGroup, options: RouterOptions) -> range:
-    return range(RESERVED_BLOCKS, RESERVED_BLOCKS + blocks_for(_cache_tokens(shards, options)))
-
-
-def _new_scheduler(shards: ShardGroup, options: RouterOptions) -> Scheduler:
-    blocks = _usable_blocks(shards, options)
-    idle_blocks = shards.info.max_idle_blocks or len(blocks)
-    if options.prefix_cache_tokens is not None:
-        idle_blocks = blocks_for(options.prefix_cache_tokens)
-    pool = BlockPool(blocks, idle_blocks)
-    policy = Policy(
-        tokens_per_block=shards.info.tokens_per_block,
-        max_batch_size=options.max_batch_size,
-        max_prefill_tokens=options.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[shards.info.device],
-        max_waiting_steps=options.max_waiting_tokens,
-        prefix_cache=idle_blocks > 0,
-    )
-    return Scheduler(pool, policy)

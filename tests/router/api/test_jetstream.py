@@ -128,10 +128,11 @@ async def test_health_overload_and_metrics(tokenizer_directory):
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
             await messages(router, **TEXT)
         assert (await router.http.post("/v1/generate", json=TEXT | {"max_tokens": 1})).status_code == 429
+        metrics.START_SECONDS.set(1.5)
         during = await scrape(router)
         assert during["jetstream_slots_used_percentage", host, "0"] == 0.25
         assert during["kv_cache_utilization_perc", host] == pytest.approx(100 / router.scheduler.pool.capacity)
-        assert during["jetstream_model_load_time", host] > 0
+        assert during["jetstream_model_load_time", host] == 1.5
         router.shard.gate.set()
         await task
         assert await health() == (True, {"is_live": "True"})
