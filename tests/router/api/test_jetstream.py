@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from phalanx.internal import jetstream_pb2 as pb
-from phalanx_router import call
+from phalanx_router import call, metrics
 from tests.support.checkpoints import BOS, EOS, TOKENIZER_SIZE, write_tokenizer
 from tests.support.fake_shard import continuation, eventually, fake_router, last_admission, scrape
 
