@@ -22,7 +22,6 @@ import psutil
 from tests.support.servers import is_gone, wait_until
 
 RAY = Path(sysconfig.get_path("scripts")) / "ray"
-CPUS_PER_HOST = 2
 HUB_URL = "http://10.77.0.1:8000"
 _TOKEN = uuid.uuid4().hex
 _CLONE_NEWNET = 0x40000000
@@ -101,10 +100,10 @@ class Host(Namespace):
         self.ip("link", "set", "eth0", "up")
         assert not self.ip("route", "show", "default") and not self.ip("-6", "route", "show", "default")
 
-    def start_ray(self, *arguments):
+    def start_ray(self, cpus, *arguments):
         """Everything here ends with the first process, which ends when the tests do, even if they are killed."""
         others = [path for path in self.directory.parent.iterdir() if path != self.directory]
-        start = [RAY, "start", "--node-ip-address", self.address, "--num-cpus", CPUS_PER_HOST, "--num-gpus", 0]
+        start = [RAY, "start", "--node-ip-address", self.address, "--num-cpus", cpus, "--num-gpus", 0]
         start += ["--object-store-memory", 80 << 20, "--temp-dir", self.directory / "ray", "--disable-usage-stats"]
         steps = [["mount", "-t", "tmpfs", "none", path] for path in [*others, "/dev/shm"]]
         script = " && ".join(shlex.join(map(str, step)) for step in [*steps, [*start, *arguments]])
@@ -136,17 +135,17 @@ class Host(Namespace):
 
 
 class Cluster:
-    def __init__(self, stack):
+    def __init__(self, stack, cpus_per_host):
         root = Path(stack.enter_context(TemporaryDirectory()))  # short, since Ray's sockets go there
         switch = Namespace(stack)
         switch.ip("link", "add", "bridge0", "up", "type", "bridge")
         self.hosts = [Host(stack, switch, number, root) for number in (1, 2, 3)]
         self.head, *others = self.hosts
         self.address = f"{self.head.address}:6379"
-        self.head.start_ray("--head", "--include-dashboard", "false", "--no-monitor")
+        self.head.start_ray(cpus_per_host, "--head", "--include-dashboard", "false", "--no-monitor")
         self.head.wait_for_ray()
         for host in others:
-            host.start_ray("--address", self.address)
+            host.start_ray(cpus_per_host, "--address", self.address)
         for host in others:
             host.wait_for_ray()
 
@@ -161,9 +160,9 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster():
+def running_cluster(cpus_per_host):
     """The caller is on the head meanwhile."""
     with ExitStack() as stack:
-        cluster = Cluster(stack)
+        cluster = Cluster(stack, cpus_per_host)
         with cluster.head.entered():
             yield cluster
