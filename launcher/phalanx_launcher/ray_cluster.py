@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from phalanx.internal.errors import FatalError
 
+logger = logging.getLogger(__name__)
+
 _CONNECT_SECONDS = 5
 
 
@@ -16,6 +18,7 @@ def connect(address: str) -> None:
         address = os.environ.get("RAY_ADDRESS") or address  # as Ray would
     # Or Ray would start a cluster of its own whenever it is called without being connected.
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # or a port that is not the head's takes minutes to fail
     try:
         import ray
     except ImportError as error:
@@ -31,13 +34,12 @@ def connect(address: str) -> None:
     logging.setLogRecordFactory(logging.LogRecord)
     logging.getLogger("ray").setLevel(logging.NOTSET)
     logging.getLogger("ray").propagate = True
+    logger.info(f"joining the Ray cluster at {address}, of which this host must be a node")
     try:
         ray.init(address, configure_logging=False, log_to_driver=False)
     except (OSError, RuntimeError, ValueError) as error:
         cause = " ".join(str(error.__cause__ or error).split())
-        raise FatalError(
-            f"cannot join the Ray cluster at {address} (--ray-address), of which this host must be a node: {cause}"
-        ) from error
+        raise FatalError(f"cannot join the Ray cluster at {address} (--ray-address): {cause}") from error
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
 

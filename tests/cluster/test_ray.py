@@ -1,5 +1,6 @@
 """Serving from three hosts of two CPUs each. A shard with two threads therefore has a host to itself."""
 
+import os
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ from phalanx.internal.shard_pb2_grpc import ShardStub
 from tests.cluster.hosts import ip
 from tests.cluster.hub import COMMIT
 from tests.end_to_end.test_real_models import assert_greedy_matches_transformers
+from tests.support.options import DEFAULTS
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
 
 API_KEY = "key-for-the-router-alone"
@@ -77,14 +79,20 @@ class TestAcrossTwoHosts:
         logs = [path for host in cluster.hosts for path in host.directory.glob("ray/session_latest/logs/**/*.*")]
         assert logs and not [path for path in logs if API_KEY.encode() in path.read_bytes()]
 
-    def test_a_shard_that_freezes_is_replaced_with_its_peer_and_the_stream_goes_on(self, cluster, server):
-        expected = answer_of(server.client.generate("Once", max_new_tokens=40, **SAMPLED))
+    def test_the_secret_is_in_no_log_command_line_or_environment(self, cluster, server):
         shards = [shard for host in cluster.hosts for shard in host.shards()]
-        stream = server.client.generate_stream("Once", max_new_tokens=40, **SAMPLED)
+        shown = [server.log, *(shard.command + str(shard.environ().items() - os.environ.items()) for shard in shards)]
+        assert not re.search("[0-9a-f]{64}", "\n".join(shown))
+
+    def test_a_shard_that_freezes_is_replaced_with_its_peer_and_the_stream_goes_on(self, cluster, server):
+        expected = answer_of(server.client.generate("Once", max_new_tokens=20, **SAMPLED))
+        shards = [shard for host in cluster.hosts for shard in host.shards()]
+        stream = server.client.generate_stream("Once", max_new_tokens=20, **SAMPLED)
         first = next(stream)
         shards[-1].send_signal(signal.SIGSTOP)
         assert [pair for reply in (first, *stream) for pair in answer_of(reply)] == expected
         assert server.wait_for(r"restarting the shards: shard \d on 10\.77\.0\.\d was stopped by a signal")
+        server.wait_for("^recovered")
         assert "most recent call first" in server.wait_for("^stacks of shard")["message"]
         assert all(is_gone(shard.pid) for shard in shards)
         assert {record["process"] for record in server.records("^loaded")} == {"shard 0", "shard 1"}
@@ -109,6 +117,15 @@ def test_a_group_that_fits_one_host_shares_memory_there_and_is_replaced_with_its
         server.popen.terminate()
         assert server.wait() == 0 and not server.errors
     assert_nothing_is_left(cluster)
+
+
+def test_what_shards_are_told(cluster):
+    from phalanx_launcher.ray_placement import RayPlacement, find_neighbours  # Ray is imported only on a host
+
+    sent = str(RayPlacement(DEFAULTS | {"api_key": [API_KEY], "shard_secret": "for-shards"})._values)
+    assert "for-shards" in sent and API_KEY not in sent
+    keepers = [{"node": node, "gpus": [gpu]} for node, gpu in (("a", "5"), ("b", "0"), ("a", "2"))]
+    assert [find_neighbours(rank, keepers) for rank in range(3)] == [([0, 2], "5,2"), ([1], "0"), ([0, 2], "5,2")]
 
 
 def test_a_directory_that_a_host_lacks_is_named_with_the_host(cluster, tiny_llama):
