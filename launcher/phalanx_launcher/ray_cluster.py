@@ -38,7 +38,8 @@ def connect(address: str) -> None:
     try:
         ray.init(address, configure_logging=False, log_to_driver=False)
     except (OSError, RuntimeError, ValueError) as error:
-        cause = " ".join(str(error.__cause__ or error).split())
+        text = str(error.__cause__ or error).strip()
+        cause = text.splitlines()[-1] if "Traceback" in text else " ".join(text.split())
         raise FatalError(f"cannot join the Ray cluster at {address} (--ray-address): {cause}") from error
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)

@@ -43,3 +43,10 @@ def test_the_extra_is_named(ray, monkeypatch):
 def test_the_device_follows_the_cluster_and_not_this_host(ray):
     ray.cluster_resources.side_effect = [{"CPU": 8.0}, {"CPU": 8.0, "GPU": 4.0}]
     assert [ray_cluster.place_shards("auto", count, 2) for count in (None, 8)] == [("cpu", 1), ("cuda", 8)]
+
+
+def test_rays_refusal_is_given_without_its_traceback(ray, monkeypatch):
+    monkeypatch.setattr(ray_cluster, "logging", Mock())
+    ray.init.side_effect = RuntimeError("No GCS: Traceback (most recent call last):\n  File ...\nRpcError: timed out\n")
+    with pytest.raises(FatalError, match=r"at auto \(--ray-address\): RpcError: timed out$"):
+        ray_cluster.connect("auto")
