@@ -56,17 +56,29 @@ def test_nested_inputs_constants_bfloat16_and_classes_that_only_the_exporter_kne
 
     class Nested(torch.nn.Module):
         def forward(self, user, step):
-            return Scores(user["age"] - step, user["age"] + step)
+            return Scores(user["Age"] - step, user["Age"] + step)
 
-    examples = ({"age": torch.ones(4, 5, dtype=torch.bfloat16)}, 1)
-    models.write_exported(tmp_path / "1", Nested(), examples, ({"age": {0: Dim("n"), 1: Dim("l", min=3, max=9)}}, None))
+    examples = ({"Age": torch.ones(4, 5, dtype=torch.bfloat16)}, 1)
+    models.write_exported(tmp_path / "1", Nested(), examples, ({"Age": {0: Dim("n"), 1: Dim("l", min=3, max=9)}}, None))
     torch.utils._pytree._deregister_pytree_node(Scores)
     model, max_rows = load(tmp_path / "1")
-    assert [(spec.name, spec.ranges) for spec in model.inputs] == [("user_age", (ANY_SIZE, range(3, 10)))]
-    outputs = model.run({"user_age": np.full((1, 3), 5, "float32")})
+    assert [(spec.name, spec.ranges) for spec in model.inputs] == [("user.Age", (ANY_SIZE, range(3, 10)))]
+    outputs = model.run({"user.Age": np.full((1, 3), 5, "float32")})
     np.testing.assert_equal(outputs, {"low": [[4] * 3], "high": [[6] * 3]})
     assert outputs["low"].dtype == "float32"
     assert max_rows == 64
+
+
+def test_an_exports_inputs_are_spelled_as_in_forward(tmp_path):
+    class Spelled(torch.nn.Module):
+        def forward(self, X, *, scale, userId):
+            return X * scale - userId
+
+    program = torch.export.export(Spelled(), (torch.ones(2),), {"userId": torch.ones(2), "scale": 3})
+    torch.export.save(program, tmp_path / "model.pt2")
+    model, _ = load(tmp_path)
+    assert model.example_shapes == {"X": (2,), "userId": (2,)}
+    np.testing.assert_equal(model.run({"X": np.float32([1, 2]), "userId": np.float32([1, 1])}), {"output_0": [2, 5]})
 
 
 def test_a_transformers_model_is_served_under_its_own_output_names(tmp_path):

@@ -76,19 +76,22 @@ class ExportedModel(_TorchModel):
         for argument in self._arguments:
             if not isinstance(argument, TensorArgument | ConstantArgument):
                 raise FatalError(f"the input {argument.name} is neither a tensor nor a constant")
-        self._dtypes = {each.name: values[each.name].dtype for each in self._arguments if type(each) is TensorArgument}
-        self.inputs = [_spec(name, values[name], program) for name in self._dtypes]
+        given = [values[each.name] if isinstance(each, TensorArgument) else None for each in self._arguments]
+        self._names = _input_names(given, program)
+        tensors = {name: value for name, value in zip(self._names, given, strict=True) if value is not None}
+        self._dtypes = {name: value.dtype for name, value in tensors.items()}
+        self.inputs = [_spec(name, value, program) for name, value in tensors.items()]
         leaves = [values.get(spec.arg.name) for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
         result = pytree.tree_unflatten(leaves, program.call_spec.out_spec)
         self.outputs = [_spec(name, value, program) for name, value in _named(result)]
-        examples = zip(self._arguments, pytree.tree_leaves(program.example_inputs), strict=False)
-        self.example_shapes = {each.name: tuple(value.shape) for each, value in examples if torch.is_tensor(value)}
+        examples = zip(self._names, pytree.tree_leaves(program.example_inputs), strict=False)
+        self.example_shapes = {name: tuple(value.shape) for name, value in examples if name}
         self._module = program.module()
 
     def _call(self, inputs: Mapping[str, torch.Tensor]) -> Any:
         leaves = [
-            each.value if isinstance(each, ConstantArgument) else inputs[each.name].to(self._dtypes[each.name])
-            for each in self._arguments
+            each.value if isinstance(each, ConstantArgument) else inputs[name].to(self._dtypes[name])
+            for name, each in zip(self._names, self._arguments, strict=True)
         ]
         arguments, keywords = pytree.tree_unflatten(leaves, self._in_spec)
         return self._module(*arguments, **keywords)
@@ -136,6 +139,16 @@ def _stand_in_for_result_classes(path: Path) -> None:
             lambda values, keys: dict(zip(keys[0] if isinstance(keys[0], list) else keys, values, strict=True)),
             serialized_type_name=name,
         )
+
+
+def _input_names(leaves: list[Any], program: ExportedProgram) -> list[str]:
+    """As `forward` spells them, and empty for a constant. The graph's own have lost their capitals and punctuation."""
+    arguments, keywords = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    call = program.module_call_graph[0].signature
+    assert call is not None
+    by_name = dict(zip(call.forward_arg_names or (), arguments, strict=False)) | keywords
+    names = {id(tensor): name for name, tensor in _named(by_name)}
+    return ["" if leaf is None else names[id(leaf)] for leaf in leaves]
 
 
 def _named(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
