@@ -29,6 +29,8 @@ def apply(settings: Values, is_given: Callable[[str], bool]) -> Values:
     directory = Path(settings["model_repository"]).expanduser().absolute()
     if not settings["model_repository"] or not directory.is_dir():
         raise FatalError(f"--model-repository {settings['model_repository']} is not a directory")
+    for path in [*directory.glob("*/config.pbtxt"), *directory.glob("META.json")]:  # Triton's and Navi's
+        logger.warning(f"{path} has no effect: versions, names and batching are set in a model's config.yaml")
     changes = {
         "model_repository": str(directory),
         "tensor_device": place_shards(settings["device"], 1)[0],

@@ -5,10 +5,12 @@ import signal
 import subprocess
 from pathlib import Path
 
+import grpc
 import httpx
 import psutil
 import pytest
 
+from phalanx.internal import kserve_pb2 as kserve
 from phalanx.internal.errors import FatalError
 from phalanx_launcher import model_repository
 from tests.support.collector import Collector
@@ -22,6 +24,15 @@ def total(server):
     return reply.json()["outputs"]["total"][0]
 
 
+def streamed_outputs(server):
+    request = kserve.ModelInferRequest(model_name="scale", raw_input_contents=[bytes(12)])
+    request.inputs.add(name="x", datatype="FP32", shape=[1, 3])
+    coders = kserve.ModelInferRequest.SerializeToString, kserve.ModelStreamInferResponse.FromString
+    with grpc.insecure_channel(server.address) as channel:
+        stream = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer", *coders)
+        return [[each.name for each in reply.infer_response.outputs] for reply in stream(iter([request]), timeout=60)]
+
+
 def pids(server, name):
     return [record["pid"] for record in server.records(f"^started {name}$")]
 
@@ -30,6 +41,7 @@ def test_a_repository_is_served_alone_through_a_reload_and_the_loss_of_each_proc
     write_scale(tmp_path / "scale/1", 1)
     with Server("--model-repository", tmp_path, "--repository-poll-interval", 0.05) as server:
         assert (total(server), server.is_healthy(), pids(server, "shard 0")) == (1, True, [])
+        assert streamed_outputs(server) == [["y", "total"]]
         write_scale(tmp_path / "scale/2", 2)
         wait_until(lambda: total(server) == 2)
         wait_until(lambda: is_gone(server.pid_of("worker scale/1")))
@@ -83,6 +95,14 @@ def test_a_language_model_is_served_beside_it_only_if_one_is_named(tmp_path, cap
     values = apply(model_repository=tmp_path, max_batch_size=8, port=1)
     assert (values["model_id"], values["payload_limit"]) == (None, 32 << 20)
     assert [message.split(":")[0] for message in caplog.messages] == ["--max-batch-size has no effect"]
+
+
+def test_the_config_files_of_triton_and_navi_are_not_passed_over_in_silence(tmp_path, caplog):
+    (tmp_path / "a").mkdir()
+    for path in (paths := [tmp_path / "a/config.pbtxt", tmp_path / "META.json"]):
+        path.touch()
+    apply(model_repository=tmp_path)
+    assert [message.split(":")[0] for message in caplog.messages] == [f"{path} has no effect" for path in paths]
 
 
 def test_what_cannot_work_is_refused(tmp_path):

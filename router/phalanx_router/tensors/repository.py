@@ -35,12 +35,14 @@ class Repository:
         self._scanning = asyncio.Lock()
         self._calls = 0
         self.is_draining = False
+        self._is_closed = False
 
     def __iter__(self) -> Iterator[TensorModel]:
-        return (model for _, model in sorted(self._models.items()) if model.is_wanted)
+        return (model for name, model in sorted(self._models.items()) if name in self)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._models and self._models[name].is_wanted
+        """Names outlast closing, since callers try "not ready" again elsewhere, and "unknown" never."""
+        return isinstance(name, str) and name in self._models and (self._models[name].is_wanted or self._is_closed)
 
     @property
     def is_ready(self) -> bool:
@@ -144,6 +146,7 @@ class Repository:
             await self._wait_for_change()
 
     async def aclose(self) -> None:
+        self._is_closed = True
         lives = [version.life for model in self._models.values() for version in model.versions]
         for model in self._models.values():
             model.unload()

@@ -3,12 +3,15 @@
 import os
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 from phalanx_router.tensors.config import CONFIG_FILE, MAX_VERSION
 
 _MAX_CONFIG_BYTES = 4 << 20  # room for the labels of a large classifier
+_TIME = r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.]{8,}(Z|[-+][0-9:]{5})"
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Files(NamedTuple):
@@ -16,6 +19,10 @@ class Files(NamedTuple):
 
     directory: Path
     stamps: frozenset[tuple[str, int, int, int]]  # a file's path, size, and times of modification and change
+
+    def still_has(self, earlier: "Files") -> bool:
+        """Whatever has been added, and whoever owns or links to the files now."""
+        return {stamp[:3] for stamp in earlier.stamps} <= {stamp[:3] for stamp in self.stamps}
 
 
 class Listing(NamedTuple):
@@ -56,9 +63,19 @@ def version_number(text: str) -> int | None:
     return int(text) if re.fullmatch("[0-9]{1,32}", text) and int(text) <= MAX_VERSION else None
 
 
+def _number_of_directory(name: str) -> int | None:
+    """As in Navi, an RFC 3339 time stands for its milliseconds since 1970."""
+    try:
+        if re.fullmatch(_TIME, name):
+            name = str((datetime.fromisoformat(name) - _EPOCH) // timedelta(milliseconds=1))
+    except ValueError:  # no such day
+        return None
+    return version_number(name)
+
+
 def _list_model(directory: Path) -> Listing | None:
     try:
-        numbers = {name: version_number(name) for name in sorted(_directories(directory))}
+        numbers = {name: _number_of_directory(name) for name in sorted(_directories(directory))}
     except OSError:
         return None
     versions = {number: list_files(directory / name) for name, number in numbers.items() if number is not None}

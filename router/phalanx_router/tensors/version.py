@@ -89,6 +89,7 @@ class Version:
             self.error = str(error) if isinstance(error, FatalError) else f"{type(error).__name__}: {error}"
             logger.error(f"cannot serve {self.label}: {self.error}", exc_info=not isinstance(error, FatalError))
         finally:
+            self.embedder = None  # with its tokenizer and threads, since an ended version is kept for the status
             if self._has_loaded:
                 self.batcher.end(f"{self.label} is no longer served: {self.error or 'the server is shutting down'}")
                 self.metrics.close()
@@ -152,7 +153,9 @@ class Version:
             self.embedder = Embedder(self.directory, config, self.signature, max_requests, threads)
 
     async def _check_unchanged(self) -> None:
-        if await asyncio.to_thread(list_files, self.directory) != self.files:
+        """The first load must have seen the whole directory. A restart needs only what that load has read."""
+        now = await asyncio.to_thread(list_files, self.directory)
+        if not (now.still_has(self.files) if self._has_loaded else now == self.files):
             raise FatalError("its files have changed or gone since they were found")
 
     async def _serve(self, worker: Worker) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import weakref
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -274,3 +275,19 @@ async def test_a_version_brings_its_tokenizer_and_a_broken_one_changes_nothing(s
 async def test_a_language_model_gives_no_embeddings(router):
     reply = await post(router, "a", model="fake")
     assert reply.status_code == 404 and "--model-repository" in reply.json()["error"]["message"]
+
+
+async def test_an_unloaded_version_lets_go_of_its_tokenizer_and_threads(serving, tmp_path):
+    async with serving() as router:
+        vectors_of(await post(router, "a"))
+        embedder = weakref.ref(router.tensors.find("m").embedder)
+        write_encoder(tmp_path / "m/2")
+        await router.poll()
+        await eventually(lambda: embedder() is None)
+
+
+async def test_a_model_is_unavailable_and_not_unknown_while_the_listeners_close(serving):
+    async with serving() as router:
+        await router.tensors.aclose()
+        replies = [await post(router, "a"), await router.http.get("/v2/models/m/ready")]
+        assert [reply.status_code for reply in replies] == [503, 503]

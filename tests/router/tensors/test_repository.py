@@ -39,6 +39,20 @@ async def test_versions_sort_as_numbers_and_other_directories_are_ignored(router
         await factor(router, name="other")
 
 
+async def test_a_time_is_a_version_as_in_navi(router, root):
+    for value, name in enumerate(["2024-03-01T11:00:00+02:00", "2024-03-01T10:00:00.007Z", "2024-13-01T10:00:00Z"]):
+        write_scale(root / "scale" / name, value)
+    await router.poll()
+    assert (await factor(router), await factor(router, 1709287200007)) == (1, 1)
+
+
+async def test_a_worker_restarts_though_its_directory_has_gained_a_file_or_a_link(router, root):
+    (root / "scale/1/NOTES").touch()
+    (root / "backup").hardlink_to(root / "scale/1/model.onnx")
+    router.host.crash("scale/1")
+    assert (await factor(router), problem(router)) == (1, "")
+
+
 async def test_the_old_version_serves_until_the_new_is_warm_and_its_own_requests_have_ended(router, root):
     write_scale(root / "scale/2", 2)
     router.host.may_load.clear()
