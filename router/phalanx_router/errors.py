@@ -64,3 +64,8 @@ class GenerationError(RequestError):
 def look_up(table: Mapping[type[RequestError], _Answer], error: RequestError, default: _Answer) -> _Answer:
     """The entry for the error's class, or for the nearest class that it is a kind of."""
     return next((table[kind] for kind in type(error).__mro__ if kind in table), default)
+
+
+def quoted(name: str) -> str:
+    """As much of a caller's word as an error repeats."""
+    return name[:60]

@@ -97,7 +97,7 @@ class ModelSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[_Union[_wrappers_pb2.Int64Value, _Mapping]] = ..., version_label: _Optional[str] = ..., signature_name: _Optional[str] = ...) -> None: ...
 
 class PredictRequest(_message.Message):
-    __slots__ = ("model_spec", "inputs", "output_filter")
+    __slots__ = ("model_spec", "inputs", "output_filter", "predict_streamed_options", "request_options")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -105,13 +105,32 @@ class PredictRequest(_message.Message):
         key: str
         value: Tensor
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    class RequestOptions(_message.Message):
+        __slots__ = ("deterministic_mode", "return_additional_arrays_from_prefill", "return_stoptokens", "max_cache_length", "return_all_stoptokens", "handshake")
+        DETERMINISTIC_MODE_FIELD_NUMBER: _ClassVar[int]
+        RETURN_ADDITIONAL_ARRAYS_FROM_PREFILL_FIELD_NUMBER: _ClassVar[int]
+        RETURN_STOPTOKENS_FIELD_NUMBER: _ClassVar[int]
+        MAX_CACHE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+        RETURN_ALL_STOPTOKENS_FIELD_NUMBER: _ClassVar[int]
+        HANDSHAKE_FIELD_NUMBER: _ClassVar[int]
+        deterministic_mode: int
+        return_additional_arrays_from_prefill: bool
+        return_stoptokens: _containers.RepeatedScalarFieldContainer[int]
+        max_cache_length: int
+        return_all_stoptokens: bool
+        handshake: bytes
+        def __init__(self, deterministic_mode: _Optional[int] = ..., return_additional_arrays_from_prefill: bool = ..., return_stoptokens: _Optional[_Iterable[int]] = ..., max_cache_length: _Optional[int] = ..., return_all_stoptokens: bool = ..., handshake: _Optional[bytes] = ...) -> None: ...
     MODEL_SPEC_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FILTER_FIELD_NUMBER: _ClassVar[int]
+    PREDICT_STREAMED_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     model_spec: ModelSpec
     inputs: _containers.MessageMap[str, Tensor]
     output_filter: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model_spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., output_filter: _Optional[_Iterable[str]] = ...) -> None: ...
+    predict_streamed_options: bytes
+    request_options: PredictRequest.RequestOptions
+    def __init__(self, model_spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., output_filter: _Optional[_Iterable[str]] = ..., predict_streamed_options: _Optional[bytes] = ..., request_options: _Optional[_Union[PredictRequest.RequestOptions, _Mapping]] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
     __slots__ = ("outputs", "model_spec")

@@ -24,6 +24,7 @@ from phalanx_router.errors import (
     UnavailableError,
     UnknownModelError,
     look_up,
+    quoted,
 )
 from phalanx_router.registry import Registry
 from phalanx_router.tensors.call import TensorCall
@@ -32,6 +33,8 @@ Body = TypeVar("Body", bound=pydantic.BaseModel)
 _Call = TypeVar("_Call", bound=Call | TensorCall)
 
 _BODY_SECONDS = 120
+# JSON is parsed in one call that holds the GIL, for a time that depends on these more than on its size.
+_MAX_JSON_MARKS = {b"[{:": 1 << 19, b",": 1 << 22}
 _STATUS_OF_ERROR = {
     InvalidRequestError: 400,
     UnknownModelError: 404,
@@ -105,10 +108,19 @@ def too_large(limit: int) -> TooLargeError:
     return TooLargeError(f"the request is larger than {limit} bytes (--payload-limit)")
 
 
+def check_json_size(field: str, json: bytes) -> None:
+    """Marks in strings count too, since tool arguments and schemas are JSON that is parsed later."""
+    for marks, most in _MAX_JSON_MARKS.items():
+        if len(json) > most and sum(map(json.count, marks)) > most:
+            problem = f"has more than {most} of the characters `{marks.decode()}`; split it, or send tensors as bytes"
+            raise InvalidRequestError(field, problem)
+
+
 def parse(kind: type[Body], given: bytes | dict[str, Any]) -> Body:
     try:
         if isinstance(given, dict):
             return kind.model_validate(given)
+        check_json_size("body", given)
         return kind.model_validate_json(given.removeprefix(codecs.BOM_UTF8))
     except pydantic.ValidationError as error:
         raise _first_problem(error) from None
@@ -117,7 +129,7 @@ def parse(kind: type[Body], given: bytes | dict[str, Any]) -> Body:
 def _first_problem(error: pydantic.ValidationError) -> InvalidRequestError:
     # A union reports a problem for each of its members. The one that got furthest is what the caller meant.
     problem = max(error.errors(include_url=False, include_input=False)[:20], key=lambda each: len(each["loc"]))
-    parts = [str(part)[:60] for part in problem["loc"]]
+    parts = [quoted(str(part)) for part in problem["loc"]]
     if problem["type"] == "extra_forbidden":  # the last part is the caller's own word, whatever it looks like
         return InvalidRequestError(".".join([*filterfalse(_names_a_type, parts[:-1]), parts[-1]]), "is not supported")
     path = ".".join(filterfalse(_names_a_type, parts))

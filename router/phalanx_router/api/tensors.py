@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from phalanx.internal.tensors import BYTES, DTYPES, NAME_OF_DTYPE, Array, Arrays, DType
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.errors import InvalidRequestError, quoted
 
 Declare = Callable[[str, DType, Sequence[int]], int]  # as TensorCall.declare
 _Result = TypeVar("_Result")
@@ -20,7 +20,6 @@ _Result = TypeVar("_Result")
 MAX_NAMES = 1024
 BFLOAT16_BITS = DTYPES["uint16"]  # numpy has no such type, and a model that computes in it takes float32
 STEP = 1 << 14  # so many bytes or elements take a few milliseconds at worst
-_MAX_QUOTED_CHARACTERS = 60
 _TYPES_OF_KIND: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str, bytes}}
 _WORDS = {bool: "a boolean", int: "an integer", float: "a float", list: "a list", dict: "an object", type(None): "null"}
 
@@ -32,10 +31,6 @@ async def aside_if_large(size: int, work: Callable[..., _Result], *arguments: An
 
 def size_of(arrays: Arrays) -> int:
     return sum([array.size + (sum(map(len, array.flat)) if array.dtype == BYTES else 0) for array in arrays.values()])
-
-
-def quoted(name: str) -> str:
-    return name[:_MAX_QUOTED_CHARACTERS]
 
 
 def distinct(field: str, names: Iterable[str]) -> list[str]:

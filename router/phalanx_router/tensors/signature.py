@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from phalanx.internal.tensors import ANY_SIZE, NAME_OF_DTYPE, DType, TensorSpec
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.errors import InvalidRequestError, quoted
 
 MAX_AXES = 32  # numpy's own limit
-_MAX_QUOTED_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,7 @@ class Signature:
 def check_names(field: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            quoted = name[:_MAX_QUOTED_CHARACTERS]
-            raise InvalidRequestError(field, f"has `{quoted}`, but the model's {field} are {', '.join(known)}")
+            raise InvalidRequestError(field, f"has `{quoted(name)}`, but the model's {field} are {', '.join(known)}")
 
 
 def _spelled(sizes: range) -> str:

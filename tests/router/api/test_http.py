@@ -17,10 +17,12 @@ async def test_malformed_bodies_get_a_clear_4xx(router, route, key):
     fields = '"parameters": {"temperature": %s}' if key == "inputs" else '"temperature": %s'
     bodies = [f'{{"{key}": "a", {fields % number}}}'.encode() for number in ("NaN", "Infinity", "1e999")]
     bodies += [f'{{"{key}": "\\ud83d"}}'.encode(), b"", b"[]", b"\xff", b'{"a":' * 100_000]
+    bodies += [json.dumps({key: "a", "stop": [[]] * 600_000}).encode()]
     for body in bodies:
         response = await router.http.post(route, content=body)
         assert response.status_code in (400, 422)
         assert response.json()["error"]
+    assert "more than 524288" in response.text  # the last, which was never parsed
     router.say("yes")
     assert (await router.http.post(route, content=json.dumps({key: "a"}).encode("utf-8-sig"))).status_code == 200
 

@@ -109,6 +109,7 @@ async def test_bad_requests_name_their_field_and_harm_nobody(router):
         (request(fields={"parameters": many}), "parameters"),
         (request(stream=True), "stream"),
         (request("sky", [1]), "sampling_parameters"),
+        (request("sky", {"stop": [[]] * 600_000}), "sampling_parameters"),
         (request("sky", {"stop": "\ud83d"}), "sampling_parameters"),
         *((request("sky", {"temperature": value}), "temperature") for value in ("nan", "hot", 1e999)),
         (request("sky", {"max_tokens": 1024}), "max_tokens"),

@@ -18,6 +18,7 @@ from tests.support.tensor_models import extremes
 
 SERVICE, STATUS = "/tensorflow.serving.PredictionService", "/tensorflow.serving.ModelService/GetModelStatus"
 PREDICT = f"{SERVICE}/Predict"
+NAMED = {"model_spec": {"name": "scale"}}
 ROW = {"dtype": "DT_FLOAT", "float_val": [1, 2, 3]}
 
 
@@ -150,6 +151,8 @@ def test_a_bad_tensor_is_told_what_was_expected(served):
         (request(inputs={"x": pb.Tensor(tensor_shape={"unknown_rank": True}, **ROW)}), "`x` must have a known shape"),
         (request(inputs={"z" * 100_000: tensor([1, 3], **ROW)}), "but the model's inputs are x"),
         (request(inputs={}), "`inputs` must include `x`"),
+        (pb.PredictRequest(**NAMED, request_options={"deterministic_mode": 1}), "deterministic_mode` is not supported"),
+        (pb.PredictRequest(**NAMED, predict_streamed_options=b"\x08\1"), "`predict_streamed_options` is not supported"),
         (request(output_filter=["z"]), "has `z`, but the model's outputs are y, total"),
         (request(output_filter=["y", "y"]), "`output_filter` has `y` twice"),
         (of_type("uint8", dtype="DT_UINT8", int_val=[256]), "`uint8` must hold uint8 values, from 0 to 255"),
@@ -277,6 +280,7 @@ def test_bad_rest_bodies_are_refused_by_name(served):
         *(("scale", {"inputs": [[1, 2, huge]]}, "too large for float32") for huge in (1e39, 10**400)),
         ("scale", {"inputs": json.loads("[" * 100 + "]" * 100)}, "at most 32 axes"),
         ("scale", '{"inputs": ' + "[" * 100_000, "`body` is invalid"),
+        ("scale", '{"inputs": [' + "[1]," * 600_000 + "[1]]}", "`body` has more than 524288 of the characters `[{:`"),
         ("lookup", {"inputs": [[1.0]]}, "`ids` must hold only int64 values, but has a float"),
         ("lookup", {"inputs": [[2**63]]}, "`ids` must hold int64 values, from"),
         ("strings", {"inputs": [[{"b64": "é!"}]]}, "not Base64"),

@@ -12,8 +12,8 @@ from phalanx_router.api.compression import compressed_response
 from phalanx_router.api.exchange import parse
 from phalanx_router.api.kserve.tensors import Sent, described, to_json, to_raw
 from phalanx_router.api.openai.bodies import Fields
-from phalanx_router.api.tensors import MAX_NAMES, distinct, quoted
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.api.tensors import MAX_NAMES, distinct
+from phalanx_router.errors import InvalidRequestError, quoted
 
 _JSON_LENGTH = "inference-header-content-length"
 _Few = Field(max_length=MAX_NAMES, fail_fast=True)

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from phalanx_router.api.tensors import quoted
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.errors import InvalidRequestError, quoted
 from phalanx_router.tensors.call import TensorCall
 
 

@@ -23,9 +23,9 @@ from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.parameters import apply_parameters
 from phalanx_router.api.kserve.tensors import DATATYPES, Sent, decode, described, refuse_parameters, to_raw
 from phalanx_router.api.openai.bodies import MAX_FIELDS
-from phalanx_router.api.tensors import aside_if_large, distinct, quoted, size_of
+from phalanx_router.api.tensors import aside_if_large, distinct, size_of
 from phalanx_router.call import Call
-from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError
+from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError, quoted
 from phalanx_router.registry import ONLY_VERSION, Registry
 
 _IS_FINAL = "triton_final_response"

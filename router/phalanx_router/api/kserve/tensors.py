@@ -8,8 +8,8 @@ import numpy as np
 
 from phalanx.internal.tensors import BYTES, DTYPES, Array, DType
 from phalanx_router.api import tensors
-from phalanx_router.api.tensors import Declare, quoted
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.api.tensors import Declare
+from phalanx_router.errors import InvalidRequestError, quoted
 
 _LENGTH = struct.Struct("<I")  # stands before each raw BYTES element
 _BFLOAT16 = "BF16"

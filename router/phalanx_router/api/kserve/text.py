@@ -8,7 +8,7 @@ import pydantic_core
 from pydantic import Field, field_validator
 
 from phalanx.internal.tensors import DTYPES, FREE, Arrays, DType, TensorSpec, ranges_of
-from phalanx_router.api.exchange import parse
+from phalanx_router.api.exchange import check_json_size, parse
 from phalanx_router.api.kserve.tensors import Sent, decode
 from phalanx_router.api.openai import shared as openai
 from phalanx_router.api.openai.bodies import SamplingFields
@@ -70,17 +70,23 @@ class TextRequest(SamplingFields):
     @classmethod
     def _read_json_text(cls, given: Any) -> Any:
         """Triton takes it only as text."""
-        return pydantic_core.from_json(given) if isinstance(given, str) else given
+        return _from_json("structured_outputs", given) if isinstance(given, str) else given
+
+
+def _from_json(field: str, text: str | bytes) -> Any:
+    json = text.encode() if isinstance(text, str) else text
+    check_json_size(field, json)
+    try:
+        return pydantic_core.from_json(json)
+    except ValueError as error:
+        raise InvalidRequestError(field, f"is not JSON: {error}") from None
 
 
 def read(inputs: Mapping[str, Any], parameters: Mapping[str, Any], may_stream: bool) -> TextRequest:
     """Inputs go before `sampling_parameters`, and those before the request's parameters."""
     sampling = {**parameters, **inputs}.get("sampling_parameters")
     if isinstance(sampling, str | bytes):
-        try:
-            sampling = pydantic_core.from_json(sampling.strip() or "{}")
-        except ValueError as error:
-            raise InvalidRequestError("sampling_parameters", f"is not JSON: {error}") from None
+        sampling = _from_json("sampling_parameters", sampling.strip() or "{}")
     if not isinstance(sampling, dict | None):
         raise InvalidRequestError("sampling_parameters", "must be a JSON object")
     request = parse(TextRequest, {**parameters, **(sampling or {}), **inputs, "sampling_parameters": None})

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import TensorSpec
-from phalanx_router.api.tensors import quoted
 from phalanx_router.api.tfserving.tensors import TYPE_OF_DTYPE
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.errors import InvalidRequestError, quoted
 from phalanx_router.tensors.repository import Repository
 from phalanx_router.tensors.version import State, Version
 

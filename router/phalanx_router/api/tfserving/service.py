@@ -44,6 +44,7 @@ class ServingServices:
     async def _predict(self, request: pb.PredictRequest, context: Context) -> pb.PredictResponse:
         async with _open_call(context) as call:
             version = call.use(self._repository, *models.name_and_version(request.model_spec))
+            _refuse_options(request)
             inputs = await aside_if_large(request.ByteSize(), tensors.decode, request.inputs, call.declare)
             outputs = await call.infer(inputs, distinct("output_filter", request.output_filter))
             return await aside_if_large(size_of(outputs), _prediction, version, outputs)
@@ -98,6 +99,13 @@ async def _open_call(context: Context) -> AsyncIterator[TensorCall]:
     async with errors_as_statuses(context, _STATUSES):
         with tensor_call("tfserving", context) as call:
             yield call
+
+
+def _refuse_options(request: pb.PredictRequest) -> None:
+    if request.predict_streamed_options:
+        raise InvalidRequestError("predict_streamed_options", "is not supported")
+    for field, _ in request.request_options.ListFields():
+        raise InvalidRequestError(f"request_options.{field.name}", "is not supported")
 
 
 def _prediction(version: Version, outputs: Arrays) -> pb.PredictResponse:
