@@ -60,7 +60,7 @@ def test_options_are_refused_but_for_the_callers_label(stubs, direct_runs):
     labelled = request_of("ranker", inputs, client_id=b"a", request_options={"client_id": b"a"})
     assert_close(arrays_of(stubs.prediction.Predict(labelled)), expected)
     values = {"return_stoptokens": [1], "handshake": {"estimated_payload_bytes": 1}}
-    for name in labelled.request_options.DESCRIPTOR.fields_by_name.keys() - {"client_id"}:
+    for name in set(labelled.request_options.DESCRIPTOR.fields_by_name) - {"client_id"}:
         with pytest.raises(grpc.RpcError, match=f"request_options.{name}` is not supported"):
             stubs.prediction.Predict(request_of("ranker", inputs, request_options={name: values.get(name, 1)}))
 
