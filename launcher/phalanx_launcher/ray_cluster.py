@@ -4,6 +4,9 @@ import logging
 import os
 import signal
 import socket
+import threading
+import time
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 from phalanx.internal.errors import FatalError
@@ -11,6 +14,7 @@ from phalanx.internal.errors import FatalError
 logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
+_KNOCK_SECONDS = 2
 
 
 def connect(address: str) -> None:
@@ -18,6 +22,8 @@ def connect(address: str) -> None:
         address = os.environ.get("RAY_ADDRESS") or address  # as Ray would
     # Or Ray would start a cluster of its own whenever it is called without being connected.
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    # Or, under `uv run`, Ray would copy the working directory to every host, with any key file in it.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # or a port that is not the head's takes minutes to fail
     try:
         import ray
@@ -43,6 +49,7 @@ def connect(address: str) -> None:
         raise FatalError(f"cannot join the Ray cluster at {address} (--ray-address): {cause}") from error
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
+    threading.Thread(target=_leave_with_head, args=(ray.get_runtime_context().gcs_address,), daemon=True).start()
 
 
 def place_shards(device: str, num_shards: int | None, num_replicas: int) -> tuple[str, int]:
@@ -52,6 +59,27 @@ def place_shards(device: str, num_shards: int | None, num_replicas: int) -> tupl
     if device == "auto":
         device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
     return device, num_shards or 1
+
+
+def _leave_with_head(address: str) -> NoReturn:
+    """Ray ends this process if the head refuses it for long. If the head is only silent, calls to Ray never return.
+
+    That includes Ray's own shutdown, so there is no orderly way out. The router follows, by its lifeline.
+    """
+    patience_seconds = float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 60))  # noqa: SIM112
+    failing_since = None
+    while True:
+        time.sleep(_KNOCK_SECONDS)
+        try:
+            _knock(address)
+            failing_since = None
+        except FatalError as error:
+            if failing_since is None:
+                failing_since = time.monotonic()
+                logger.warning(f"{error}; the server ends if that lasts {patience_seconds:g} s")
+            elif time.monotonic() - failing_since > patience_seconds:
+                logger.error(f"lost Ray's head: {error}")
+                os._exit(1)
 
 
 def _knock(address: str) -> None:

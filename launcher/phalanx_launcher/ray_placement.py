@@ -122,8 +122,9 @@ class RayPlacement:
     async def _wait_for_verdict(self, node_id: str) -> None:
         """A task there ends when the node answers again, and fails when Ray gives the node up."""
         there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        task = ray.remote(_do_nothing).options(num_cpus=0, scheduling_strategy=there)
         with suppress(ray.exceptions.RayError):
-            await ray.remote(_do_nothing).options(num_cpus=0, scheduling_strategy=there).remote()
+            await (await asyncio.to_thread(task.remote))  # submitting waits for the head, which may be that node
         del self._silent[node_id]
 
 

@@ -88,6 +88,7 @@ class Host(Namespace):
             "RAY_AUTH_TOKEN": _TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",
             # Ray never gives a host up, which is the harder case, and it cannot do so by mistake on a busy machine.
             "RAY_health_check_failure_threshold": "100000",
         }
@@ -100,10 +101,10 @@ class Host(Namespace):
         self.ip("link", "set", "eth0", "up")
         assert not self.ip("route", "show", "default") and not self.ip("-6", "route", "show", "default")
 
-    def start_ray(self, cpus, *arguments):
+    def start_ray(self, cpus, *arguments, gpus=()):
         """Everything here ends with the first process, which ends when the tests do, even if they are killed."""
         others = [path for path in self.directory.parent.iterdir() if path != self.directory]
-        start = [RAY, "start", "--node-ip-address", self.address, "--num-cpus", cpus, "--num-gpus", 0]
+        start = [RAY, "start", "--node-ip-address", self.address, "--num-cpus", cpus, "--num-gpus", len(gpus)]
         start += ["--object-store-memory", 80 << 20, "--temp-dir", self.directory / "ray", "--disable-usage-stats"]
         steps = [["mount", "-t", "tmpfs", "none", path] for path in [*others, "/dev/shm"]]
         script = " && ".join(shlex.join(map(str, step)) for step in [*steps, [*start, *arguments]])
@@ -113,7 +114,7 @@ class Host(Namespace):
                 [*command, "sh", "-c", f"{script} >&2 && echo started && read _"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | self.environment,
+                env=os.environ | self.environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)},
                 cwd="/",
             )
         )
@@ -135,7 +136,7 @@ class Host(Namespace):
 
 
 class Cluster:
-    def __init__(self, stack, cpus_per_host):
+    def __init__(self, stack, cpus_per_host, gpus):
         root = Path(stack.enter_context(TemporaryDirectory()))  # short, since Ray's sockets go there
         switch = Namespace(stack)
         switch.ip("link", "add", "bridge0", "up", "type", "bridge")
@@ -145,7 +146,7 @@ class Cluster:
         self.head.start_ray(cpus_per_host, "--head", "--include-dashboard", "false", "--no-monitor")
         self.head.wait_for_ray()
         for host in others:
-            host.start_ray(cpus_per_host, "--address", self.address)
+            host.start_ray(cpus_per_host, "--address", self.address, gpus=gpus if host is others[-1] else ())
         for host in others:
             host.wait_for_ray()
 
@@ -160,9 +161,9 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster(cpus_per_host):
-    """The caller is on the head meanwhile."""
+def running_cluster(cpus_per_host, gpus=()):
+    """The caller is on the head meanwhile. The last host claims to have `gpus`, and Ray takes its word."""
     with ExitStack() as stack:
-        cluster = Cluster(stack, cpus_per_host)
+        cluster = Cluster(stack, cpus_per_host, gpus)
         with cluster.head.entered():
             yield cluster

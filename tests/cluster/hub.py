@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
+STALLED = "test/stalled"  # its weights never come
 
 
 def _digest(path):
@@ -27,7 +28,9 @@ def serving(url, directories):
             requests.append((self.client_address[0], path))
             model_id, kind, name = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path).groups()
             directory = directories[model_id]
-            if kind == "resolve":
+            if model_id == STALLED and kind == "resolve" and name.endswith(".safetensors"):
+                self.rfile.read()  # until the caller hangs up
+            elif kind == "resolve":
                 self._send_file(directory / name)
             elif kind == "tree":
                 files = [each for each in directory.iterdir() if each.is_file()]

@@ -13,7 +13,7 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import credentials
 from phalanx.internal.shard_pb2_grpc import ShardStub
 from tests.cluster.hosts import ip
-from tests.cluster.hub import COMMIT
+from tests.cluster.hub import COMMIT, STALLED
 from tests.end_to_end.test_real_models import assert_greedy_matches_transformers
 from tests.support.options import DEFAULTS
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
@@ -22,9 +22,10 @@ API_KEY = "key-for-the-router-alone"
 SAMPLED = {"ignore_eos": True, "temperature": 1.0, "seed": 5}
 
 
-def serve(cluster, *arguments, kind=Server, address=None):
-    flags = ["--ray-address", address or cluster.address, *arguments]
-    return kind(*(flags if kind is Server else ["serve", *FREE_PORTS, *flags]), environment=cluster.head.environment)
+def serve(cluster, *arguments, kind=Server, address=None, device="cpu", environment=None):
+    flags = ["--ray-address", address or cluster.address, "--device", device, *arguments]
+    command = flags if kind is Server else ["serve", *FREE_PORTS, *flags]
+    return kind(*command, environment=environment or cluster.head.environment)
 
 
 def assert_nothing_is_left(cluster):
@@ -128,6 +129,16 @@ def test_what_shards_are_told(cluster):
     assert [find_neighbours(rank, keepers) for rank in range(3)] == [([0, 2], "5,2"), ([1], "0"), ([0, 2], "5,2")]
 
 
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("--num-replicas", [["2", "5"]]), ("--num-shard", [["5,2"] * 2, ["2,5"] * 2])]
+)
+def test_shards_see_the_gpus_that_ray_gave_their_group(cluster, flag, expected):
+    with serve(cluster, "--model-id", STALLED, flag, 2, kind=Process, device="auto"):
+        shards = wait_until(lambda: len(found := cluster.hosts[-1].shards()) == 2 and found)
+        assert sorted(shard.environ()["CUDA_VISIBLE_DEVICES"] for shard in shards) in expected
+    assert_nothing_is_left(cluster)
+
+
 def test_a_directory_that_a_host_lacks_is_named_with_the_host(cluster, tiny_llama):
     directory = shutil.copytree(tiny_llama, cluster.head.directory / "model")
     with serve(cluster, "--model-id", directory, "--num-shard", 2, "--shard-threads", 2, kind=Process) as process:
@@ -137,8 +148,8 @@ def test_a_directory_that_a_host_lacks_is_named_with_the_host(cluster, tiny_llam
 
 
 def test_a_server_without_room_says_so_and_can_be_stopped(cluster):
-    with serve(cluster, "--model-id", "test/tiny", "--device", "cuda", kind=Process) as process:
-        process.wait_for("waiting for room in the Ray cluster: replica 0 needs 1 CPU and 1 GPU")
+    with serve(cluster, "--model-id", "test/tiny", "--num-shard", 4, kind=Process, device="cuda") as process:
+        process.wait_for("waiting for room in the Ray cluster: replica 0 needs 1 CPU and 1 GPU for each of 4")
         process.popen.terminate()
         assert process.wait() == 0
     assert not any("safetensors" in path for _, path in cluster.hub_requests if "test/tiny" in path)
@@ -166,3 +177,40 @@ def test_no_stream_is_lost_with_a_host_and_its_replica_comes_back_on_the_spare(c
                 assert answer_of(server.client.generate(prompt, **options | {"max_new_tokens": 8})) == answer[:8]
         wait_until(lambda: not victim.shards(), seconds=200)
         assert not server.errors
+    assert_nothing_is_left(cluster)
+
+
+def test_a_group_across_hosts_outlasts_sighup_its_router_and_one_of_the_hosts(cluster, tiny_llama):
+    with serve(cluster, "--model-id", tiny_llama, "--num-shard", 2, "--shard-threads", 2) as server:
+
+        def answer():
+            return answer_of(server.client.generate("hi", max_new_tokens=8, **SAMPLED))
+
+        expected = answer()
+        server.popen.send_signal(signal.SIGHUP)
+        server.wait_for("^restarted every replica")
+        os.kill(server.pid_of("router"), signal.SIGKILL)
+        wait_until(lambda: len(server.records("^ready$")) == 2 and server.is_healthy())
+        assert answer() == expected and len(server.records("^started shard")) == 4
+        victim = next(host for host in cluster.hosts[1:] if host.shards())
+        assert victim.shards()[0].nice() <= os.nice(0)
+        with victim.cut_off():
+            assert answer() == expected
+            assert cluster.shard_counts() == [1, 1, 1]
+        wait_until(lambda: not victim.shards(), seconds=200)
+        assert not server.errors
+    assert_nothing_is_left(cluster)
+
+
+def test_a_server_on_another_host_ends_when_the_head_falls_silent(cluster, tiny_llama):
+    host, arguments = cluster.hosts[1], ["--model-id", tiny_llama, "--num-replicas", 3, "--shard-threads", 2]
+    environment = host.environment | {"RAY_gcs_rpc_server_reconnect_timeout_s": "15"}
+    with host.entered(), serve(cluster, *arguments, kind=Process, environment=environment) as process:
+        process.wait_for("^ready$")
+        with cluster.head.cut_off():
+            assert process.wait() == 1
+            wait_until(lambda: is_gone(process.pid_of("router")))
+    assert process.records("^restarting the shards")  # so the launcher was not stuck meanwhile
+    [error] = process.errors
+    assert error.startswith(f"lost Ray's head: cannot reach a Ray cluster at {cluster.address}")
+    assert_nothing_is_left(cluster)

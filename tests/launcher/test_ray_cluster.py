@@ -1,5 +1,6 @@
 """Ray is never started here: see tests/cluster."""
 
+import os
 import socket
 import sys
 from unittest.mock import Mock
@@ -43,6 +44,25 @@ def test_the_extra_is_named(ray, monkeypatch):
 def test_the_device_follows_the_cluster_and_not_this_host(ray):
     ray.cluster_resources.side_effect = [{"CPU": 8.0}, {"CPU": 8.0, "GPU": 4.0}]
     assert [ray_cluster.place_shards("auto", count, 2) for count in (None, 8)] == [("cpu", 1), ("cuda", 8)]
+
+
+def test_ray_is_not_to_copy_the_working_directory(ray, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)  # it reads this as it is imported
+    with pytest.raises(FatalError):
+        ray_cluster.connect("auto")
+    assert os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "0"
+
+
+def test_only_an_unbroken_silence_of_the_head_ends_the_server(monkeypatch, caplog):
+    now = []
+    monkeypatch.setattr("os.environ", {"RAY_gcs_rpc_server_reconnect_timeout_s": "2"})
+    monkeypatch.setattr("os._exit", sys.exit)
+    monkeypatch.setattr(ray_cluster, "time", Mock(sleep=now.append, monotonic=lambda: len(now)))
+    silent = [FatalError("no answer")] * 3
+    monkeypatch.setattr(ray_cluster, "_knock", Mock(side_effect=[*silent, None, *silent, silent[0]]))
+    with pytest.raises(SystemExit, match="1"):
+        ray_cluster._leave_with_head("head:6379")
+    assert len(now) == 8 and [record.levelname for record in caplog.records] == ["WARNING", "WARNING", "ERROR"]
 
 
 def test_rays_refusal_is_given_without_its_traceback(ray, monkeypatch):
