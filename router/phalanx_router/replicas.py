@@ -47,7 +47,9 @@ class Replicas:
             await asyncio.gather(*(engine.shards.aclose() for engine in self.engines))
 
     def add(self, choice: Choice) -> None:
-        self._places[choice] = place = self._routing.place(choice.sequence, self.up or [0])
+        up = self.up
+        on_time = [number for number in up if not self.engines[number].shards.is_late]
+        self._places[choice] = place = self._routing.place(choice.sequence, on_time or up or [0])
         self.engines[place].add(choice)
 
     def remove(self, choice: Choice) -> None:
@@ -81,10 +83,11 @@ class Replicas:
     def _share_waiting(self) -> None:
         """No queue should stay long while another replica has nothing to do.
 
-        One with an empty batch is about to start on its queue. Idle replicas would pass that round for ever.
+        One with an empty batch is about to start on its queue, unless its probe hangs. Idle replicas would pass
+        that queue round for ever.
         """
         if any(engine.is_up and not engine.scheduler.has_work for engine in self.engines):
-            self._place_again([engine for engine in self.engines if engine.scheduler.running])
+            self._place_again([engine for engine in self.engines if engine.scheduler.running or engine.shards.is_late])
 
     def _place_again(self, engines: list[Engine]) -> None:
         choices = [choice for engine in engines for choice in engine.take_waiting()]

@@ -1,6 +1,7 @@
 """The client that fans each command out to every shard of a group."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 import grpc
@@ -13,6 +14,7 @@ from phalanx_router import metrics
 
 _RETRY_SECONDS = 0.05
 _PREPARE_GRAMMAR_SECONDS = 30
+_LATE_SECONDS = 2
 _SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels", "adapters")
 
 
@@ -69,6 +71,14 @@ class ShardGroup:
         self._master_address = ""
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._streams = _Streams([], replica, secret)
+        self._awaited_since: float | None = None
+        self.longest_step_seconds = 0.0
+
+    @property
+    def is_late(self) -> bool:
+        """With an answer, by the measure of its own steps, since on a CPU a healthy one can take many seconds."""
+        allowed = _LATE_SECONDS + self.longest_step_seconds
+        return self._awaited_since is not None and time.monotonic() - self._awaited_since > allowed
 
     @property
     def lost(self) -> asyncio.Future[ShardLostError]:
@@ -102,6 +112,7 @@ class ShardGroup:
     async def receive(self, step_id: int, timeout_seconds: float) -> pb.StepResult:
         """Rank 0's result for the oldest unanswered step, which counts as finite only if every rank's is."""
         results: list[pb.StepResult] = []
+        self._awaited_since = started = time.monotonic()
         try:
             async with asyncio.timeout(timeout_seconds):
                 for answers in self._streams.results:
@@ -112,6 +123,9 @@ class ShardGroup:
             silent = [str(rank) for rank in range(len(results), self.size) if self._streams.results[rank].empty()]
             problem = f"no answer from shard {', '.join(silent)} within {timeout_seconds:g} s (--step-timeout)"
             raise ShardLostError(problem) from None
+        finally:
+            self._awaited_since = None
+        self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - started)
         if any(result.step_id != step_id for result in results):
             raise FatalError("the shards answered different steps")
         results[0].finite = all(result.finite for result in results)

@@ -95,6 +95,26 @@ async def test_streams_move_while_their_replica_is_down(tokenizer_directory, run
         assert samples["phalanx_cache_blocks", "held"] == 0
 
 
+@pytest.mark.parametrize("hangs_in_probe", [False, True])
+async def test_a_replica_that_hangs_gets_no_more_work_even_for_its_prefix(pair, monkeypatch, hangs_in_probe):
+    prompt = [5] * 70
+    await start(pair, prompt, 1)
+    pair.shards[0].gate.clear()
+    if hangs_in_probe:
+        pair.shards[0].holds_probes = True
+        pair.engines[0].liveness.doubt()
+    monkeypatch.setattr("phalanx_router.shards._LATE_SECONDS", 600)
+    first = start(pair, prompt, 9)
+    await eventually(lambda: loads(pair) == [1, 0])
+    monkeypatch.setattr("phalanx_router.shards._LATE_SECONDS", 0)
+    await eventually(lambda: pair.engines[0].shards.is_late)
+    assert ids_of(await start(pair, prompt, 9)) == continuation(prompt, 9)
+    await eventually(lambda: loads(pair) == [0 if hangs_in_probe else 1, 0])  # what had not begun is taken from it
+    pair.shards[0].gate.set()
+    assert ids_of(await first) == continuation(prompt, 9)
+    await eventually(lambda: not pair.engines[0].shards.is_late)
+
+
 async def test_news_of_a_lost_host_moves_streams_that_nothing_else_would_end(pair):
     pair.shards[0].gate.clear()
     task = start(pair, [5] * 4, 9)

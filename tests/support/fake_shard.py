@@ -72,8 +72,9 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         self.info = info
         self.steps = []
         self.sequences = {}
-        self.gate = asyncio.Event()  # clear it to hold the next step that is not a probe
+        self.gate = asyncio.Event()  # clear it to hold the next step
         self.gate.set()
+        self.holds_probes = False
         self.last_step = None  # the gate closes by itself on the step that makes so many
         self.script = None  # tokens to answer with, in place of the sum
         self.poison = None  # a sequence that starts with this token gives NaN
@@ -98,7 +99,7 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
                 self.steps.append(command.step)
                 if len(self.steps) == self.last_step:
                     self.gate.clear()
-                if command.step.admissions != [PROBE_ADMISSION]:
+                if self.holds_probes or command.step.admissions != [PROBE_ADMISSION]:
                     await self.gate.wait()
             result = self._run(command.step)
             if any(self.crashes_on(self.sequences[admission]) for admission in command.step.admissions):
