@@ -1,6 +1,7 @@
 """A model's optional config.yaml."""
 
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -63,8 +64,8 @@ class ModelConfig(Section):
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would let the last of two equal keys win."""
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
+        keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if repeated := [key for key, count in keys.items() if count > 1]:
             raise yaml.YAMLError(f"`{repeated[0]}` is given twice")
         return super().construct_mapping(node, deep)
 

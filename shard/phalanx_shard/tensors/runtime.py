@@ -1,6 +1,7 @@
 """What a loaded model is to its worker, whatever the format, and a config's additions to it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -70,5 +71,5 @@ def _check_known(key: str, names: Collection[str], specs: Sequence[TensorSpec], 
 
 
 def _check_distinct(key: str, names: list[str]) -> None:
-    if repeated := [name for name in names if names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise FatalError(f"config.yaml: two {key} would be called {repeated[0]!r}")

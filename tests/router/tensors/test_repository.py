@@ -191,6 +191,7 @@ def test_a_config_as_editors_save_it(encoding):
     ("content", "message"),
     [
         (b"version: 1\nversion: 2", "`version` is given twice"),
+        (b"[version]: 1", "unhashable key"),
         (b"inputs:\n\tx: {}", "in line 2"),
         (b"version:1", "must hold lines of `key: value`"),
         (b"# caf\xe9\n", "not valid YAML"),
