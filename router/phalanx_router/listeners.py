@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from uvicorn.protocols.http import httptools_impl
 
-from phalanx.v1 import generation_pb2, generation_pb2_grpc
+from phalanx.v1 import generation_pb2
 from phalanx_router.api.grpc_exchange import Methods
 from phalanx_router.api.grpc_generation import TextGenerationService
 from phalanx_router.api.grpc_health import HealthService
@@ -106,10 +106,9 @@ async def _grpc(registry: Registry, keys: Keys, tls: Tls | None, options: Router
         ],
     )
     name = generation_pb2.DESCRIPTOR.services_by_name["TextGeneration"].full_name
-    generation_pb2_grpc.add_TextGenerationServicer_to_server(TextGenerationService(registry), server)
-    others = other_servers_services(registry, options)
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*service) for service in others.items()])
-    health_pb2_grpc.add_HealthServicer_to_server(HealthService(registry, [name, *others]), server)  # type: ignore[arg-type]
+    services = {name: TextGenerationService(registry).methods, **other_servers_services(registry, options)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*service) for service in services.items()])
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(registry, services), server)  # type: ignore[arg-type]
     health_name = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
     reflection.enable_server_reflection([name, health_name, reflection.SERVICE_NAME], server)
     # gRPC would not say why it cannot bind.

@@ -1,14 +1,15 @@
-"""What the gRPC services share: reading metadata, writing to a stream, and ending with a status."""
+"""What the gRPC services share: reading a call, writing to a stream, and ending with a status."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
 from phalanx_router import errors
+from phalanx_router.api.grpc_parsing import parse
 from phalanx_router.call import Call
 from phalanx_router.tensors.call import TensorCall
 
@@ -32,36 +33,30 @@ _MAX_STATUS_CHARACTERS = 600
 
 
 def method(
-    handler: Callable[..., Any], request: type[Message], kind: Callable[..., Any] = grpc.unary_unary_rpc_method_handler
+    handler: Callable[..., Any],
+    request: type[Message],
+    kind: Callable[..., Any] = grpc.unary_unary_rpc_method_handler,
+    statuses: Statuses = STATUS_OF_ERROR,
 ) -> Any:
-    """For the services of other servers, whose names cannot be declared in our .proto files without a clash."""
-    return kind(handler, request.FromString, lambda reply: reply.SerializeToString())
+    """Parses requests, and ends a call with its error's status. A generated stub could not refuse a message."""
 
+    async def handle(content: Any, context: Context) -> Any:
+        try:
+            if kind is grpc.stream_stream_rpc_method_handler:
+                return await handler((parse(request, each) async for each in content), context)
+            return await handler(parse(request, content), context)
+        except errors.RequestError as error:
+            status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
+            is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
+            await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
 
-@asynccontextmanager
-async def errors_as_statuses(context: Context, statuses: Statuses = STATUS_OF_ERROR) -> AsyncIterator[None]:
-    try:
-        yield
-    except errors.RequestError as error:
-        status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
-        is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
-        await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
-
-
-@asynccontextmanager
-async def open_call(api: str, context: Context) -> AsyncIterator[Call]:
-    async with errors_as_statuses(context):
-        with stall_as_error(Call(api, headers_of(context))) as call:
-            yield call
-
-
-def tensor_call(api: str, context: Context) -> TensorCall:
-    return TensorCall(api, headers_of(context), context.time_remaining())
+    return kind(handle, None, lambda reply: reply.SerializeToString())
 
 
 @contextmanager
-def stall_as_error(call: Call) -> Iterator[Call]:
+def text_call(api: str, context: Context) -> Iterator[Call]:
     """gRPC sends no status for a handler that is cancelled, so a reader that came back would wait forever."""
+    call = Call(api, headers_of(context))
     try:
         with call:
             yield call
@@ -69,6 +64,10 @@ def stall_as_error(call: Call) -> Iterator[Call]:
         if call.has_stalled:
             raise errors.CallerLeftError("the stream was cancelled because its caller had stopped reading") from None
         raise
+
+
+def tensor_call(api: str, context: Context) -> TensorCall:
+    return TensorCall(api, headers_of(context), context.time_remaining())
 
 
 async def write(context: Context, reply: Message) -> None:

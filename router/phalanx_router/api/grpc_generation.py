@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import asdict
 
+import grpc
+
 from phalanx import __version__
 from phalanx.v1 import generation_pb2 as pb
-from phalanx.v1.generation_pb2_grpc import TextGenerationServicer
 from phalanx_router import errors
-from phalanx_router.api.grpc_exchange import Context, errors_as_statuses, open_call, write
+from phalanx_router.api.grpc_exchange import Context, Methods, method, text_call, write
 from phalanx_router.call import Call
 from phalanx_router.choice import Choice
 from phalanx_router.model import Model
@@ -36,19 +37,25 @@ _FINISH_REASONS = {
 _FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
 
 
-class TextGenerationService(TextGenerationServicer):
+class TextGenerationService:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
+        self.methods: Methods = {
+            "Generate": method(self._generate, pb.GenerateRequest),
+            "GenerateStream": method(self._stream, pb.GenerateRequest, grpc.unary_stream_rpc_method_handler),
+            "Tokenize": method(self._tokenize, pb.TokenizeRequest),
+            "Info": method(self._info, pb.InfoRequest),
+        }
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with open_call("grpc", context) as call:
+    async def _generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        with text_call("grpc", context) as call:
             model = self._registry.find(request.model)
             await call.submit(model, _request(request, model, stream=False))
             await call.finish()
             return await asyncio.to_thread(_whole_reply, call)  # with alternatives it can be very large
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with open_call("grpc", context) as call:
+    async def _stream(self, request: pb.GenerateRequest, context: Context) -> None:
+        with text_call("grpc", context) as call:
             model = self._registry.find(request.model)
             await call.submit(model, _request(request, model, stream=True))
             async for deltas in call.stream(lambda: write(context, pb.GenerateStreamResponse())):
@@ -60,17 +67,13 @@ class TextGenerationService(TextGenerationServicer):
                 )
                 await write(context, reply)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with errors_as_statuses(context):
-            model = self._registry.find(request.model)
-            ids = await model.tokenize(_prompt(request))
-            return await asyncio.to_thread(
-                lambda: pb.TokenizeResponse(tokens=_tokens(map(Token, ids), model.tokenizer))
-            )
+    async def _tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        model = self._registry.find(request.model)
+        ids = await model.tokenize(_prompt(request))
+        return await asyncio.to_thread(lambda: pb.TokenizeResponse(tokens=_tokens(map(Token, ids), model.tokenizer)))
 
-    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        async with errors_as_statuses(context):
-            return pb.InfoResponse(**asdict(self._registry.find(request.model).info), version=__version__)
+    async def _info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+        return pb.InfoResponse(**asdict(self._registry.find(request.model).info), version=__version__)
 
 
 def _prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:

@@ -5,13 +5,7 @@ from functools import partial
 import grpc
 
 from phalanx.internal import jetstream_pb2 as pb
-from phalanx_router.api.grpc_exchange import (
-    Context,
-    Methods,
-    method,
-    open_call,
-    write,
-)
+from phalanx_router.api.grpc_exchange import Context, Methods, method, text_call, write
 from phalanx_router.api.jetstream import decoding
 from phalanx_router.registry import Registry
 
@@ -25,7 +19,7 @@ class OrchestratorService:
         }
 
     async def _decode(self, request: pb.DecodeRequest, context: Context) -> None:
-        async with open_call("jetstream", context) as call:
+        with text_call("jetstream", context) as call:
             await decoding.submit(call, self._registry.find(), request)
             await decoding.stream(call, request, partial(write, context))
 

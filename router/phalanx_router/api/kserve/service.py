@@ -8,17 +8,7 @@ import grpc
 
 from phalanx.internal import kserve_pb2 as pb
 from phalanx.internal.tensors import Arrays
-from phalanx_router.api.grpc_exchange import (
-    Context,
-    Methods,
-    errors_as_statuses,
-    headers_of,
-    method,
-    open_call,
-    stall_as_error,
-    tensor_call,
-    write,
-)
+from phalanx_router.api.grpc_exchange import Context, Methods, method, tensor_call, text_call, write
 from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.parameters import apply_parameters
 from phalanx_router.api.kserve.tensors import DATATYPES, Sent, decode, described, refuse_parameters, to_raw
@@ -62,18 +52,15 @@ class InferenceService:
             return pb.ProbeResponse(is_good=False)
 
     async def _model_metadata(self, request: pb.ModelRequest, context: Context) -> pb.ModelMetadataResponse:
-        async with errors_as_statuses(context):
-            return pb.ModelMetadataResponse(**metadata.of_model(self._registry, request.name, request.version))
+        return pb.ModelMetadataResponse(**metadata.of_model(self._registry, request.name, request.version))
 
     async def _model_config(self, request: pb.ModelRequest, context: Context) -> pb.ModelConfigResponse:
-        async with errors_as_statuses(context):
-            return pb.ModelConfigResponse(config=metadata.configuration(self._registry, request.name, request.version))
+        return pb.ModelConfigResponse(config=metadata.configuration(self._registry, request.name, request.version))
 
     async def _infer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
         if request.model_name in self._registry.tensors:
-            async with errors_as_statuses(context):
-                return await self._infer_tensors(request, context)
-        async with open_call("kserve", context) as call:
+            return await self._infer_tensors(request, context)
+        with text_call("kserve", context) as call:
             generation = await self._submit(call, request, may_stream=False)
             return _response(request, await generation.whole())
 
@@ -89,19 +76,18 @@ class InferenceService:
         """Requests run side by side. Reading pauses while too many are unanswered, or their replies could pile up."""
         stream, room = _Stream(context), asyncio.Semaphore(self._max_requests_per_stream)
         last_of_tensors: asyncio.Task[None] | None = None
-        async with errors_as_statuses(context):
-            try:
-                async with asyncio.TaskGroup() as answers:
-                    async for request in requests:
-                        await room.acquire()
-                        if request.model_name in self._registry.tensors:
-                            task = answers.create_task(self._answer_tensors(request, stream, last_of_tensors))
-                            last_of_tensors = task
-                        else:
-                            task = answers.create_task(self._answer_text(request, stream))
-                        task.add_done_callback(lambda _: room.release())
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
+        try:
+            async with asyncio.TaskGroup() as answers:
+                async for request in requests:
+                    await room.acquire()
+                    if request.model_name in self._registry.tensors:
+                        task = answers.create_task(self._answer_tensors(request, stream, last_of_tensors))
+                        last_of_tensors = task
+                    else:
+                        task = answers.create_task(self._answer_text(request, stream))
+                    task.add_done_callback(lambda _: room.release())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
     async def _answer_tensors(
         self, request: pb.ModelInferRequest, stream: "_Stream", earlier: asyncio.Task[None] | None
@@ -129,7 +115,7 @@ class InferenceService:
                 await send(generation.tensors([]))
 
         try:
-            with stall_as_error(Call("kserve", stream.headers)) as call:
+            with text_call("kserve", stream.context) as call:
                 generation = await self._submit(call, request, may_stream=True)
                 await generation.stream(send, keep_alive)
         except CallerLeftError:
@@ -152,7 +138,6 @@ class _Stream:
     """The writing side of one ModelStreamInfer call. gRPC allows it one write at a time."""
 
     def __init__(self, context: Context) -> None:
-        self.headers = headers_of(context)
         self.context, self._turn = context, asyncio.Lock()
 
     async def send(self, response: pb.ModelInferResponse, is_final: bool, error: str = "") -> None:

@@ -1,13 +1,13 @@
 """The gRPC services."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
+from functools import partial
 
 import grpc
 
 from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import Array, Arrays
-from phalanx_router.api.grpc_exchange import STATUS_OF_ERROR, Context, Methods, errors_as_statuses, method, tensor_call
+from phalanx_router.api.grpc_exchange import STATUS_OF_ERROR, Context, Methods, method, tensor_call
 from phalanx_router.api.tensors import aside_if_large, distinct, size_of
 from phalanx_router.api.tfserving import examples, models, tensors
 from phalanx_router.errors import InvalidRequestError, UnknownModelError, UnknownVersionError
@@ -30,19 +30,21 @@ _Result = pb.MultiInferenceResponse.Result
 class ServingServices:
     def __init__(self, registry: Registry) -> None:
         self._repository = registry.tensors
+        prediction = partial(method, statuses=_STATUSES)
         self.by_name: dict[str, Methods] = {
             "tensorflow.serving.PredictionService": {
-                "Predict": method(self._predict, pb.PredictRequest),
-                "Classify": method(self._classify, pb.ExamplesRequest),
-                "Regress": method(self._regress, pb.ExamplesRequest),
-                "MultiInference": method(self._multi_inference, pb.MultiInferenceRequest),
-                "GetModelMetadata": method(self._metadata, pb.GetModelMetadataRequest),
+                "Predict": prediction(self._predict, pb.PredictRequest),
+                "Classify": prediction(self._classify, pb.ExamplesRequest),
+                "Regress": prediction(self._regress, pb.ExamplesRequest),
+                "MultiInference": prediction(self._multi_inference, pb.MultiInferenceRequest),
+                "GetModelMetadata": prediction(self._metadata, pb.GetModelMetadataRequest),
             },
+            # Scripts that wait for a model look for TF-Serving's NOT_FOUND.
             "tensorflow.serving.ModelService": {"GetModelStatus": method(self._status, pb.GetModelStatusRequest)},
         }
 
     async def _predict(self, request: pb.PredictRequest, context: Context) -> pb.PredictResponse:
-        async with _open_call(context) as call:
+        with tensor_call("tfserving", context) as call:
             version = call.use(self._repository, *models.name_and_version(request.model_spec))
             _refuse_options(request)
             inputs = await aside_if_large(request.ByteSize(), tensors.decode, request.inputs, call.declare)
@@ -50,17 +52,17 @@ class ServingServices:
             return await aside_if_large(size_of(outputs), _prediction, version, outputs)
 
     async def _classify(self, request: pb.ExamplesRequest, context: Context) -> pb.ClassificationResponse:
-        async with _open_call(context) as call:
+        with tensor_call("tfserving", context) as call:
             [result] = await self._run_examples(call, request.model_spec, request.input, [_CLASSIFY])
             return pb.ClassificationResponse(result=result.classification_result, model_spec=result.model_spec)
 
     async def _regress(self, request: pb.ExamplesRequest, context: Context) -> pb.RegressionResponse:
-        async with _open_call(context) as call:
+        with tensor_call("tfserving", context) as call:
             [result] = await self._run_examples(call, request.model_spec, request.input, [_REGRESS])
             return pb.RegressionResponse(result=result.regression_result, model_spec=result.model_spec)
 
     async def _multi_inference(self, request: pb.MultiInferenceRequest, context: Context) -> pb.MultiInferenceResponse:
-        async with _open_call(context) as call:
+        with tensor_call("tfserving", context) as call:
             methods = distinct("tasks", (task.method_name for task in request.tasks))
             if not methods or not {_CLASSIFY, _REGRESS}.issuperset(methods):
                 raise InvalidRequestError("tasks", f"must have the method {_CLASSIFY}, or {_REGRESS}, or one of each")
@@ -70,18 +72,16 @@ class ServingServices:
             return pb.MultiInferenceResponse(results=results)
 
     async def _metadata(self, request: pb.GetModelMetadataRequest, context: Context) -> pb.GetModelMetadataResponse:
-        async with errors_as_statuses(context, _STATUSES):
-            version = self._repository.find(*models.name_and_version(request.model_spec))
-            if distinct("metadata_field", request.metadata_field) != [_SIGNATURES]:
-                raise InvalidRequestError("metadata_field", f"must be {_SIGNATURES}")
-            reply = pb.GetModelMetadataResponse(model_spec=models.spec_of(version, signature_name=""))
-            reply.metadata[_SIGNATURES].type_url = _SIGNATURES_TYPE
-            reply.metadata[_SIGNATURES].value = models.signatures(version).SerializeToString()
-            return reply
+        version = self._repository.find(*models.name_and_version(request.model_spec))
+        if distinct("metadata_field", request.metadata_field) != [_SIGNATURES]:
+            raise InvalidRequestError("metadata_field", f"must be {_SIGNATURES}")
+        reply = pb.GetModelMetadataResponse(model_spec=models.spec_of(version, signature_name=""))
+        reply.metadata[_SIGNATURES].type_url = _SIGNATURES_TYPE
+        reply.metadata[_SIGNATURES].value = models.signatures(version).SerializeToString()
+        return reply
 
     async def _status(self, request: pb.GetModelStatusRequest, context: Context) -> pb.GetModelStatusResponse:
-        async with errors_as_statuses(context):  # scripts that wait for a model look for TF-Serving's NOT_FOUND
-            return models.status(self._repository, *models.name_and_version(request.model_spec))
+        return models.status(self._repository, *models.name_and_version(request.model_spec))
 
     async def _run_examples(
         self, call: TensorCall, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
@@ -92,13 +92,6 @@ class ServingServices:
         examples.check_count(len(listed.examples))
         outputs = await call.infer(await aside_if_large(listed.ByteSize(), _inputs, call, listed))
         return await aside_if_large(size_of(outputs), _results, version, outputs, len(listed.examples), methods)
-
-
-@asynccontextmanager
-async def _open_call(context: Context) -> AsyncIterator[TensorCall]:
-    async with errors_as_statuses(context, _STATUSES):
-        with tensor_call("tfserving", context) as call:
-            yield call
 
 
 def _refuse_options(request: pb.PredictRequest) -> None:
