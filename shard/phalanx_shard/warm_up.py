@@ -40,6 +40,8 @@ class WarmUp:
         """Leaves the model with its cache and the runner with its graphs. Returns the number of blocks."""
         gpu, runner = self._gpu, self._runner
         block_bytes = self._model.allocate_cache(_SMALLEST_CACHE_BLOCKS, cache_dtype) // _SMALLEST_CACHE_BLOCKS
+        least_blocks = footprint.cache_bytes // footprint.block_bytes  # these kernels' blocks may not be as estimated
+        footprint = footprint._replace(cache_bytes=least_blocks * block_bytes, block_bytes=block_bytes)
         for attention in self._model.attentions:
             for part in attention.cache:
                 part.zero_()  # the steps attend to positions that nothing has written

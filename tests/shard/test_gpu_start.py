@@ -5,7 +5,7 @@ import torch
 
 from benchmarks import in_process
 from phalanx.internal.errors import FatalError
-from phalanx.internal.protocol import NULL_BLOCK
+from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx_router.limits import check_step_limits
 from phalanx_router.options import RouterOptions
 from phalanx_shard import loading
@@ -78,6 +78,14 @@ def test_the_cache_gets_what_the_worst_step_leaves(start, monkeypatch):
     cache_bytes = sum(part.nbytes for block in shard.model.blocks for part in block.attention.cache)
     assert cache_bytes == pytest.approx(0.55 * PretendGpu.total_bytes - (43 << 20) - MARGIN_BYTES, rel=0.01)
     assert len(shard.model.blocks[0].attention.cache.keys) == shard.info.num_blocks
+
+
+def test_the_cache_holds_the_tokens_that_were_asked_for_however_kernels_lay_them_out(start, monkeypatch):
+    new_cache = CpuKernels.new_cache
+    monkeypatch.setattr(
+        CpuKernels, "new_cache", lambda kernels, spec, count, dtype: new_cache(kernels, spec, 3 * count, dtype)
+    )
+    assert start().info.num_blocks == RESERVED_BLOCKS + blocks_for(512)
 
 
 def test_a_model_that_cannot_fit_is_told_its_bytes_and_the_flags_that_help(start, monkeypatch):
