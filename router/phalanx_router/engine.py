@@ -73,7 +73,6 @@ class Engine:
         self.shards.lost.add_done_callback(lambda _: self._wake.set())
         await self.shards.run(pb.Command(open=self._opening), max(_OPENING_SECONDS, self._step_timeout))
         await self.liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
-        self.shards.longest_step_seconds = 0  # the first step's time says nothing of the others'
         self.is_up = self._end_cause is None
 
     async def run(self) -> NoReturn:

@@ -26,12 +26,18 @@ class Replicas:
         self._places: dict[Choice, int] = {}
         self._changed = asyncio.Event()
         for engine in self.engines:
-            engine.share_waiting = self._share_waiting
+            engine.share_waiting, engine.shards.on_late = self._share_waiting, self._note_change
         watch_engines(self.engines)
 
     @property
     def up(self) -> list[int]:
         return [number for number, engine in enumerate(self.engines) if engine.is_up]
+
+    @property
+    def _usable(self) -> list[int]:
+        """One that is late may hang, so it gets work only if all are."""
+        up = self.up
+        return [number for number in up if not self.engines[number].shards.is_late] or up
 
     async def run(self, needed: int, on_ready: Callable[[], None]) -> None:
         """Calls `on_ready` once so many have been up together. Raises FatalError when none comes back in time."""
@@ -47,9 +53,7 @@ class Replicas:
             await asyncio.gather(*(engine.shards.aclose() for engine in self.engines))
 
     def add(self, choice: Choice) -> None:
-        up = self.up
-        on_time = [number for number in up if not self.engines[number].shards.is_late]
-        self._places[choice] = place = self._routing.place(choice.sequence, on_time or up or [0])
+        self._places[choice] = place = self._routing.place(choice.sequence, self._usable or [0])
         self.engines[place].add(choice)
 
     def remove(self, choice: Choice) -> None:
@@ -70,24 +74,23 @@ class Replicas:
 
     async def prepare_grammar(self, grammar: str) -> str:
         """Returns what is wrong with it, if anything."""
-        calls = [self.engines[number].shards.prepare_grammar(grammar) for number in self.up]
+        calls = [self.engines[number].shards.prepare_grammar(grammar) for number in self._usable]
         faults = await asyncio.gather(*calls, return_exceptions=True)  # a call to a replica that goes is cancelled
         return max((fault for fault in faults if isinstance(fault, str)), default="")
 
     def _note_change(self) -> None:
-        if self.up:
-            self._place_again([engine for engine in self.engines if not engine.is_up])
+        if usable := self._usable:
+            self._place_again([engine for number, engine in enumerate(self.engines) if number not in usable])
             self._share_waiting()
         self._changed.set()
 
     def _share_waiting(self) -> None:
         """No queue should stay long while another replica has nothing to do.
 
-        One with an empty batch is about to start on its queue, unless its probe hangs. Idle replicas would pass
-        that queue round for ever.
+        One with an empty batch is about to start on its queue. Idle replicas would pass that round for ever.
         """
-        if any(engine.is_up and not engine.scheduler.has_work for engine in self.engines):
-            self._place_again([engine for engine in self.engines if engine.scheduler.running or engine.shards.is_late])
+        if any(not self.engines[number].scheduler.has_work for number in self._usable):
+            self._place_again([engine for engine in self.engines if engine.scheduler.running])
 
     def _place_again(self, engines: list[Engine]) -> None:
         choices = [choice for engine in engines for choice in engine.take_waiting()]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import grpc
 
@@ -14,7 +14,9 @@ from phalanx_router import metrics
 
 _RETRY_SECONDS = 0.05
 _PREPARE_GRAMMAR_SECONDS = 30
+# A step is late once it has taken this much longer than the recent longest, since a CPU's can take many seconds.
 _LATE_SECONDS = 2
+_DECAY_PER_STEP = 0.99
 _SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels", "adapters")
 
 
@@ -71,14 +73,9 @@ class ShardGroup:
         self._master_address = ""
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._streams = _Streams([], replica, secret)
-        self._awaited_since: float | None = None
-        self.longest_step_seconds = 0.0
-
-    @property
-    def is_late(self) -> bool:
-        """With an answer, by the measure of its own steps, since on a CPU a healthy one can take many seconds."""
-        allowed = _LATE_SECONDS + self.longest_step_seconds
-        return self._awaited_since is not None and time.monotonic() - self._awaited_since > allowed
+        self._longest_step_seconds = 0.0
+        self.is_late = False  # with the step that is awaited now
+        self.on_late: Callable[[], None] = lambda: None
 
     @property
     def lost(self) -> asyncio.Future[ShardLostError]:
@@ -112,7 +109,8 @@ class ShardGroup:
     async def receive(self, step_id: int, timeout_seconds: float) -> pb.StepResult:
         """Rank 0's result for the oldest unanswered step, which counts as finite only if every rank's is."""
         results: list[pb.StepResult] = []
-        self._awaited_since = started = time.monotonic()
+        started = time.monotonic()
+        alarm = asyncio.get_running_loop().call_later(_LATE_SECONDS + self._longest_step_seconds, self._note_late)
         try:
             async with asyncio.timeout(timeout_seconds):
                 for answers in self._streams.results:
@@ -124,8 +122,9 @@ class ShardGroup:
             problem = f"no answer from shard {', '.join(silent)} within {timeout_seconds:g} s (--step-timeout)"
             raise ShardLostError(problem) from None
         finally:
-            self._awaited_since = None
-        self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - started)
+            alarm.cancel()
+            self.is_late = False
+        self._longest_step_seconds = max(_DECAY_PER_STEP * self._longest_step_seconds, time.monotonic() - started)
         if any(result.step_id != step_id for result in results):
             raise FatalError("the shards answered different steps")
         results[0].finite = all(result.finite for result in results)
@@ -146,6 +145,10 @@ class ShardGroup:
         await self._streams.aclose()
         while self._channels:
             await self._channels.popitem()[1].close()
+
+    def _note_late(self) -> None:
+        self.is_late = True
+        self.on_late()
 
     def _addresses(self, master: pb.ShardInfo) -> list[str]:
         return [self._master_address, *master.peer_addresses[1:]]

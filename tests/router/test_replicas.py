@@ -96,23 +96,31 @@ async def test_streams_move_while_their_replica_is_down(tokenizer_directory, run
 
 
 @pytest.mark.parametrize("hangs_in_probe", [False, True])
-async def test_a_replica_that_hangs_gets_no_more_work_even_for_its_prefix(pair, monkeypatch, hangs_in_probe):
-    prompt = [5] * 70
+async def test_a_replica_that_hangs_loses_its_queue_and_gets_no_more_work(pair, monkeypatch, hangs_in_probe):
+    prompt, hanging = [5] * 70, pair.engines[0]
     await start(pair, prompt, 1)
+    monkeypatch.setattr("phalanx_router.shards._LATE_SECONDS", 0.5)
     pair.shards[0].gate.clear()
     if hangs_in_probe:
         pair.shards[0].holds_probes = True
-        pair.engines[0].liveness.doubt()
-    monkeypatch.setattr("phalanx_router.shards._LATE_SECONDS", 600)
+        hanging.liveness.doubt()
     first = start(pair, prompt, 9)
-    await eventually(lambda: loads(pair) == [1, 0])
-    monkeypatch.setattr("phalanx_router.shards._LATE_SECONDS", 0)
-    await eventually(lambda: pair.engines[0].shards.is_late)
-    assert ids_of(await start(pair, prompt, 9)) == continuation(prompt, 9)
-    await eventually(lambda: loads(pair) == [0 if hangs_in_probe else 1, 0])  # what had not begun is taken from it
+    await eventually(lambda: hanging.scheduler.running or hanging.shards.is_late)
+    for _ in range(2):  # drawn by its prefix, before it is late and after
+        assert ids_of(await start(pair, prompt, 9)) == continuation(prompt, 9)
+    await eventually(lambda: loads(pair) == [0 if hangs_in_probe else 1, 0])
+
+    place, places = pair.model.replicas._routing.place, []
+    monkeypatch.setattr(Routing, "place", lambda _, *given: places.append(place(*given)) or places[-1])
+    monkeypatch.setattr("phalanx_router.shards._LATE_SECONDS", 600)
+    monkeypatch.setattr(hanging.shards, "prepare_grammar", lambda _: asyncio.Future())
+    await asyncio.gather(*(start(pair, prompt, 9) for _ in range(20)))
+    assert places == [1] * 20  # each only once, though the other replica may look idle
+    assert await pair.model.replicas.prepare_grammar("start: /a/") == ""
+
     pair.shards[0].gate.set()
     assert ids_of(await first) == continuation(prompt, 9)
-    await eventually(lambda: not pair.engines[0].shards.is_late)
+    await eventually(lambda: not hanging.shards.is_late)
 
 
 async def test_news_of_a_lost_host_moves_streams_that_nothing_else_would_end(pair):
