@@ -43,8 +43,8 @@ def method(
     async def handle(content: Any, context: Context) -> Any:
         try:
             if kind is grpc.stream_stream_rpc_method_handler:
-                return await handler((parse(request, each) async for each in content), context)
-            return await handler(parse(request, content), context)
+                return await handler((await parse(request, each) async for each in content), context)
+            return await handler(await parse(request, content), context)
         except errors.RequestError as error:
             status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
             is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)

@@ -3,6 +3,7 @@
 Two bytes on the wire make an empty part, which takes a hundred in memory, and the event loop waits for the parser.
 """
 
+import asyncio
 from functools import cache
 from typing import Any
 
@@ -19,10 +20,10 @@ _PART_TYPES = (Field.TYPE_MESSAGE, Field.TYPE_STRING, Field.TYPE_BYTES)
 _Descriptor = Any  # each implementation of protobuf has its own class
 
 
-def parse(kind: type[Message], content: bytes) -> Message:
+async def parse(kind: type[Message], content: bytes) -> Message:
     try:
         if len(content) > MAX_PARTS * _SMALLEST_PART_BYTES:
-            _count_parts(kind.DESCRIPTOR, content, counted=0)
+            await asyncio.to_thread(_count_parts, kind.DESCRIPTOR, content, counted=0)  # it copies at each depth
         return kind.FromString(content)
     except DecodeError:
         raise InvalidRequestError("request", "is not a valid protobuf message of this method's type") from None

@@ -12,17 +12,17 @@ from tests.support.fake_shard import continuation, fake_router, ids_of, start
 TOO_MANY = "`request` holds more than 2097152 messages and strings"
 
 
-def test_parts_are_counted_at_every_depth_and_numbers_are_not(monkeypatch):
+async def test_parts_are_counted_at_every_depth_and_numbers_are_not(monkeypatch):
     example = {
         "features": {"feature": {"a": {"int64_list": {"value": range(99)}}, "b": {"bytes_list": {"value": [b""]}}}}
     }
     request = tfserving_pb2.ExamplesRequest(input={"example_list": {"examples": [example] * 3}})
     parts = 2 + 3 * (2 + 4 + 5)
     monkeypatch.setattr(grpc_parsing, "MAX_PARTS", parts)
-    assert grpc_parsing.parse(type(request), request.SerializeToString()) == request
+    assert await grpc_parsing.parse(type(request), request.SerializeToString()) == request
     monkeypatch.setattr(grpc_parsing, "MAX_PARTS", parts - 1)
     with pytest.raises(InvalidRequestError, match="more than 34 messages"):
-        grpc_parsing.parse(type(request), request.SerializeToString())
+        await grpc_parsing.parse(type(request), request.SerializeToString())
 
 
 @pytest.mark.parametrize(
