@@ -12,7 +12,7 @@ import shlex
 import signal
 import socket
 import statistics
-import subprocess
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -45,20 +45,20 @@ WARM_UP = Race(4, 4, Workload((16, 64), (8, 16), temperature=0.8, top_p=0.95, pr
 def started(command: str) -> Iterator[tuple[str, psutil.Process]]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
-    server = psutil.Popen(
-        shlex.split(command.replace("{port}", str(port))), stdout=quiet, stderr=quiet, process_group=0
-    )
-    try:
-        while not is_healthy(url):
-            if server.poll() is not None:
-                raise click.ClickException(f"this did not start: {command}")
-            time.sleep(0.1)
-        yield url, server
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGTERM)
-        server.wait()
+    url, arguments = f"http://127.0.0.1:{port}", shlex.split(command.replace("{port}", str(port)))
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        server = psutil.Popen(arguments, stdout=log, stderr=log, process_group=0)
+        try:
+            while not is_healthy(url):
+                if server.poll() is not None:
+                    log.seek(0)
+                    raise click.ClickException(f"this did not start: {command}\n{''.join(log.readlines()[-20:])}")
+                time.sleep(0.1)
+            yield url, server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
 
 
 def is_healthy(url: str) -> bool:
