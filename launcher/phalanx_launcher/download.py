@@ -71,7 +71,10 @@ class ModelSource:
 def locate(
     model_id: str, revision: str | None = None, cache: str | None = None, files: Sequence[str] = SMALL_FILES
 ) -> ModelSource:
-    """By default, fetch all but the weights, so that a model can be refused before its gigabytes are downloaded."""
+    """By default, fetch all but the weights, so that a model can be refused before its gigabytes are downloaded.
+
+    `files` are patterns, and the first is the plain name of a top-level file.
+    """
     if model_id.startswith(s3.SCHEME):
         if revision is not None:
             raise FatalError(f"--revision and @REVISION are for the Hub, and {model_id} is in S3")
@@ -95,6 +98,9 @@ def locate(
                 raise error from None
             logger.info(f"using the cached {model_id}, since the Hub was not reached")
         else:
+            # A mirror's summary of a model can name a commit that it has no files for, so a file gives the commit.
+            with suppress(errors.RemoteEntryNotFoundError):
+                revision = Path(hf_hub_download(model_id, files[0], revision=revision, cache_dir=cache)).parent.name
             directory = Path(snapshot(revision=revision))
     return ModelSource(model_id, directory, directory.name, cache)
 
