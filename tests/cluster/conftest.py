@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.cluster import hub
 from tests.cluster.hosts import HUB_URL, running_cluster
+from tests.support import hub
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +15,6 @@ def cluster(smollm2, tiny_llama, tiny_adapters):
     directories[hub.STALLED] = tiny_llama
     with (
         running_cluster(cpus_per_host=2, gpus=["5", "2"]) as cluster,
-        hub.serving(HUB_URL, directories) as cluster.hub_requests,
+        hub.serving(HUB_URL, directories) as (_, cluster.hub_requests),
     ):
         yield cluster

@@ -13,8 +13,8 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import credentials
 from phalanx.internal.shard_pb2_grpc import ShardStub
 from tests.cluster.hosts import ip
-from tests.cluster.hub import COMMIT, STALLED
 from tests.end_to_end.test_real_models import assert_greedy_matches_transformers
+from tests.support.hub import COMMIT, STALLED
 from tests.support.options import DEFAULTS
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
 

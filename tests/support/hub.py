@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as it takes to hand out directories, since the hosts cannot reach the real one."""
+"""As much of the Hugging Face Hub as it takes to hand out directories, for tests that cannot use the real one."""
 
 import hashlib
 import json
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
 STALLED = "test/stalled"  # its weights never come
+_PATH = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?")
 
 
 def _digest(path):
@@ -18,17 +19,22 @@ def _digest(path):
 
 
 @contextmanager
-def serving(url, directories):
-    """`directories` is by Hub id. Yields a list of each request's sender and path."""
+def serving(url, directories, summary_commit=COMMIT):
+    """`directories` is by Hub id. Yields its URL, and a list of each request's sender and path.
+
+    A model's summary names `summary_commit`, while files exist only at main and COMMIT.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = urlsplit(self.path).path
             requests.append((self.client_address[0], path))
-            model_id, kind, name = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path).groups()
+            model_id, kind, revision, name = _PATH.fullmatch(path).groups()
             directory = directories[model_id]
-            if model_id == STALLED and kind == "resolve" and name.endswith(".safetensors"):
+            if revision not in (None, "main", COMMIT):
+                self.send_error(404)
+            elif model_id == STALLED and kind == "resolve" and name.endswith(".safetensors"):
                 self.rfile.read()  # until the caller hangs up
             elif kind == "resolve":
                 self._send_file(directory / name)
@@ -38,7 +44,7 @@ def serving(url, directories):
                     [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": _digest(f)} for f in files]
                 )
             else:
-                self._send_json({"id": model_id, "sha": COMMIT})
+                self._send_json({"id": model_id, "sha": summary_commit})
 
         do_HEAD = do_GET
 
@@ -65,6 +71,6 @@ def serving(url, directories):
     with ThreadingHTTPServer((address.hostname, address.port), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
-            yield requests
+            yield f"http://{address.hostname}:{server.server_port}", requests
         finally:
             server.shutdown()
