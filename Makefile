@@ -6,7 +6,7 @@ CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test test-clients test-cluster chaos test-gpu bench-gpu lint docs stubs
+.PHONY: install serve test test-clients test-cluster chaos test-gpu bench-gpu lint docs record-release stubs
 
 install: $(VENV)/.installed
 
@@ -44,6 +44,10 @@ lint: $(VENV)/.installed-dev
 
 docs: install
 	$(BIN)/python -m phalanx_launcher.flags > docs/settings.md
+
+# Pins this version's public surface, which `make test` then holds every later commit to.
+record-release: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.release.surface
 
 # Stubs refuse a runtime older than their generator, so this is the oldest release that pyproject.toml allows.
 stubs:
