@@ -43,7 +43,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python -m phalanx_launcher.flags > docs/settings.md
+	$(BIN)/python -m phalanx_launcher.config.flags > docs/settings.md
 
 # Pins this version's public surface, which `make test` then holds every later commit to.
 record-release: $(VENV)/.installed-dev

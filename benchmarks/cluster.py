@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from phalanx_launcher.download import locate
+from phalanx_launcher.artifacts.download import locate
 from tests.cluster.hosts import running_cluster
 from tests.support.checkpoints import SMOLLM2
 from tests.support.servers import Server

@@ -22,8 +22,8 @@ from typing import NamedTuple
 import click
 import psutil
 
-from phalanx_launcher.bench.load import Target, run_level
-from phalanx_launcher.bench.workload import Workload
+from phalanx_launcher.commands.bench.load import Target, run_level
+from phalanx_launcher.commands.bench.workload import Workload
 
 
 class Race(NamedTuple):

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.in_process import LLAMA_3_8B, Streams, load, write_checkpoint
-from phalanx_shard.config import ModelConfig
-from phalanx_shard.loading import LoadedShard
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.loader.loading import LoadedShard
+from tests.support.in_process import LLAMA_3_8B, Streams, load, write_checkpoint
 
 STREAMS = (1, 32, 256)
 

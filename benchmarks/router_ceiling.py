@@ -23,7 +23,7 @@ import psutil
 import uvloop
 
 from phalanx.v1 import generation_pb2 as pb
-from phalanx_launcher.download import locate
+from phalanx_launcher.artifacts.download import locate
 from tests.support.checkpoints import SMOLLM2
 from tests.support.servers import Server
 

@@ -6,7 +6,7 @@ os.environ.update(
 
 import pytest
 
-from phalanx_launcher.download import locate
+from phalanx_launcher.artifacts.download import locate
 from tests.support import checkpoints
 from tests.support.servers import Server
 

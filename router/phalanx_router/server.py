@@ -10,12 +10,12 @@ from contextlib import aclosing
 import uvloop
 
 from phalanx.internal.errors import FatalError
-from phalanx_router import metrics
-from phalanx_router.listeners import listening
-from phalanx_router.model import Model
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.lifecycle.supervision import Supervision
 from phalanx_router.options import RouterOptions
-from phalanx_router.registry import Registry
-from phalanx_router.supervision import Supervision
+from phalanx_router.serving.listeners import listening
+from phalanx_router.telemetry import metrics
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ async def _serve_models(
     try:
         if not registry.expects_language_model:
             await asyncio.gather(reporting, asyncio.Future[None]())
-        model = await Model.load(options, supervision)
+        model = await LanguageModel.load(options, supervision)
         await asyncio.gather(reporting, model.run(open_for_requests))
     finally:
         reporting.cancel()
@@ -103,6 +103,6 @@ async def _drain_when_told(stop: asyncio.Event, registry: Registry, timeout_seco
     logger.info("draining")
     try:
         async with asyncio.timeout(timeout_seconds):
-            await asyncio.gather(registry.tensors.drain(), *(model.door.drain() for model in registry))
+            await asyncio.gather(registry.tensors.drain(), *(model.admission.drain() for model in registry))
     except TimeoutError:
         logger.warning(f"requests were still running after {timeout_seconds:g} s (--graceful-termination-timeout)")

@@ -14,10 +14,10 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import channel_options
 from phalanx.internal.shard_pb2_grpc import add_ShardServicer_to_server
 from phalanx.internal.sockets import claimed
-from phalanx_shard.loading import load
-from phalanx_shard.meeting import meet
+from phalanx_shard.distributed.rendezvous import open_rendezvous
+from phalanx_shard.loader.loading import load
 from phalanx_shard.options import ShardOptions
-from phalanx_shard.service import SecretGuard, ShardService
+from phalanx_shard.service import SecretInterceptor, ShardService
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ _FAREWELL_SECONDS = 0.2
 def serve(options: ShardOptions) -> None:
     """Runs until an exception, which a signal handler may raise."""
     started = time.monotonic()
-    meeting, invitation = meet(options)
+    rendezvous, invitation = open_rendezvous(options)
     service = ShardService(options.num_shard, invitation)
     with _listening(service, options):
         try:
-            shard = load(options, meeting)
+            shard = load(options, rendezvous)
         except BaseException as error:
             service.loaded.set_exception(error)
             raise
@@ -54,7 +54,7 @@ def _listening(service: ShardService, options: ShardOptions) -> Iterator[None]:
         raise FatalError(f"the socket path {path} is over {_MAX_SOCKET_PATH_BYTES} bytes; shorten --shard-uds-path")
     server = grpc.server(
         ThreadPoolExecutor(thread_name_prefix="service"),
-        interceptors=[SecretGuard(options.shard_secret)] if is_remote else [],
+        interceptors=[SecretInterceptor(options.shard_secret)] if is_remote else [],
         options=channel_options(address),
     )
     add_ShardServicer_to_server(service, server)

@@ -16,7 +16,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.grammars import GrammarError
 from phalanx.internal.protocol import SECRET_HEADER
 from phalanx.internal.shard_pb2_grpc import ShardServicer
-from phalanx_shard.loading import LoadedShard
+from phalanx_shard.loader.loading import LoadedShard
 
 logger = logging.getLogger(__name__)
 tracer = trace.get_tracer("phalanx.shard")
@@ -87,7 +87,7 @@ class ShardService(ShardServicer):
             context.abort(grpc.StatusCode.INTERNAL, cause)
 
 
-class SecretGuard(grpc.ServerInterceptor):
+class SecretInterceptor(grpc.ServerInterceptor):
     def __init__(self, secret: str) -> None:
         self._secret = secret.encode()
 

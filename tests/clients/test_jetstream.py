@@ -32,5 +32,5 @@ def test_health_and_a_refusal(server):
 
 
 def test_phalanx_and_its_router_import_beside_other_servers_stubs():
-    imports = "import jetstream.core.proto.jetstream_pb2, phalanx, phalanx_router.listeners, tritonclient.grpc"
+    imports = "import jetstream.core.proto.jetstream_pb2, phalanx, phalanx_router.serving.listeners, tritonclient.grpc"
     subprocess.run([sys.executable, "-c", imports], check=True)

@@ -20,8 +20,10 @@ from moto.s3.models import s3_backends
 from moto.server import ThreadedMotoServer
 
 from phalanx.internal.errors import FatalError
-from phalanx_launcher import cli, logs, s3
-from phalanx_launcher.download import locate
+from phalanx_launcher.artifacts import s3
+from phalanx_launcher.artifacts.download import locate
+from phalanx_launcher.commands import cli
+from phalanx_launcher.telemetry import logs
 from tests.support import checkpoints
 from tests.support.servers import PHALANX, Process
 

@@ -132,7 +132,11 @@ class Host(Namespace):
             self._switch.ip("link", "set", self._port, "master", "bridge0")
 
     def shards(self):
-        return [process for process in self.processes() if "phalanx_launcher.processes shard" in process.command]
+        return [
+            process
+            for process in self.processes()
+            if "phalanx_launcher.supervision.child_main shard" in process.command
+        ]
 
 
 class Cluster:

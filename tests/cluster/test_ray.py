@@ -121,7 +121,10 @@ def test_a_group_that_fits_one_host_shares_memory_there_and_is_replaced_with_its
 
 
 def test_what_shards_are_told(cluster):
-    from phalanx_launcher.ray_placement import RayPlacement, find_neighbours  # Ray is imported only on a host
+    from phalanx_launcher.supervision.ray_placement import (  # Ray is imported only on a host
+        RayPlacement,
+        find_neighbours,
+    )
 
     sent = str(RayPlacement(DEFAULTS | {"api_key": [API_KEY], "shard_secret": "for-shards"})._values)
     assert "for-shards" in sent and API_KEY not in sent

@@ -28,6 +28,6 @@ def free_gpu_memory():
     """A shard takes what it finds free, so the last test's must be gone."""
     yield
     if torch.cuda.is_available():
-        from phalanx_shard.gpu import Gpu
+        from phalanx_shard.platform.gpu import Gpu
 
         Gpu(0, 1.0).release_unused()

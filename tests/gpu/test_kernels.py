@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from phalanx.internal.protocol import NULL_BLOCK, blocks_for
-from phalanx_shard.batch import Batch, Chunk
+from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, NormSpec
 from phalanx_shard.kernels.reference import ReferenceKernels

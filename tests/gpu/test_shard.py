@@ -11,12 +11,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import in_process
-from benchmarks.in_process import LLAMA_3_8B, Streams, write_checkpoint
 from phalanx.internal.errors import FatalError
-from phalanx_shard import loading
-from phalanx_shard.invented import noise
-from tests.support import triton_interpreter
+from phalanx_shard.loader import loading
+from phalanx_shard.loader.dummy_weights import noise
+from tests.support import in_process, triton_interpreter
+from tests.support.in_process import LLAMA_3_8B, Streams, write_checkpoint
 from tests.support.pretend_gpu import PretendGpu
 from tests.support.scenario import logprobs_of, play, tokens_of
 
@@ -91,7 +90,7 @@ def test_experts_and_an_adapter_generate_the_references_tokens(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 def test_two_ranks_generate_the_references_tokens(llama, tmp_path):
-    command = [sys.executable, "-W", "ignore", "-m", "tests.gpu.test_shard", llama, tmp_path / "meeting"]
+    command = [sys.executable, "-W", "ignore", "-m", "tests.gpu.test_shard", llama, tmp_path / "rendezvous"]
     ranks = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True) for rank in range(2)]
     try:
         outputs = [rank.communicate(timeout=200)[0] for rank in ranks]
@@ -142,7 +141,7 @@ def test_the_cache_fills_the_memory_fraction_and_the_largest_step_still_fits(wid
 if __name__ == "__main__":
     if not HAS_GPU:
         triton_interpreter.switch_on()
-    directory, meeting_path, rank = sys.argv[1:]
-    shard = load(Path(directory), meeting=Path(meeting_path), num_shard=2, rank=int(rank))
+    directory, rendezvous_path, rank = sys.argv[1:]
+    shard = load(Path(directory), rendezvous=Path(rendezvous_path), num_shard=2, rank=int(rank))
     print(json.dumps(tokens_of(play(shard, DECODES))), flush=True)
     os._exit(0)  # as a shard does: an orderly exit can wait for ever on a communicator that graphs still use

@@ -7,8 +7,10 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from phalanx_launcher import cli, model_store, restarts
-from phalanx_launcher.workers import GRACE_SECONDS
+from phalanx_launcher.commands import cli
+from phalanx_launcher.config import model_store
+from phalanx_launcher.supervision import restarts
+from phalanx_launcher.supervision.child_process import GRACE_SECONDS
 from tests.support.checkpoints import write_tokenizer
 from tests.support.fake_shard import eventually, fake_router
 

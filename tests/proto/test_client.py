@@ -10,7 +10,7 @@ from tests.support.servers import PHALANX, wait_until
 
 
 def test_the_client_and_the_router_import_no_torch():
-    code = "import sys, phalanx, phalanx_launcher.launch, phalanx_router.server; sys.exit('torch' in sys.modules)"
+    code = "import sys, phalanx_launcher.commands.launch, phalanx_router.server; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -23,13 +23,13 @@ import phalanx
 from phalanx.internal import jetstream_pb2, kserve_pb2, tfserving_pb2
 from phalanx.internal.tensors import DTYPES, FORMAT_OF_FILE
 from phalanx.v1 import generation_pb2
-from phalanx_launcher import model_store
-from phalanx_router.api.http_app import new_app
-from phalanx_router.keys import Keys
-from phalanx_router.listeners import other_servers_services
+from phalanx_launcher.config import model_store
+from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
-from phalanx_router.registry import Registry
-from phalanx_router.tensors.config import CONFIG_FILE, ModelConfig
+from phalanx_router.serving.auth import ApiKeys
+from phalanx_router.serving.http_app import new_app
+from phalanx_router.serving.listeners import other_servers_services
+from phalanx_router.tensor_models.config import CONFIG_FILE, TensorModelConfig
 from tests.support import checkpoints, tensor_models
 from tests.support.options import options
 from tests.support.servers import Server
@@ -63,7 +63,7 @@ def container_settings():
 
 
 def routes():
-    app = new_app(Registry(), Keys([]), options(RouterOptions))
+    app = new_app(Registry(), ApiKeys([]), options(RouterOptions))
     for route in iter_route_contexts(app.routes):
         yield from (f"route {method} {re.sub(r'{[^}]*}', '{}', route.path)}" for method in route.methods)
     spec = app.openapi()
@@ -139,7 +139,7 @@ def python_client():
 def repository():
     yield from (f"repository NAME/VERSION/{file}" for file in FORMAT_OF_FILE)
     yield from (f"repository dtype {name}" for name in DTYPES)
-    schema = ModelConfig.model_json_schema()
+    schema = TensorModelConfig.model_json_schema()
     yield from _fields(f"repository NAME/{CONFIG_FILE} ", schema, schema["$defs"])
 
 

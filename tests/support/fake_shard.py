@@ -17,11 +17,11 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal import shard_pb2_grpc
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import PROBE_ADMISSION, PROTOCOL_VERSION, TOKENS_PER_BLOCK
-from phalanx_router.listeners import listening
-from phalanx_router.model import Model
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.lifecycle.supervision import GroupState, Supervision
 from phalanx_router.options import RouterOptions
-from phalanx_router.registry import Registry
-from phalanx_router.supervision import GroupState, Supervision
+from phalanx_router.serving.listeners import listening
 from tests.support.checkpoints import EOS, SPECIALS, TOKENIZER_SIZE
 from tests.support.options import options
 
@@ -190,7 +190,7 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(),
         chosen = options(RouterOptions, port=0, grpc_port=0, **settings)
         registry, supervision = Registry(), PromptSupervision([peers[0] for peers in addresses])
         ports = await stack.enter_async_context(listening(registry, chosen))
-        model, ready = await Model.load(chosen, supervision), asyncio.Future()
+        model, ready = await LanguageModel.load(chosen, supervision), asyncio.Future()
         running = asyncio.create_task(model.run(lambda: ready.set_result(None)))
         await next(asyncio.as_completed([ready, running]))
         registry.add(model)

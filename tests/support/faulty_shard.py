@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from phalanx_launcher.cli import main
-from phalanx_shard.runner import Runner
+from phalanx_launcher.commands.cli import main
+from phalanx_shard.execution.model_runner import ModelRunner
 
-healthy_step = Runner.step
+healthy_step = ModelRunner.step
 
 
 def faulty_step(runner, step):
@@ -24,5 +24,5 @@ def faulty_step(runner, step):
     return healthy_step(runner, step)
 
 
-Runner.step = faulty_step
+ModelRunner.step = faulty_step
 main()

@@ -1,4 +1,4 @@
-"""A CPU in the place of `phalanx_shard.gpu.Gpu`, so that all the code around CUDA's own calls runs."""
+"""A CPU in the place of `phalanx_shard.platform.gpu.Gpu`, so that all the code around CUDA's own calls runs."""
 
 from functools import partial
 

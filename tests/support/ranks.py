@@ -9,13 +9,14 @@ from unittest import mock
 import torch
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx_shard import backends, loading
-from phalanx_shard.group import Group
+from phalanx_shard.distributed.process_group import ProcessGroup
+from phalanx_shard.loader import loading
 from phalanx_shard.options import ShardOptions
+from phalanx_shard.platform import backends
 from tests.support.options import options
 
 
-class ThreadGroup(Group):
+class ThreadProcessGroup(ProcessGroup):
     """Stands in for gloo, of which a process can have only one rank. The tuned kernels bring their real group."""
 
     def __init__(self, rank, size, table, barrier):
@@ -49,11 +50,13 @@ class Ranks:
         self._size = num_shard
         table, barrier = [None] * num_shard, threading.Barrier(num_shard, timeout=120)
         with (
-            tempfile.NamedTemporaryFile() as meeting,
-            mock.patch.object(backends, "TorchGroup", lambda rank, size, *_: ThreadGroup(rank, size, table, barrier)),
+            tempfile.NamedTemporaryFile() as rendezvous,
+            mock.patch.object(
+                backends, "TorchProcessGroup", lambda rank, size, *_: ThreadProcessGroup(rank, size, table, barrier)
+            ),
         ):
             self.shards = self._on_each(
-                lambda rank: loading.load(options(ShardOptions, **values, rank=rank), Path(meeting.name))
+                lambda rank: loading.load(options(ShardOptions, **values, rank=rank), Path(rendezvous.name))
             )
         self.info = self.shards[0].info
         for shard in self.shards:

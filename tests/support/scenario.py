@@ -1,7 +1,7 @@
 """A short run of steps with every kind of row, for comparing two ways of running one model."""
 
-from benchmarks.in_process import Streams
 from phalanx.internal import shard_pb2 as pb
+from tests.support.in_process import Streams
 
 
 def play(shard, decodes=3):

@@ -12,8 +12,8 @@ import psutil
 from phalanx import AsyncClient, PhalanxError
 from tests.support.servers import wait_until
 
-SEATS = 12
-FLAGS = ("--max-concurrent-requests", SEATS, "--max-batch-total-tokens", 768)
+MAX_REQUESTS = 12
+FLAGS = ("--max-concurrent-requests", MAX_REQUESTS, "--max-batch-total-tokens", 768)
 _OUTCOMES = {200: "ok", 400: "invalid", 429: "overloaded"}
 _OUTCOMES |= {grpc.StatusCode.INVALID_ARGUMENT: "invalid", grpc.StatusCode.RESOURCE_EXHAUSTED: "overloaded"}
 
@@ -56,7 +56,7 @@ async def _load(server, count, rng):
                 await asyncio.sleep(0.3)
 
     async with AsyncClient(server.address) as client, httpx.AsyncClient(base_url=server.url, timeout=60) as http:
-        await asyncio.gather(*(caller(client, http) for _ in range(3 * SEATS)))
+        await asyncio.gather(*(caller(client, http) for _ in range(3 * MAX_REQUESTS)))
     return seen
 
 

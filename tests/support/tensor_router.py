@@ -13,13 +13,13 @@ import httpx
 import numpy as np
 
 from phalanx.internal.errors import FatalError
-from phalanx_launcher.restarts import RestartBudget
-from phalanx_router.listeners import listening
+from phalanx_launcher.supervision.restarts import RestartBudget
+from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
-from phalanx_router.registry import Registry
-from phalanx_router.tensors.call import TensorCall
-from phalanx_router.tensors.hosting import Death, Process, RepositoryOptions
-from phalanx_shard.tensors import server
+from phalanx_router.serving.listeners import listening
+from phalanx_router.tensor_models.hosting import Death, Process, RepositoryOptions
+from phalanx_router.tensor_models.request import TensorRequest
+from phalanx_shard.tensor_worker import server
 from tests.support.options import options
 
 
@@ -102,7 +102,7 @@ async def tensor_router(root, memory=None, max_restarts=10, language_model_names
                 await tensors.wait_until_loaded(model)
 
         async def infer(name, version=None, timeout=None, outputs=(), **inputs):
-            with TensorCall("test", {}, timeout) as call:
+            with TensorRequest("test", {}, timeout) as call:
                 signature = call.use(tensors, name, version).signature
                 arrays = {
                     key: np.array(value, signature.inputs[key].dtype) if isinstance(value, list) else value

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from phalanx_shard.batch import Batch
+from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec
 

@@ -208,13 +208,13 @@ class Scheduler:
         waiting while another is computing the block that it needs next.
         """
         policy, available = self.policy, self.pool.num_available
-        seats = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
-        if not seats or not self.waiting or (only is not None and only.admission is not None):
+        room = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
+        if not room or not self.waiting or (only is not None and only.admission is not None):
             return {}
         waiting = self.waiting.in_turn(self.running) if only is None else [only]
         coming = {self._reusable_hash(sequence, sequence.published_blocks) for sequence in self.running}
         admissible = {}
-        for sequence in islice(waiting, seats):
+        for sequence in islice(waiting, room):
             cached = self._find_cached(sequence)
             wanted = self._reusable_hash(sequence, len(cached))
             if wanted is not None and wanted in coming and sequence.reads_cache:

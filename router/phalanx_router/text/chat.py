@@ -14,8 +14,8 @@ from jinja2 import ext, meta, nodes, parser, sandbox
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
+from phalanx_router.engine.types import Chat
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.requests import Chat
 from phalanx_router.text.tool_prompt import tools_as_text
 
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}

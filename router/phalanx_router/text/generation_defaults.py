@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
-from phalanx_router.requests import Sampling
+from phalanx_router.engine.types import Sampling
 
 _WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _ALWAYS = ("repetition_penalty", "max_new_tokens")

@@ -7,8 +7,8 @@ from typing import Any
 import pydantic_core
 from llguidance import regex_to_lark
 
+from phalanx_router.engine.types import Grammar, JsonSchema, OneOf, Regex
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.requests import Grammar, JsonSchema, OneOf, Regex
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 

@@ -13,8 +13,8 @@ import tokenizers
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
+from phalanx_router.engine.types import Chat
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.requests import Chat
 from phalanx_router.text.chat import ChatTemplate
 from phalanx_router.text.control_tokens import ControlTokenGuard
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from phalanx_router.requests import Chat
+from phalanx_router.engine.types import Chat
 
 _INSTRUCTIONS = """These functions are available, one per line:
 {tools}

@@ -9,10 +9,10 @@ from typing import Any
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
+from phalanx_router.engine.limits import Limits
+from phalanx_router.engine.types import MAX_MESSAGES, Chat, GenerationInput, Grammar, Prompt, Sampling
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.limits import Limits
 from phalanx_router.options import RouterOptions
-from phalanx_router.requests import MAX_MESSAGES, Chat, GenerateRequest, Grammar, Prompt, Sampling
 from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_router.text.grammars import to_lark
 from phalanx_router.text.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ _MAX_PRIORITY = 100
 
 
 @dataclass(frozen=True)
-class ValidChoice:
+class ValidatedChoice:
     """Everything that decides one answer."""
 
     prompt_index: int
@@ -59,7 +59,7 @@ class Validator:
         except InvalidRequestError as error:
             raise FatalError(f"generation_config.json: {error}; see --ignore-generation-config") from error
 
-    def validate(self, request: GenerateRequest) -> list[ValidChoice]:
+    def validate(self, request: GenerationInput) -> list[ValidatedChoice]:
         """Returns each prompt's choices in turn. The cheap checks come first."""
         sampling = self._check_sampling(request.sampling, request.top_logprobs)
         self._check_counts(request, greedy=sampling.temperature == 0)
@@ -86,7 +86,9 @@ class Validator:
             for index in range(request.best_of or request.n):
                 seeded = pb.Sampling(seed=_seed_of_choice(seed, index))
                 seeded.MergeFrom(sampling)
-                choices.append(ValidChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids, drafts, adapter))
+                choices.append(
+                    ValidatedChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids, drafts, adapter)
+                )
         return choices
 
     def tokenize(self, prompt: Prompt) -> list[int]:
@@ -134,7 +136,7 @@ class Validator:
             )
         return min(room, self._default_new_tokens or room) if max_new_tokens is None else max_new_tokens
 
-    def _check_counts(self, request: GenerateRequest, greedy: bool) -> None:
+    def _check_counts(self, request: GenerationInput, greedy: bool) -> None:
         _check_range("max_new_tokens", request.max_new_tokens, 0, math.inf)
         _check_range("truncate", request.truncate, 1, self._limits.max_input_tokens)
         most_choices = min(self._options.max_client_batch_size, self._options.max_concurrent_requests)
@@ -157,7 +159,7 @@ class Validator:
         _check_unicode("grammar", vars(grammar))
         return to_lark(grammar, self._tokenizer.added_tokens.values())
 
-    def _check_stops(self, request: GenerateRequest) -> None:
+    def _check_stops(self, request: GenerationInput) -> None:
         _check_range("stop length", len(request.stop), 0, self._options.max_stop_sequences)
         if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop):
             raise InvalidRequestError("stop", f"strings must have 1 to {MAX_STOP_CHARACTERS} characters")

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phalanx_shard.batch import Batch, Grouping
+from phalanx_shard.execution.batch import Batch, Grouping
 
 Forward = Callable[[Batch], Tensor]
 

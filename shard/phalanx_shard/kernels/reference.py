@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK, blocks_for
-from phalanx_shard.batch import Batch, Grouping
+from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,

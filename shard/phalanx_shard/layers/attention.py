@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx_shard.batch import Batch
+from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, Kernels, KVCache
 from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from phalanx_shard.layers.rank import Rank

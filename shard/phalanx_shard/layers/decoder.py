@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from phalanx_shard.batch import Batch, Grouping
+from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import Attention
 from phalanx_shard.layers.embedding import Embedding
 from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.linear import Linear
-from phalanx_shard.layers.low_rank import LowRankUpdate
+from phalanx_shard.layers.lora import LowRankUpdate
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.norm import Norm

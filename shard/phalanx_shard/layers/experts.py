@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
-from phalanx_shard.batch import Batch
+from phalanx_shard.execution.batch import Batch
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import activation_named
 from phalanx_shard.layers.rank import Rank

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phalanx_shard.adapter import Adapter
-from phalanx_shard.batch import Batch
-from phalanx_shard.layers.low_rank import LowRankUpdate
+from phalanx_shard.execution.batch import Batch
+from phalanx_shard.layers.lora import LowRankUpdate
 from phalanx_shard.layers.rank import Rank
+from phalanx_shard.lora.adapter import Adapter
 
 
 class Strand(NamedTuple):

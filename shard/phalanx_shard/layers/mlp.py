@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
-from phalanx_shard.batch import Batch
+from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import Activation
 from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from phalanx_shard.layers.rank import Rank

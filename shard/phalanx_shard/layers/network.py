@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from phalanx_shard.batch import Batch
+from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import PagedAttention
 

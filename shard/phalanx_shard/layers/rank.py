@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx_shard.adapter import Adapter
-from phalanx_shard.checkpoint import Weights
-from phalanx_shard.config import ModelConfig
-from phalanx_shard.group import Group
+from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.kernels.interface import Kernels, PackedWeight
 from phalanx_shard.layers.quantization import quantize_int8
+from phalanx_shard.loader.checkpoint import Weights
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.lora.adapter import Adapter
 
 _LIBC = ctypes.CDLL(None)
 
@@ -22,7 +22,7 @@ class Rank:
     config: ModelConfig
     checkpoint: Weights
     kernels: Kernels
-    group: Group
+    group: ProcessGroup
     weight_dtype: torch.dtype
     quantized: bool
     adapters: Sequence[Adapter] = ()

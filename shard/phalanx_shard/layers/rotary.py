@@ -7,7 +7,7 @@ from torch import Tensor
 
 from phalanx.internal.errors import FatalError
 from phalanx_shard.layers.rank import Rank
-from phalanx_shard.rope_config import Rope
+from phalanx_shard.loader.rope_config import Rope
 
 
 def rotary_table(rank: Rank, rope: Rope) -> Tensor:

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from phalanx_shard.execution.sequence import SequenceState
+from phalanx_shard.execution.transfers import upload
 from phalanx_shard.sampling.penalties import Changes
-from phalanx_shard.sequence import SequenceState
-from phalanx_shard.transfers import upload
 
 # The constant that TGI seeds its watermark with. The permutation is always drawn on the host.
 _WATERMARK_KEY = 15485863

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.grammars import GrammarError
+from phalanx_shard.execution.sequence import SequenceState
+from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Draw, Kernels
 from phalanx_shard.sampling.adjust import Adjustments
-from phalanx_shard.sequence import SequenceState
-from phalanx_shard.transfers import upload
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.protocol import blocks_for
-from phalanx_shard.batch import Batch, Chunk
-from phalanx_shard.config import ModelConfig
-from phalanx_shard.invented import noise
+from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, Kernels, NormSpec, PackedWeight
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.decoder import Decoder
@@ -19,6 +17,8 @@ from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.quantization import quantize_int8
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.loader.dummy_weights import noise
 from phalanx_shard.self_check.verdict import MismatchError, compare
 
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from phalanx_shard.batch import NO_ADAPTER, Batch, Chunk
-from phalanx_shard.config import ModelConfig
-from phalanx_shard.graphs import DecodeGraphs
+from phalanx_shard.execution.batch import NO_ADAPTER, Batch, Chunk
+from phalanx_shard.execution.cuda_graphs import DecodeGraphs
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.network import Network
+from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.self_check.verdict import compare
 
 # Padding changes the order of cuBLAS's sums, and many layers magnify that. A stale input is off by far more.

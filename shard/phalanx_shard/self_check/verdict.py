@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
-from phalanx_shard.gpu import Gpu
-from phalanx_shard.group import PATIENCE, Group
+from phalanx_shard.distributed.process_group import PATIENCE, ProcessGroup
+from phalanx_shard.platform.gpu import Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def compare(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> No
 
 
 class SelfCheck:
-    def __init__(self, group: Group, gpu: Gpu | None, failure_is_fatal: bool) -> None:
+    def __init__(self, group: ProcessGroup, gpu: Gpu | None, failure_is_fatal: bool) -> None:
         self.fallbacks: list[str] = []
         self._group, self._gpu, self._failure_is_fatal = group, gpu, failure_is_fatal
 

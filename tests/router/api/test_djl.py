@@ -5,11 +5,10 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from phalanx_router import call
-from phalanx_router.api.http_app import new_app
-from phalanx_router.keys import Keys
+from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
-from phalanx_router.registry import Registry
+from phalanx_router.serving.auth import ApiKeys
+from phalanx_router.serving.http_app import new_app
 from tests.support.checkpoints import EOS
 from tests.support.fake_shard import eventually, fake_router, last_admission
 from tests.support.http import events_of
@@ -53,7 +52,7 @@ async def test_a_stream_is_json_lines(router):
 
 
 async def test_a_stream_that_pauses_and_fails_still_parses(router, monkeypatch):
-    monkeypatch.setattr(call, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("phalanx_router.engine.request.KEEP_ALIVE_SECONDS", 0.01)
     router.shard.gate.clear()
     async with router.http.stream("POST", PREDICT, json=body(stream=True)) as response:
         chunks = response.aiter_text()
@@ -64,7 +63,7 @@ async def test_a_stream_that_pauses_and_fails_still_parses(router, monkeypatch):
     assert (last["token"]["id"], last["details"]["finish_reason"]) == (-1, "error") and "it broke" in last["error"]
 
 
-async def test_leaving_a_stream_frees_its_seat(router):
+async def test_leaving_a_stream_frees_its_permit(router):
     router.shard.last_step = len(router.shard.steps) + 5
     async with router.http.stream("POST", PREDICT, json=body(stream=True, max_new_tokens=900)) as response:
         await anext(response.aiter_lines())
@@ -114,7 +113,7 @@ async def test_bad_bodies_get_the_words_that_the_sagemaker_sdk_looks_for(router)
 
 
 async def test_a_loading_server_is_told_apart():
-    app = new_app(Registry(), Keys([]), options(RouterOptions))
+    app = new_app(Registry(), ApiKeys([]), options(RouterOptions))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as http:
         replies = [await http.get("/ping"), await http.get("/models"), await http.post(PREDICT, json=body())]
     assert [reply.status_code for reply in replies] == [503] * 3

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from phalanx.internal import jetstream_pb2 as pb
-from phalanx_router import call, metrics
+from phalanx_router.telemetry import metrics
 from tests.support.checkpoints import BOS, EOS, TOKENIZER_SIZE, write_tokenizer
 from tests.support.fake_shard import continuation, eventually, fake_router, last_admission, scrape
 
@@ -101,7 +101,7 @@ async def test_a_failure_ends_the_stream_visibly(router):
 
 
 async def test_keep_alives_start_with_the_first_token_and_leaving_frees_the_request(router, monkeypatch):
-    monkeypatch.setattr(call, "KEEP_ALIVE_SECONDS", 0.005)
+    monkeypatch.setattr("phalanx_router.engine.request.KEEP_ALIVE_SECONDS", 0.005)
     router.shard.last_step = len(router.shard.steps) + 2
     running = decode(router, **TOKENS)
     assert (await running.read()).stream_content.samples[0].token_ids
@@ -136,7 +136,7 @@ async def test_health_overload_and_metrics(tokenizer_directory):
         router.shard.gate.set()
         await task
         assert await health() == (True, {"is_live": "True"})
-        await router.model.door.drain()
+        await router.model.admission.drain()
         assert await health() == (False, {"is_live": "False"})
 
         after = await scrape(router)

@@ -8,7 +8,6 @@ import grpc
 import pytest
 
 from phalanx.internal import kserve_pb2 as pb
-from phalanx_router import call
 from tests.support.fake_shard import eventually, fake_router, last_admission, total
 from tests.support.http import events_of
 
@@ -149,14 +148,14 @@ async def test_one_stream_carries_requests_side_by_side(router):
         assert "".join(text_of(reply.infer_response) for reply in replies[name]) == ANSWER
 
 
-async def test_a_stream_with_more_requests_than_seats_waits(tokenizer_directory):
+async def test_a_stream_with_more_requests_than_permits_waits(tokenizer_directory):
     async with fake_router(tokenizer_directory, max_concurrent_requests=2) as router:
         replies = [reply async for reply in open_stream(router, [request("sky", {"max_tokens": 2})] * 20)]
         assert [(reply.error_message, is_final(reply)) for reply in replies] == [("", True)] * 20
 
 
 async def test_keep_alives_and_leaving_a_stream(router, monkeypatch):
-    monkeypatch.setattr(call, "KEEP_ALIVE_SECONDS", 0.005)
+    monkeypatch.setattr("phalanx_router.engine.request.KEEP_ALIVE_SECONDS", 0.005)
     router.say(ANSWER)
     router.shard.last_step = len(router.shard.steps) + 2
     stream = open_stream(router)
@@ -168,18 +167,18 @@ async def test_keep_alives_and_leaving_a_stream(router, monkeypatch):
         assert (reply.infer_response.id, text_of(reply.infer_response), is_final(reply)) == ("begun", "", False)
     stream.cancel()
     await eventually(lambda: not router.scheduler.has_work)
-    await router.model.door.drain()
+    await router.model.admission.drain()
 
 
 async def test_a_reader_that_stalls_loses_all_its_requests(router, monkeypatch):
-    monkeypatch.setattr(call, "KEEP_ALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(call, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr("phalanx_router.engine.request.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("phalanx_router.engine.request.STALL_SECONDS", 0.1)
     # Every response repeats the id, so these soon fill the connection.
     long = request("sky", {"max_tokens": 1000}, {"id": "x" * 3_000_000}, stream=True)
     received = total("phalanx_requests_received_total")
     stream = open_stream(router, [long, long])
     await eventually(lambda: total("phalanx_requests_received_total") == received + 2)
-    await router.model.door.drain()
+    await router.model.admission.drain()
     assert not router.scheduler.has_work
     with pytest.raises(grpc.RpcError, match="stopped reading"):
         async for reply in stream:
@@ -197,7 +196,7 @@ async def test_names_versions_adapters_and_readiness(tokenizer_directory):
         assert [await is_ready(*model) for model in (["org/base"], ["org/base", "1"], ["b", "1"])] == [(True, 200)] * 3
         assert [await is_ready(*model) for model in (["other"], [""], ["b", "2"])] == [(False, 404)] * 3
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
-            await ask(router, "ModelConfig", pb.ModelRequest(name="other"), pb.ModelConfigResponse)
+            await ask(router, "TensorModelConfig", pb.ModelRequest(name="other"), pb.ModelConfigResponse)
         assert (await router.http.get("/v2/models/other/config")).json()["error"].startswith("no such model")
 
         for name, extra, adapter in (("org/base/versions/1", {}, 0), ("b", {}, 2), ("fake", {"lora_name": "a"}, 1)):
@@ -207,7 +206,7 @@ async def test_names_versions_adapters_and_readiness(tokenizer_directory):
         reply = await router.http.post("/v2/models/b/generate", json={"text_input": "sky", "lora_name": "a"})
         assert reply.status_code == 400
 
-        await router.model.door.drain()
+        await router.model.admission.drain()
         assert await is_ready("b") == (False, 503)
         for probe, is_good in (("Live", True), ("Ready", False)):
             assert (await ask(router, f"Server{probe}", pb.ServerRequest(), pb.ProbeResponse)).is_good == is_good

@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 
 from phalanx.internal import kserve_pb2
 from phalanx.internal import tfserving_pb2 as pb
-from phalanx_router.api import tensors
+from phalanx_router.api.common import tensors
 from phalanx_router.api.tfserving import examples, values
 from phalanx_router.errors import InvalidRequestError
 from tests.support.fake_shard import fake_router

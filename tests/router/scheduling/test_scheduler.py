@@ -8,7 +8,7 @@ from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.budget import Claim, share_budget
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.scheduling.sequence import Sequence
-from phalanx_shard.drafts import Drafter
+from phalanx_shard.speculative.ngram import NgramProposer
 
 BLOCK = 4
 
@@ -63,7 +63,10 @@ class Simulation:
             del self.admitted[admission]
         for sequence in plan.admitted:
             self.admitted[sequence.admission] = SimpleNamespace(
-                ids=[*sequence.token_ids], table=[*sequence.blocks], computed=sequence.cached_tokens, drafter=Drafter()
+                ids=[*sequence.token_ids],
+                table=[*sequence.blocks],
+                computed=sequence.cached_tokens,
+                drafter=NgramProposer(),
             )
         for admission, block in plan.grown:
             self.admitted[admission].table.append(block)

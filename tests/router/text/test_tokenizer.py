@@ -5,8 +5,8 @@ import tokenizers
 import transformers
 
 from phalanx.internal.errors import FatalError
+from phalanx_router.engine.types import Chat
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.requests import Chat
 from phalanx_router.text.chat import ChatTemplate
 from phalanx_router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import BOS, EOS, START, write_tokenizer

@@ -3,7 +3,7 @@ import torch
 
 from phalanx_shard.kernels.cpu.backend import CpuKernels
 from phalanx_shard.kernels.reference import ReferenceKernels
-from phalanx_shard.resources import Cores
+from phalanx_shard.platform.resources import Cores
 
 
 @pytest.fixture(scope="session")

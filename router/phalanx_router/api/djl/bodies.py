@@ -7,9 +7,9 @@ from pydantic import Field
 from phalanx_router.api.openai.bodies import Fields, SamplingFields
 from phalanx_router.api.openai.shared import submit_sampled
 from phalanx_router.api.tgi.bodies import TgiGrammar
-from phalanx_router.call import Call
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.model import Model
 
 _FIELD_NAMES = {"text": "inputs", "prompts": "inputs", "top_logprobs": "top_n_tokens", "adapter": "adapters"}
 _DEFAULT_NEW_TOKENS = 30
@@ -61,7 +61,7 @@ class LmiBody(Fields):
         return self.stream or self.parameters.stream
 
 
-async def submit(call: Call, model: Model, body: LmiBody, adapter: str, as_tgi: bool) -> None:
+async def submit(call: GenerationRequest, model: LanguageModel, body: LmiBody, adapter: str, as_tgi: bool) -> None:
     """`adapter` is the one that the path or the headers ask for."""
     given = body.parameters
     if body.is_streamed and isinstance(body.inputs, list):

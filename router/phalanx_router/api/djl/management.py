@@ -8,10 +8,10 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict
 
-from phalanx_router.api.exchange import json_response, parse, read_body, registry_of, takes
+from phalanx_router.api.common.http import json_response, parse, read_body, registry_of, takes
 from phalanx_router.errors import GenerationError, InvalidRequestError
-from phalanx_router.tensors.model import TensorModel
-from phalanx_router.tensors.version import State
+from phalanx_router.tensor_models.tensor_model import TensorModel
+from phalanx_router.tensor_models.version import State
 
 router = APIRouter()
 
@@ -41,12 +41,12 @@ async def load_model(request: Request) -> Response:
         raise InvalidRequestError("model_name", "must be the name of the model's directory")
     model = await repository.load(name)
     if not body.synchronous:
-        return json_response({"status": f'Model "{name}" registration scheduled.'}, 202)
+        return json_response({"status": f'LanguageModel "{name}" registration scheduled.'}, 202)
     await repository.wait_until_loaded(model)
     if model.problem:
         serving = f"; version {model.default.number} serves" if model.default else ""
         raise GenerationError(f"{name} did not load: {model.problem}{serving}")
-    return json_response({"status": f'Model "{name}" registered.'})
+    return json_response({"status": f'LanguageModel "{name}" registered.'})
 
 
 @router.delete("/models/{name}")
@@ -55,7 +55,7 @@ async def unload_model(request: Request, name: str) -> Response:
     if refusal := _refusal(request):
         return refusal
     registry_of(request).tensors.unload(name)
-    return json_response({"status": f'Model "{name}" unregistered'})
+    return json_response({"status": f'LanguageModel "{name}" unregistered'})
 
 
 def card(model: TensorModel) -> dict[str, Any]:

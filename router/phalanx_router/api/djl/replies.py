@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import Response
 
 from phalanx_router import errors
-from phalanx_router.api.exchange import json_response
+from phalanx_router.api.common.http import json_response
 from phalanx_router.api.tgi import replies as tgi
-from phalanx_router.call import Call
-from phalanx_router.requests import Delta
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import Delta
 
 # DJL answers a bad body with 424. Only a 422 stops the SageMaker SDK from taking that for "not ready yet".
 _STATUS_AND_TYPE = {
@@ -21,7 +21,9 @@ _STATUS_AND_TYPE = {
 }
 
 
-def results(call: Call, prompts: Sequence[str], full_text: bool, with_details: bool, as_tgi: bool) -> list[Any]:
+def results(
+    call: GenerationRequest, prompts: Sequence[str], full_text: bool, with_details: bool, as_tgi: bool
+) -> list[Any]:
     replies = []
     for index, inputs in enumerate(prompts):
         reply = tgi.result(call, inputs if full_text else "", with_details, index, as_lmi=not as_tgi)
@@ -31,7 +33,9 @@ def results(call: Call, prompts: Sequence[str], full_text: bool, with_details: b
     return replies
 
 
-def line(call: Call, index: int, delta: Delta, inputs: str, full_text: bool, with_details: bool, as_tgi: bool) -> Any:
+def line(
+    call: GenerationRequest, index: int, delta: Delta, inputs: str, full_text: bool, with_details: bool, as_tgi: bool
+) -> Any:
     reply = tgi.stream_event(call, index, delta, inputs if full_text else "", with_details, as_lmi=not as_tgi)
     if reply["details"]:
         reply["details"]["inputs"] = inputs

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
+from phalanx_router.api.common.http import Dialect, Exchange, event, json_response, registry_of, takes
 from phalanx_router.api.djl import framing, management, replies
 from phalanx_router.api.djl.bodies import LmiBody, submit
-from phalanx_router.api.exchange import Dialect, Exchange, event, json_response, registry_of, takes
 from phalanx_router.api.openai import chat, completions
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody
 from phalanx_router.api.tgi import routes as tgi
-from phalanx_router.model import Model
-from phalanx_router.registry import Registry
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.lifecycle.registry import Registry
 
 Body = TypeVar("Body", ChatBody, CompletionBody)
 
@@ -80,15 +80,15 @@ async def describe_model(request: Request, name: str) -> Response:
     return json_response([{"workflowName": card["modelName"], "models": [card]}])
 
 
-def _card(model: Model) -> dict[str, Any]:
+def _card(model: LanguageModel) -> dict[str, Any]:
     return {"modelName": _djl_name(model), "modelUrl": model.info.model_id}
 
 
-def _djl_name(model: Model) -> str:
+def _djl_name(model: LanguageModel) -> str:
     return re.sub(r"\W", "_", model.info.model)
 
 
-def _find(registry: Registry, path: str) -> tuple[Model, str]:
+def _find(registry: Registry, path: str) -> tuple[LanguageModel, str]:
     """The model, and the adapter if the path names one. A name may have slashes, and a version may follow it."""
     named = {
         name: model
@@ -125,13 +125,13 @@ async def _answer(exchange: Exchange, request: Request, name: str, is_lmi: bool)
     return await tgi.answer(exchange, stream=None, adapter=adapter)
 
 
-def _addressed(body: Body, model: Model, adapter: str) -> Body:
+def _addressed(body: Body, model: LanguageModel, adapter: str) -> Body:
     """The route has chosen the model. The body's `model`, which is often an endpoint's name, can choose an adapter."""
     is_adapter = body.model in model.info.adapters
     return body.model_copy(update={"model": adapter or (body.model if is_adapter else model.info.model)})
 
 
-async def _generate(exchange: Exchange, model: Model, adapter: str, as_tgi: bool) -> Response | None:
+async def _generate(exchange: Exchange, model: LanguageModel, adapter: str, as_tgi: bool) -> Response | None:
     body, call = await exchange.read(LmiBody), exchange.call
     given = body.parameters
     with_details = given.decoder_input_details or (as_tgi if given.details is None else given.details)

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 
 from phalanx.internal import jetstream_pb2 as pb
-from phalanx_router.call import Call
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import Delta, FinishReason, GenerationInput, Prompt
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.model import Model
-from phalanx_router.requests import Delta, FinishReason, GenerateRequest, Prompt
 
 _FIELD_NAMES = {
     "text": "text_content",
@@ -18,12 +18,12 @@ _FIELD_NAMES = {
 }
 
 
-async def submit(call: Call, model: Model, request: pb.DecodeRequest) -> None:
+async def submit(call: GenerationRequest, model: LanguageModel, request: pb.DecodeRequest) -> None:
     if request.session_cache:
         raise InvalidRequestError("session_cache", "is not supported; send the whole prompt, whose start is cached")
     if request.max_tokens < 1:
         raise InvalidRequestError("max_tokens", f"must be at least 1, not {request.max_tokens}")
-    translated = GenerateRequest(
+    translated = GenerationInput(
         prompts=[_prompt(request, model)],
         # A request has no settings for sampling, and several greedy samples would all be the same.
         sampling=model.defaults.sampling({}, temperature=1.0 if request.num_samples > 1 else 0.0),
@@ -39,7 +39,7 @@ async def submit(call: Call, model: Model, request: pb.DecodeRequest) -> None:
         raise error.spelled(_FIELD_NAMES) from None
 
 
-def _prompt(request: pb.DecodeRequest, model: Model) -> Prompt:
+def _prompt(request: pb.DecodeRequest, model: LanguageModel) -> Prompt:
     if request.HasField("text_content"):
         return request.text_content.text
     if not request.HasField("token_content"):
@@ -48,7 +48,9 @@ def _prompt(request: pb.DecodeRequest, model: Model) -> Prompt:
     return ids if request.has_bos or not ids else model.tokenizer.with_start_token(ids)
 
 
-async def stream(call: Call, request: pb.DecodeRequest, send: Callable[[pb.DecodeResponse], Awaitable[None]]) -> None:
+async def stream(
+    call: GenerationRequest, request: pb.DecodeRequest, send: Callable[[pb.DecodeResponse], Awaitable[None]]
+) -> None:
     """Clients count on a message having every sample, in order, with at most one token each."""
     with_text, has_begun = request.HasField("text_content"), False
     unsent: list[deque[Delta]] = [deque() for _ in call.choices]

@@ -7,8 +7,8 @@ from prometheus_client import Metric
 from prometheus_client.metrics import MetricWrapperBase
 from prometheus_client.registry import Collector
 
-from phalanx_router import metrics
-from phalanx_router.api.metric_aliases import Labels, renamed, total
+from phalanx_router.api.common.metric_aliases import Labels, renamed, total
+from phalanx_router.telemetry import metrics
 
 _SERVER = {"id": socket.gethostname()}
 _ENGINE = {**_SERVER, "idx": "0"}  # JetStream numbers its engines

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from phalanx.internal import jetstream_pb2 as pb
 from phalanx_router import errors
-from phalanx_router.api.exchange import Dialect, Exchange, json_response, registry_of, status_of, takes
+from phalanx_router.api.common.http import Dialect, Exchange, json_response, registry_of, status_of, takes
 from phalanx_router.api.jetstream import decoding
 from phalanx_router.api.jetstream.metrics import JetStreamMetrics
 from phalanx_router.api.openai.bodies import Fields

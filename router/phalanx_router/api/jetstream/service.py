@@ -5,9 +5,9 @@ from functools import partial
 import grpc
 
 from phalanx.internal import jetstream_pb2 as pb
-from phalanx_router.api.grpc_exchange import Context, Methods, method, text_call, write
+from phalanx_router.api.common.grpc import Context, Methods, method, text_call, write
 from phalanx_router.api.jetstream import decoding
-from phalanx_router.registry import Registry
+from phalanx_router.lifecycle.registry import Registry
 
 
 class OrchestratorService:

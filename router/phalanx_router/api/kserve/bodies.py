@@ -8,11 +8,11 @@ from fastapi import Response
 from pydantic import Field
 
 from phalanx.internal.tensors import Arrays
-from phalanx_router.api.compression import compressed_response
-from phalanx_router.api.exchange import parse
+from phalanx_router.api.common.compression import compressed_response
+from phalanx_router.api.common.http import parse
+from phalanx_router.api.common.tensors import MAX_NAMES, distinct
 from phalanx_router.api.kserve.tensors import Sent, described, to_json, to_raw
 from phalanx_router.api.openai.bodies import Fields
-from phalanx_router.api.tensors import MAX_NAMES, distinct
 from phalanx_router.errors import InvalidRequestError, quoted
 
 _JSON_LENGTH = "inference-header-content-length"

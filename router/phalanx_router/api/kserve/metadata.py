@@ -6,10 +6,10 @@ from phalanx import __version__
 from phalanx.internal.tensors import FREE, TensorSpec
 from phalanx_router.api.kserve import text
 from phalanx_router.api.kserve.tensors import DATATYPE_OF_DTYPE
+from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.errors import UnavailableError, UnknownModelError
-from phalanx_router.model import Model
-from phalanx_router.registry import ONLY_VERSION, Registry
-from phalanx_router.tensors.signature import Signature
+from phalanx_router.lifecycle.registry import ONLY_VERSION, Registry
+from phalanx_router.tensor_models.signature import Signature
 
 _SERVER_NAME = "phalanx"
 _PLATFORM_OF_FORMAT = {"onnx": "onnx_onnxv1", "pt2": "pytorch_pt2", "torchscript": "pytorch_torchscript"}
@@ -28,7 +28,7 @@ class _Facts(NamedTuple):
     max_batch_rows: int
 
 
-def find(registry: Registry, name: str, version: str | None) -> tuple[Model, str]:
+def find(registry: Registry, name: str, version: str | None) -> tuple[LanguageModel, str]:
     """The language model, and the adapter if that is what was named. This protocol has no default model."""
     if not name:
         raise UnknownModelError("the request names no model")

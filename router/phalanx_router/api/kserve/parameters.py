@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx_router.errors import InvalidRequestError, quoted
-from phalanx_router.tensors.call import TensorCall
+from phalanx_router.tensor_models.request import TensorRequest
 
 
-def apply_parameters(call: TensorCall, parameters: Mapping[str, Any]) -> None:
+def apply_parameters(call: TensorRequest, parameters: Mapping[str, Any]) -> None:
     for name, value in parameters.items():
         if name != "timeout":
             raise InvalidRequestError("parameters", f"has `{quoted(name)}`, but a tensor model takes only `timeout`")

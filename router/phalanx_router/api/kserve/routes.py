@@ -8,8 +8,8 @@ from fastapi import APIRouter, Path, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from phalanx.internal.tensors import Arrays
-from phalanx_router.api.compression import read_decompressed
-from phalanx_router.api.exchange import (
+from phalanx_router.api.common.compression import read_decompressed
+from phalanx_router.api.common.http import (
     Dialect,
     Exchange,
     TensorExchange,
@@ -20,12 +20,12 @@ from phalanx_router.api.exchange import (
     registry_of,
     takes,
 )
+from phalanx_router.api.common.tensors import aside_if_large, size_of
 from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.bodies import InferBody, Inference
 from phalanx_router.api.kserve.parameters import apply_parameters
 from phalanx_router.api.kserve.tensors import decode, to_json
-from phalanx_router.api.tensors import aside_if_large, size_of
-from phalanx_router.registry import ONLY_VERSION
+from phalanx_router.lifecycle.registry import ONLY_VERSION
 
 # A model's name may have slashes, so the version cannot be a part of the route.
 _NameAndVersion = Annotated[str, Path(description="A model or an adapter, perhaps followed by `/versions/N`.")]

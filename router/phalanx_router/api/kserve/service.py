@@ -8,15 +8,15 @@ import grpc
 
 from phalanx.internal import kserve_pb2 as pb
 from phalanx.internal.tensors import Arrays
-from phalanx_router.api.grpc_exchange import Context, Methods, method, tensor_call, text_call, write
+from phalanx_router.api.common.grpc import Context, Methods, method, tensor_call, text_call, write
+from phalanx_router.api.common.tensors import aside_if_large, distinct, size_of
 from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.parameters import apply_parameters
 from phalanx_router.api.kserve.tensors import DATATYPES, Sent, decode, described, refuse_parameters, to_raw
 from phalanx_router.api.openai.bodies import MAX_FIELDS
-from phalanx_router.api.tensors import aside_if_large, distinct, size_of
-from phalanx_router.call import Call
+from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError, quoted
-from phalanx_router.registry import ONLY_VERSION, Registry
+from phalanx_router.lifecycle.registry import ONLY_VERSION, Registry
 
 _IS_FINAL = "triton_final_response"
 _WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
@@ -31,7 +31,7 @@ class InferenceService:
             "ServerMetadata": method(self._server_metadata, pb.ServerRequest),
             "ModelReady": method(self._model_ready, pb.ModelRequest),
             "ModelMetadata": method(self._model_metadata, pb.ModelRequest),
-            "ModelConfig": method(self._model_config, pb.ModelRequest),
+            "TensorModelConfig": method(self._model_config, pb.ModelRequest),
             "ModelInfer": method(self._infer, pb.ModelInferRequest),
             "ModelStreamInfer": method(self._stream, pb.ModelInferRequest, grpc.stream_stream_rpc_method_handler),
         }
@@ -126,7 +126,9 @@ class InferenceService:
             if wants_empty_final:
                 await stream.send(_response(request, {}), is_final=True)
 
-    async def _submit(self, call: Call, request: pb.ModelInferRequest, may_stream: bool) -> text.Generation:
+    async def _submit(
+        self, call: GenerationRequest, request: pb.ModelInferRequest, may_stream: bool
+    ) -> text.Generation:
         model, adapter = metadata.find(self._registry, request.model_name, request.model_version)
         asked = text.read(text.values_of(_inputs(request)), _parameters(request), may_stream)
         generation = text.Generation(call, asked, distinct("outputs", _output_names(request)))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phalanx.internal.tensors import BYTES, DTYPES, Array, DType
-from phalanx_router.api import tensors
-from phalanx_router.api.tensors import Declare
+from phalanx_router.api.common import tensors
+from phalanx_router.api.common.tensors import Declare
 from phalanx_router.errors import InvalidRequestError, quoted
 
 _LENGTH = struct.Struct("<I")  # stands before each raw BYTES element

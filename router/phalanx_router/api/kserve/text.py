@@ -8,15 +8,15 @@ import pydantic_core
 from pydantic import Field, field_validator
 
 from phalanx.internal.tensors import DTYPES, FREE, Arrays, DType, TensorSpec, ranges_of
-from phalanx_router.api.exchange import check_json_size, parse
+from phalanx_router.api.common.http import check_json_size, parse
 from phalanx_router.api.kserve.tensors import Sent, decode
 from phalanx_router.api.openai import shared as openai
 from phalanx_router.api.openai.bodies import SamplingFields
-from phalanx_router.call import Call
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import Delta, FinishReason
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.model import Model
-from phalanx_router.requests import Delta, FinishReason
-from phalanx_router.tensors.signature import Signature, check_names
+from phalanx_router.tensor_models.signature import Signature, check_names
 
 _DEFAULT_MAX_TOKENS = 16
 _FIELD_NAMES = {"text": "text_input", "max_new_tokens": "max_tokens", "adapter": "lora_name"}
@@ -110,7 +110,7 @@ def values_of(sent: Iterable[Sent]) -> dict[str, Any]:
 class Generation:
     """One request, from its submission to its output tensors."""
 
-    def __init__(self, call: Call, request: TextRequest, outputs: Sequence[str] = ()) -> None:
+    def __init__(self, call: GenerationRequest, request: TextRequest, outputs: Sequence[str] = ()) -> None:
         check_names("outputs", outputs, SIGNATURE.outputs)
         self._call, self._request = call, request
         extras = [spec.name for spec in _EXTRA_OUTPUTS if getattr(request, f"return_{spec.name}")]
@@ -120,7 +120,7 @@ class Generation:
         self._reasons: dict[int, FinishReason | None] = {}  # by choice, as far as its deltas have been given out
         self._logprobs: dict[int, float] = {}
 
-    async def submit(self, model: Model, adapter: str) -> None:
+    async def submit(self, model: LanguageModel, adapter: str) -> None:
         """`adapter` is the one that the model's name stood for."""
         request = self._request
         if adapter and request.lora_name not in ("", adapter):

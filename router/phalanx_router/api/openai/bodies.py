@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
-from phalanx_router.requests import MAX_MESSAGES
+from phalanx_router.engine.types import MAX_MESSAGES
 from phalanx_router.text.validation import MAX_LISTED_TOKENS
 
 # Or a long list of wrong items would be reported item by item.

@@ -11,14 +11,14 @@ from typing import Any
 import pydantic_core
 from fastapi import Response
 
-from phalanx_router.api.exchange import Exchange, json_response
+from phalanx_router.api.common.http import Exchange, json_response
 from phalanx_router.api.openai import shared
 from phalanx_router.api.openai.bodies import ChatBody, Message, NamedToolChoice, ToolCall
 from phalanx_router.api.openai.shared import Json
-from phalanx_router.call import Call
-from phalanx_router.choice import Choice
+from phalanx_router.engine.output_processor import Choice
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import Chat, Delta, FinishReason, FunctionCalls, Token
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.requests import Chat, Delta, FinishReason, FunctionCalls, Token
 from phalanx_router.text import reasoning, tool_calls
 from phalanx_router.text.reasoning import ReasoningSplitter
 from phalanx_router.text.tool_calls import CallPiece, ForcedCallParser, FreeCallParser
@@ -139,7 +139,7 @@ class _Writer:
 
     def __init__(
         self,
-        call: Call,
+        call: GenerationRequest,
         choice: Choice,
         with_logprobs: bool,
         splitter: ReasoningSplitter | None,

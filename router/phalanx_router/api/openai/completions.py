@@ -6,13 +6,13 @@ from typing import cast
 
 from fastapi import Response
 
-from phalanx_router.api.exchange import Exchange, json_response
+from phalanx_router.api.common.http import Exchange, json_response
 from phalanx_router.api.openai import shared
 from phalanx_router.api.openai.bodies import CompletionBody
 from phalanx_router.api.openai.shared import Json
-from phalanx_router.call import Call
-from phalanx_router.choice import Choice
-from phalanx_router.requests import Delta, Token
+from phalanx_router.engine.output_processor import Choice
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import Delta, Token
 
 _DEFAULT_MAX_TOKENS = 16
 _FIELD_NAMES = {"max_new_tokens": "max_tokens", "top_logprobs": "logprobs"}
@@ -59,7 +59,7 @@ async def answer(exchange: Exchange, body: CompletionBody) -> Response | None:
 class _Writer:
     """Turns a choice's deltas, all at once or in turn, into OpenAI's form."""
 
-    def __init__(self, call: Call, choice: Choice, body: CompletionBody, prompt: str | list[int]) -> None:
+    def __init__(self, call: GenerationRequest, choice: Choice, body: CompletionBody, prompt: str | list[int]) -> None:
         self._tokenizer, self._choice = call.model.tokenizer, choice
         self._with_logprobs = body.logprobs is not None
         self._unechoed_prompt = prompt if body.echo else None

@@ -5,13 +5,13 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from phalanx_router import errors
-from phalanx_router.api.exchange import Dialect, Exchange, TensorExchange, json_response, registry_of, takes
+from phalanx_router.api.common.http import Dialect, Exchange, TensorExchange, json_response, registry_of, takes
 from phalanx_router.api.openai import chat, completions, embeddings
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
 from phalanx_router.api.openai.shared import Json, find_model
 from phalanx_router.api.tfserving import routes as tfserving
-from phalanx_router.model import Model
-from phalanx_router.registry import Registry
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.lifecycle.registry import Registry
 
 _INVALID = "invalid_request_error"
 _STATUS_TYPE_AND_CODE = {
@@ -80,7 +80,7 @@ async def describe_model(request: Request, name: str) -> Response:
     return json_response(_language_card(find_model(registry, name), name))
 
 
-def _language_card(model: Model, name: str) -> Json:
+def _language_card(model: LanguageModel, name: str) -> Json:
     if name in model.info.adapters:
         return _card(name, model.info.max_total_tokens) | {"parent": model.info.model}
     return _card(model.info.model, model.info.max_total_tokens)

@@ -6,23 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx import __version__
-from phalanx_router.api.exchange import Exchange, event
+from phalanx_router.api.common.http import Exchange, event
 from phalanx_router.api.openai.bodies import ResponseFormat, SamplingFields, SharedBody
 from phalanx_router.api.tgi.bodies import TgiGrammar
-from phalanx_router.call import Call
-from phalanx_router.errors import InvalidRequestError
-from phalanx_router.model import Model
-from phalanx_router.registry import Registry
-from phalanx_router.requests import (
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import (
     ANY_OBJECT,
     Delta,
     FinishReason,
-    GenerateRequest,
+    GenerationInput,
     Grammar,
     JsonSchema,
     OneOf,
     Regex,
 )
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.lifecycle.registry import Registry
 
 Json = dict[str, Any]
 
@@ -39,17 +39,21 @@ _SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "logi
 _SAMPLING_FIELDS |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
-def find_model(registry: Registry, name: str) -> Model:
+def find_model(registry: Registry, name: str) -> LanguageModel:
     """An adapter's name finds the model that it adapts."""
     return registry.find_with_adapter("" if name in PLACEHOLDER_MODELS else name)[0]
 
 
-async def submit(call: Call, model: Model, body: SharedBody, names: dict[str, str], **fields: Any) -> None:
+async def submit(
+    call: GenerationRequest, model: LanguageModel, body: SharedBody, names: dict[str, str], **fields: Any
+) -> None:
     adapter = body.model if body.model in model.info.adapters else ""
     await submit_sampled(call, model, body, names, adapter=adapter, stream=body.stream, **fields)
 
 
-async def submit_sampled(call: Call, model: Model, body: SamplingFields, names: dict[str, str], **fields: Any) -> None:
+async def submit_sampled(
+    call: GenerationRequest, model: LanguageModel, body: SamplingFields, names: dict[str, str], **fields: Any
+) -> None:
     """Queue the request that `body` and `fields` make. `names` says what the caller calls those fields."""
     grammars = _grammars(body)
     if forced := fields.pop("grammar", None):
@@ -62,7 +66,7 @@ async def submit_sampled(call: Call, model: Model, body: SamplingFields, names: 
     given = body.model_dump(include=_SAMPLING_FIELDS, exclude_unset=True)
     if body.top_k == -1:
         given["top_k"] = 0
-    request = GenerateRequest(
+    request = GenerationInput(
         prompts=(),
         sampling=model.defaults.sampling(given | {"seed": seed}, temperature=body.temperature),
         stop=body.stop_strings,
@@ -104,7 +108,7 @@ def _format_grammar(given: ResponseFormat) -> Grammar | None:
     raise InvalidRequestError("response_format", f"has the wrong fields for the type {given.type}")
 
 
-def envelope(call: Call, id_prefix: str, kind: str) -> Json:
+def envelope(call: GenerationRequest, id_prefix: str, kind: str) -> Json:
     info = call.model.info
     return {
         "id": f"{id_prefix}-{call.id}",
@@ -117,7 +121,7 @@ def envelope(call: Call, id_prefix: str, kind: str) -> Json:
     }
 
 
-def usage(call: Call, output_tokens: int | None = None) -> Json:
+def usage(call: GenerationRequest, output_tokens: int | None = None) -> Json:
     counts = call.usage
     completion = counts.output_tokens if output_tokens is None else output_tokens
     return {

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from phalanx.internal.tensors import Array, Arrays
-from phalanx_router.api import tensors
+from phalanx_router.api.common import tensors
 from phalanx_router.api.openai.bodies import Fields
 from phalanx_router.api.tfserving import examples, values
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.tensors.call import TensorCall
+from phalanx_router.tensor_models.request import TensorRequest
 
 
 class PredictBody(Fields):
@@ -21,7 +21,7 @@ class PredictBody(Fields):
     )
     inputs: Any = Field(default=None, description="Instead, columns: the only input, or an object of inputs.")
 
-    def arrays(self, call: TensorCall) -> dict[str, Array]:
+    def arrays(self, call: TensorRequest) -> dict[str, Array]:
         arrays = {}
         for name, column in self._columns(call).items():
             spec = call.version.signature.input(name)
@@ -31,7 +31,7 @@ class PredictBody(Fields):
             arrays[name] = values.array_of(name, dtype, flat).reshape(shape)
         return arrays
 
-    def reply(self, call: TensorCall, outputs: Arrays) -> dict[str, Any]:
+    def reply(self, call: TensorRequest, outputs: Arrays) -> dict[str, Any]:
         columns = {name: values.to_json(name, array) for name, array in outputs.items()}
         if self.instances is None:
             return {"outputs": columns if len(columns) != 1 else columns.popitem()[1]}
@@ -41,7 +41,7 @@ class PredictBody(Fields):
             return {"predictions": columns.popitem()[1]}
         return {"predictions": (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))}
 
-    def _columns(self, call: TensorCall) -> dict[str, Any]:
+    def _columns(self, call: TensorRequest) -> dict[str, Any]:
         if (self.instances is None) == (self.inputs is None):
             raise InvalidRequestError("body", "must have either `instances` or `inputs`")
         if self.instances is None:
@@ -64,19 +64,19 @@ class ExamplesBody(Fields):
         examples=[[{"x": [1.0, 2.0, 3.0]}]],
     )
 
-    def arrays(self, call: TensorCall) -> dict[str, Array]:
+    def arrays(self, call: TensorRequest) -> dict[str, Array]:
         examples.check_count(len(self.examples))
         return examples.inputs_of(call, [_features(example) for example in self.examples], _features(self.context))
 
 
 class ClassifyBody(ExamplesBody):
-    def reply(self, call: TensorCall, outputs: Arrays) -> dict[str, Any]:
+    def reply(self, call: TensorRequest, outputs: Arrays) -> dict[str, Any]:
         rows = examples.classified(outputs, len(self.examples), call.version.config.labels)
         return {"results": (list(row) for row in rows)}
 
 
 class RegressBody(ExamplesBody):
-    def reply(self, call: TensorCall, outputs: Arrays) -> dict[str, Any]:
+    def reply(self, call: TensorRequest, outputs: Arrays) -> dict[str, Any]:
         return {"results": tensors.nested(examples.regressed(outputs, len(self.examples)))}
 
 
@@ -84,7 +84,7 @@ def _is_named(value: Any) -> bool:
     return type(value) is dict and not values.is_base64(value)
 
 
-def _only_input(call: TensorCall, field: str) -> str:
+def _only_input(call: TensorRequest, field: str) -> str:
     specs = call.version.signature.inputs
     names = [name for name, spec in specs.items() if not spec.optional] or list(specs)
     if len(names) != 1:

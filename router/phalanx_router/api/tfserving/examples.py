@@ -10,7 +10,7 @@ import numpy as np
 from phalanx.internal.tensors import FREE, NAME_OF_DTYPE, Array, Arrays, TensorSpec
 from phalanx_router.api.tfserving import values
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.tensors.call import TensorCall
+from phalanx_router.tensor_models.request import TensorRequest
 
 Features = Mapping[str, Sequence[Any]]
 
@@ -22,7 +22,7 @@ def check_count(count: int) -> None:
         raise InvalidRequestError("examples", f"must number from 1 to {MAX_EXAMPLES}")
 
 
-def inputs_of(call: TensorCall, examples: Sequence[Features], context: Features) -> dict[str, Array]:
+def inputs_of(call: TensorRequest, examples: Sequence[Features], context: Features) -> dict[str, Array]:
     names = examples[0].keys()
     for index, example in enumerate(examples):
         if example.keys() != names:

@@ -6,8 +6,8 @@ from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import TensorSpec
 from phalanx_router.api.tfserving.tensors import TYPE_OF_DTYPE
 from phalanx_router.errors import InvalidRequestError, quoted
-from phalanx_router.tensors.repository import Repository
-from phalanx_router.tensors.version import State, Version
+from phalanx_router.tensor_models.repository import Repository
+from phalanx_router.tensor_models.version import State, TensorModelVersion
 
 SIGNATURE_NAME = "serving_default"
 _STATES = {
@@ -32,7 +32,7 @@ def check_signature_name(name: str) -> None:
         raise InvalidRequestError("signature_name", f"`{quoted(name)}` is unknown: a model has only {SIGNATURE_NAME}")
 
 
-def spec_of(version: Version, signature_name: str = SIGNATURE_NAME) -> pb.ModelSpec:
+def spec_of(version: TensorModelVersion, signature_name: str = SIGNATURE_NAME) -> pb.ModelSpec:
     spec = pb.ModelSpec(name=version.name, signature_name=signature_name)
     spec.version.value = version.number
     return spec
@@ -53,7 +53,7 @@ def status(repository: Repository, name: str, version: int | None) -> pb.GetMode
     return reply
 
 
-def signatures(version: Version) -> pb.SignatureDefMap:
+def signatures(version: TensorModelVersion) -> pb.SignatureDefMap:
     def described(specs: Iterable[TensorSpec]) -> dict[str, pb.SignatureDefMap.TensorInfo]:
         return {
             spec.name: pb.SignatureDefMap.TensorInfo(

@@ -10,14 +10,22 @@ from google.protobuf.json_format import MessageToDict
 
 from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import Arrays
-from phalanx_router.api.compression import compressed_response, read_decompressed
-from phalanx_router.api.exchange import Dialect, TensorExchange, json_response, parse, plain_error, registry_of, takes
-from phalanx_router.api.tensors import aside_if_large, size_of
+from phalanx_router.api.common.compression import compressed_response, read_decompressed
+from phalanx_router.api.common.http import (
+    Dialect,
+    TensorExchange,
+    json_response,
+    parse,
+    plain_error,
+    registry_of,
+    takes,
+)
+from phalanx_router.api.common.tensors import aside_if_large, size_of
 from phalanx_router.api.tfserving import models
 from phalanx_router.api.tfserving.bodies import ClassifyBody, PredictBody, RegressBody
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.registry import Registry
-from phalanx_router.tensors.scan import version_number
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.tensor_models.scan import version_number
 
 _Model = Annotated[str, Path(description="A tensor model, perhaps followed by `/versions/N`.")]
 _CHOSEN = re.compile(r"(.*)/(versions|labels)/([^/]+)")

@@ -7,13 +7,13 @@ import grpc
 
 from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import Array, Arrays
-from phalanx_router.api.grpc_exchange import STATUS_OF_ERROR, Context, Methods, method, tensor_call
-from phalanx_router.api.tensors import aside_if_large, distinct, size_of
+from phalanx_router.api.common.grpc import STATUS_OF_ERROR, Context, Methods, method, tensor_call
+from phalanx_router.api.common.tensors import aside_if_large, distinct, size_of
 from phalanx_router.api.tfserving import examples, models, tensors
 from phalanx_router.errors import InvalidRequestError, UnknownModelError, UnknownVersionError
-from phalanx_router.registry import Registry
-from phalanx_router.tensors.call import TensorCall
-from phalanx_router.tensors.version import Version
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.tensor_models.request import TensorRequest
+from phalanx_router.tensor_models.version import TensorModelVersion
 
 # As in Navi. TF-Serving has NOT_FOUND for both, so a caller could not tell them apart.
 _STATUSES = STATUS_OF_ERROR | {
@@ -84,7 +84,7 @@ class ServingServices:
         return models.status(self._repository, *models.name_and_version(request.model_spec))
 
     async def _run_examples(
-        self, call: TensorCall, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
+        self, call: TensorRequest, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
     ) -> list[_Result]:
         """The model runs once, whatever the methods."""
         version = call.use(self._repository, *models.name_and_version(spec))
@@ -101,14 +101,14 @@ def _refuse_options(request: pb.PredictRequest) -> None:
         raise InvalidRequestError(f"request_options.{field.name}", "is not supported")
 
 
-def _prediction(version: Version, outputs: Arrays) -> pb.PredictResponse:
+def _prediction(version: TensorModelVersion, outputs: Arrays) -> pb.PredictResponse:
     reply = pb.PredictResponse(model_spec=models.spec_of(version))
     for name, array in outputs.items():
         tensors.encode(array, reply.outputs[name])
     return reply
 
 
-def _inputs(call: TensorCall, listed: pb.Input.Examples) -> dict[str, Array]:
+def _inputs(call: TensorRequest, listed: pb.Input.Examples) -> dict[str, Array]:
     return examples.inputs_of(call, [_features(example) for example in listed.examples], _features(listed.context))
 
 
@@ -117,7 +117,7 @@ def _features(example: pb.Example) -> examples.Features:
     return {name: getattr(each, each.WhichOneof("kind") or "float_list").value for name, each in features}
 
 
-def _results(version: Version, outputs: Arrays, count: int, methods: Sequence[str]) -> list[_Result]:
+def _results(version: TensorModelVersion, outputs: Arrays, count: int, methods: Sequence[str]) -> list[_Result]:
     results = [_Result(model_spec=models.spec_of(version)) for _ in methods]
     for result, name in zip(results, methods, strict=True):
         if name == _REGRESS:

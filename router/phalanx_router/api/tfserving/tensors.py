@@ -8,10 +8,10 @@ from google.protobuf.wrappers_pb2 import BytesValue
 
 from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import BYTES, DTYPES, Array, DType
-from phalanx_router.api import tensors
-from phalanx_router.api.tensors import Declare
+from phalanx_router.api.common import tensors
+from phalanx_router.api.common.tensors import Declare
 from phalanx_router.errors import InvalidRequestError, quoted
-from phalanx_router.tensors.signature import MAX_AXES
+from phalanx_router.tensor_models.signature import MAX_AXES
 
 _CONTENT = "tensor_content"
 _HALVES = "half_val"

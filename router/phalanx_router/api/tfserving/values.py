@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from phalanx.internal.tensors import BYTES, DTYPES, Array, DType, TensorSpec
-from phalanx_router.api import tensors
+from phalanx_router.api.common import tensors
 from phalanx_router.errors import InvalidRequestError
 
 _GUESSES: dict[type, str] = {float: "float32", int: "int64", bool: "bool"}

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from phalanx_router.engine.types import GenerationInput, Grammar, JsonSchema, Regex, Sampling
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.requests import GenerateRequest, Grammar, JsonSchema, Regex, Sampling
 
 FIELD_NAMES = {"text": "inputs", "adapter": "adapter_id", "top_logprobs": "top_n_tokens"}
 
@@ -62,14 +62,14 @@ class CompatBody(GenerateBody):
     stream: bool | None = None
 
 
-def translate(inputs: str, given: Parameters, stream: bool) -> GenerateRequest:
+def translate(inputs: str, given: Parameters, stream: bool) -> GenerationInput:
     if stream and given.decoder_input_details:
         raise InvalidRequestError("decoder_input_details", "cannot be streamed")
     if given.seed is not None and (given.best_of or 1) > 1:
         raise InvalidRequestError("seed", "cannot be set when `best_of` is above 1")
     sampled = given.do_sample or given.temperature not in (None, 1) or given.top_k or given.top_p or given.typical_p
     shared = {"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "seed", "watermark"}
-    return GenerateRequest(
+    return GenerationInput(
         prompts=[inputs],
         sampling=Sampling(
             temperature=(given.temperature or 1.0) if sampled else 0.0,

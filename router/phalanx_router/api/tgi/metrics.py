@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Histogram, Metric
 from prometheus_client.registry import Collector
 
-from phalanx_router import metrics
-from phalanx_router.api.metric_aliases import Labels, renamed, total
+from phalanx_router.api.common.metric_aliases import Labels, renamed, total
+from phalanx_router.telemetry import metrics
 
 _FAILURES = {"invalid": "validation", "unknown_model": "validation", "overloaded": "overloaded"}
 _FAILURES |= {"cancelled": "dropped", "unavailable": "incomplete", "failed": "generation"}

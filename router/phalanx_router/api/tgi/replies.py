@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from phalanx_router.call import Call
-from phalanx_router.choice import Choice
-from phalanx_router.requests import Delta, Token
+from phalanx_router.engine.output_processor import Choice
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import Delta, Token
 from phalanx_router.text.tokenizer import Tokenizer
 
 
@@ -32,7 +32,9 @@ class _Speller:
         return [self.marked(token) for token in delta.token.alternatives]
 
 
-def result(call: Call, prefix: str, with_details: bool, prompt_index: int = 0, as_lmi: bool = False) -> dict[str, Any]:
+def result(
+    call: GenerationRequest, prefix: str, with_details: bool, prompt_index: int = 0, as_lmi: bool = False
+) -> dict[str, Any]:
     speller = _Speller(call.model.tokenizer, as_lmi)
     best, *others = call.ranked(prompt_index)
     reply: dict[str, Any] = {"generated_text": prefix + best.text}
@@ -45,7 +47,7 @@ def result(call: Call, prefix: str, with_details: bool, prompt_index: int = 0, a
 
 
 def stream_event(
-    call: Call, index: int, delta: Delta, prefix: str, with_details: bool, as_lmi: bool = False
+    call: GenerationRequest, index: int, delta: Delta, prefix: str, with_details: bool, as_lmi: bool = False
 ) -> dict[str, Any]:
     speller, choice = _Speller(call.model.tokenizer, as_lmi), call.choices[0]
     reply = {"index": index, "token": speller.generated(delta), "generated_text": None, "details": None}
@@ -58,12 +60,12 @@ def stream_event(
     return reply
 
 
-def stream_headers(call: Call, inputs: str) -> dict[str, str]:
+def stream_headers(call: GenerationRequest, inputs: str) -> dict[str, str]:
     info = call.model.info
     return {"x-compute-type": f"{info.num_shards}-{info.device}", "x-compute-characters": str(len(inputs))}
 
 
-def result_headers(call: Call, inputs: str) -> dict[str, str]:
+def result_headers(call: GenerationRequest, inputs: str) -> dict[str, str]:
     timings, generated = call.timings, call.ranked()[0].num_output_tokens
     inference = timings.prefill + timings.decode
     seconds = {

@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 
 from phalanx import __version__
 from phalanx_router import errors
-from phalanx_router.api.exchange import Dialect, Exchange, event, json_response, read_body, registry_of, takes
+from phalanx_router.api.common.http import Dialect, Exchange, event, json_response, read_body, registry_of, takes
 from phalanx_router.api.tgi import replies
 from phalanx_router.api.tgi.bodies import FIELD_NAMES, CompatBody, GenerateBody, Parameters, translate
 from phalanx_router.api.tgi.metrics import TgiMetrics

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
-from phalanx_shard.batch import Batch, Grouping
-from phalanx_shard.kernels.cpu import attention, groups, linear, rowwise, sampling
+from phalanx_shard.execution.batch import Batch, Grouping
+from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, rowwise, sampling
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
 from phalanx_shard.kernels.cpu.program import ALL_ROWS, Workers, matrix, pointer
 from phalanx_shard.kernels.cpu.replay import Replay
@@ -24,7 +24,7 @@ from phalanx_shard.kernels.interface import (
     NormSpec,
     PackedWeight,
 )
-from phalanx_shard.resources import Cores
+from phalanx_shard.platform.resources import Cores
 
 # Long enough runs of weights for the prefetchers, and short enough that the threads finish together.
 _WEIGHT_BYTES_PER_ITEM = 1 << 20
@@ -72,14 +72,14 @@ class CpuKernels(Kernels):
 
     def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         experts, shares = self.scratch.integers(len(logits) * count), self.scratch.rows(len(logits), count)
-        values = groups.ChooseArguments(matrix(logits), normalize, pointer(experts), matrix(shares))
-        self.workers.launch(groups.choose_experts, values, len(logits), rows_per_item=rowwise.ROWS_PER_ITEM)
+        values = grouped_gemm.ChooseArguments(matrix(logits), normalize, pointer(experts), matrix(shares))
+        self.workers.launch(grouped_gemm.choose_experts, values, len(logits), rows_per_item=rowwise.ROWS_PER_ITEM)
         return experts, shares
 
     def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
         rows = len(group_of_row)
         grouping = Grouping(group_of_row, self.scratch.integers(rows), self.scratch.integers(num_groups + 1))
-        self.workers.launch(groups.group_rows, _groups(grouping), rows, rows_per_item=ALL_ROWS)
+        self.workers.launch(grouped_gemm.group_rows, _groups(grouping), rows, rows_per_item=ALL_ROWS)
         return grouping
 
     def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
@@ -89,7 +89,7 @@ class CpuKernels(Kernels):
         workspace_rows = self.workers.count * linear.ROWS_PER_ITEM
         inputs = self.scratch.rows(workspace_rows, panels.shape[1])
         results = self.scratch.rows(workspace_rows, -(-(outputs // PANEL + 2) // columns) * PANEL)
-        values = groups.ProductArguments(
+        values = grouped_gemm.ProductArguments(
             matrix(x),
             rows // len(x),
             _groups(grouping),
@@ -102,13 +102,15 @@ class CpuKernels(Kernels):
             matrix(inputs),
             matrix(results),
         )
-        self.workers.launch(groups.grouped_linear, values, rows, columns=columns, rows_per_item=rowwise.ROWS_PER_ITEM)
+        self.workers.launch(
+            grouped_gemm.grouped_linear, values, rows, columns=columns, rows_per_item=rowwise.ROWS_PER_ITEM
+        )
         return y
 
     def mix(self, x: Tensor, shares: Tensor) -> Tensor:
         y = self.scratch.rows(len(shares), x.shape[1])
-        values = groups.MixArguments(matrix(x), matrix(shares), matrix(y))
-        self.workers.launch(groups.mix, values, len(y), rows_per_item=rowwise.ROWS_PER_ITEM)
+        values = grouped_gemm.MixArguments(matrix(x), matrix(shares), matrix(y))
+        self.workers.launch(grouped_gemm.mix, values, len(y), rows_per_item=rowwise.ROWS_PER_ITEM)
         return y
 
     def _columns(self, num_panels: int, weight_bytes: int) -> int:
@@ -221,8 +223,8 @@ def _whole_panels(width: int) -> int:
     return -(-width // PANEL) * PANEL
 
 
-def _groups(grouping: Grouping) -> groups.Groups:
-    return groups.Groups(
+def _groups(grouping: Grouping) -> grouped_gemm.GroupingArguments:
+    return grouped_gemm.GroupingArguments(
         pointer(grouping.group_of_row), pointer(grouping.order), pointer(grouping.starts), grouping.num_groups
     )
 

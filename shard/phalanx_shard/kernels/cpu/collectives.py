@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx_shard.group import Group, GroupAbortedError
+from phalanx_shard.distributed.process_group import GroupAbortedError, ProcessGroup
 from phalanx_shard.kernels.cpu import atomics
 from phalanx_shard.kernels.cpu.backend import CpuKernels
 from phalanx_shard.kernels.cpu.jit import device_function
@@ -86,13 +86,13 @@ def exchange(address: int, column: int, first: int, end: int, rows: int, thread:
                     store_within(output, index, span, values)
 
 
-class SharedMemoryGroup(Group):
-    def __init__(self, rank: int, size: int, meeting_path: Path, kernels: CpuKernels) -> None:
+class SharedMemoryProcessGroup(ProcessGroup):
+    def __init__(self, rank: int, size: int, rendezvous_path: Path, kernels: CpuKernels) -> None:
         super().__init__(rank, size)
         self._kernels = kernels
         header_bytes = 8 * _HEADER_WORDS * size
         total_bytes = header_bytes + 4 * _MAILBOX_FLOATS * 2 * size
-        with meeting_path.open("r+b") as file:
+        with rendezvous_path.open("r+b") as file:
             file.truncate(total_bytes)
             pages = mmap.mmap(file.fileno(), total_bytes)
         headers = np.ndarray((size, _HEADER_WORDS), np.int64, pages)

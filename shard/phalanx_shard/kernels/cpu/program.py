@@ -27,7 +27,7 @@ from torch import Tensor
 from phalanx_shard.kernels.cpu import atomics
 from phalanx_shard.kernels.cpu.jit import compile_cached, device_function, intrinsic
 from phalanx_shard.kernels.cpu.simd import I64, Floats, Longs, address_of
-from phalanx_shard.resources import Cores
+from phalanx_shard.platform.resources import Cores
 
 # kernel(address of its arguments, column, first row, end row, rows of the launch, thread)
 Kernel = Callable[[int, int, int, int, int, int], None]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx_shard.batch import NO_ADAPTER, Batch
+from phalanx_shard.execution.batch import NO_ADAPTER, Batch
 from phalanx_shard.kernels.cpu.program import Workers
 from phalanx_shard.kernels.interface import Forward
 

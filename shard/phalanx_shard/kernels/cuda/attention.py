@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
-from phalanx_shard.batch import Batch
+from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.cuda.cache import slot_offset
 from phalanx_shard.kernels.interface import AttentionSpec, KVCache
 

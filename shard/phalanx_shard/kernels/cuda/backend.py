@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx_shard.batch import Batch, Grouping
-from phalanx_shard.kernels.cuda import attention, groups, linear, rowwise, sampling
+from phalanx_shard.execution.batch import Batch, Grouping
+from phalanx_shard.kernels.cuda import attention, grouped_gemm, linear, rowwise, sampling
 from phalanx_shard.kernels.cuda import cache as paging
 from phalanx_shard.kernels.interface import (
     Activation,
@@ -64,16 +64,16 @@ class CudaKernels(Kernels):
         return linear.int8_linear(x, weight)
 
     def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        return groups.choose_experts(logits, count, normalize)
+        return grouped_gemm.choose_experts(logits, count, normalize)
 
     def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
-        return groups.group_rows(group_of_row, num_groups)
+        return grouped_gemm.group_rows(group_of_row, num_groups)
 
     def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
-        return groups.grouped_linear(x, weight, grouping, onto)
+        return grouped_gemm.grouped_linear(x, weight, grouping, onto)
 
     def mix(self, x: Tensor, shares: Tensor) -> Tensor:
-        return groups.mix(x, shares)
+        return grouped_gemm.mix(x, shares)
 
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
         y = torch.empty(len(ids), table.in_features, dtype=self.dtype, device=self.device)

@@ -1,0 +1,1 @@
+"""The `phalanx` command and its subcommands."""

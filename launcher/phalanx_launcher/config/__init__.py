@@ -1,0 +1,1 @@
+"""From flags, environment variables and container conventions to typed settings."""

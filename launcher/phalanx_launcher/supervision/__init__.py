@@ -1,0 +1,1 @@
+"""Starting, placing, restarting and stopping the router and the models' worker processes."""

@@ -1,0 +1,132 @@
+"""A child process, as the launcher sees it. `lifeline` describes the child's end."""
+
+import asyncio
+import json
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from phalanx_launcher.config.settings import Values
+from phalanx_launcher.supervision.control_channel import DUMP_SIGNAL, encode
+
+logger = logging.getLogger(__name__)
+
+# For the router to give its requests their errors, and for any child to flush its spans.
+GRACE_SECONDS = 4.0
+_FROZEN_CHECK_SECONDS = 1.0
+_DUMP_SECONDS = 0.25
+
+Message = Mapping[str, Any]
+
+
+class ChildProcess:
+    def __init__(
+        self,
+        name: str,
+        process: asyncio.subprocess.Process,
+        lifeline: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        on_message: Callable[[Message], None],
+    ) -> None:
+        self.name, self.pid = name, process.pid
+        # Done once the child is of no more use, with the cause, or with None if it left because it was asked to.
+        self.down: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self.has_reported = False  # it named its own cause of death
+        self.gave_up = False  # which was a fault that it understood, and not a bug
+        self.is_frozen = False
+        self._process = process
+        self._reader, self._writer = lifeline
+        self._on_message = on_message
+        self._stack_lines: list[str] = []
+        self._ended = asyncio.create_task(self._listen())
+        self._watching = asyncio.create_task(self._watch_for_freezing())
+
+    @staticmethod
+    async def start(
+        name: str, values: Values, on_message: Callable[[Message], None] = lambda _: None, output: int | None = None
+    ) -> "ChildProcess":
+        """`output` is a descriptor for the child to write to, in place of our own."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In a process group of its own, so that Ctrl-C reaches only the launcher, which stops things in order.
+            command = [sys.executable, "-P", "-m", "phalanx_launcher.supervision.child_main", *name.split()]
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=theirs.fileno(), stdout=output, stderr=output, process_group=0
+            )
+        worker = ChildProcess(name, process, await asyncio.open_unix_connection(sock=ours, limit=1 << 24), on_message)
+        worker.tell(values)
+        logger.info(f"started {name}", extra={"pid": process.pid})
+        return worker
+
+    def tell(self, message: Message) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(encode(message))
+
+    def signal(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
+    async def stacks(self) -> str:
+        self.signal(DUMP_SIGNAL)
+        self.signal(signal.SIGCONT)
+        await asyncio.wait([self._ended], timeout=_DUMP_SECONDS)
+        return "".join(self._stack_lines).strip()
+
+    async def stop(self) -> None:
+        """For good: a child whose lifeline closes also clears up after the launcher."""
+        if not self._writer.is_closing():
+            with suppress(OSError):
+                self._writer.write_eof()
+        await asyncio.wait([self._ended], timeout=GRACE_SECONDS)
+        await self.kill()
+
+    async def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        await asyncio.shield(self._ended)
+
+    async def _listen(self) -> None:
+        with suppress(OSError):
+            async for line in self._reader:
+                if not line.startswith(b"{") or not line.endswith(b"}\n"):
+                    self._stack_lines.append(line.decode(errors="replace"))
+                elif "failure" in (message := json.loads(line)):
+                    self.has_reported, self.gave_up = True, message["understood"]
+                    self._go_down(f"{self.name} failed: {message['failure']}")
+                else:
+                    self._on_message(message)
+        status = await self._process.wait()
+        self._writer.close()
+        self._watching.cancel()
+        if status in (0, -signal.SIGTERM):  # SIGTERM can reach a child that is too young to handle it
+            self._go_down(None)
+        elif status > 0:
+            self._go_down(f"{self.name} exited with status {status}")
+        else:
+            hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+            self._go_down(f"{self.name} was killed by signal {-status} ({signal.strsignal(-status)}){hint}")
+
+    async def _watch_for_freezing(self) -> None:
+        """A stopped process would otherwise be noticed only after --step-timeout, or never while idle or loading."""
+        with suppress(psutil.Error):
+            process, was_stopped = psutil.Process(self._process.pid), False
+            while not self.is_frozen:
+                await asyncio.sleep(_FROZEN_CHECK_SECONDS)
+                is_stopped = process.status() == psutil.STATUS_STOPPED
+                self.is_frozen, was_stopped = was_stopped and is_stopped, is_stopped
+            self._go_down(f"{self.name} was stopped by a signal")
+
+    def _go_down(self, cause: str | None) -> None:
+        if not self.down.done():
+            self.down.set_result(cause)
+
+
+async def first_of(
+    futures: Iterable[asyncio.Future[Any]], timeout_seconds: float | None = None
+) -> set[asyncio.Future[Any]]:
+    done, _ = await asyncio.wait(futures, timeout=timeout_seconds, return_when=asyncio.FIRST_COMPLETED)
+    return done

@@ -1,0 +1,1 @@
+"""Log formatting and OTLP trace export, set up in every process."""

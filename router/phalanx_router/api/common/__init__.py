@@ -1,0 +1,1 @@
+"""What the protocols share: HTTP and gRPC plumbing, request bodies and tensor codecs."""

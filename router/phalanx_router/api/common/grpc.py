@@ -1,0 +1,81 @@
+"""What the gRPC services share: reading a call, writing to a stream, and ending with a status."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from phalanx_router import errors
+from phalanx_router.api.common.grpc_parsing import parse
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.tensor_models.request import TensorRequest
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Methods = dict[str, Any]  # gRPC's method handlers, by name
+Statuses = dict[type[errors.RequestError], grpc.StatusCode]
+
+STATUS_OF_ERROR: Statuses = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.CallerLeftError: grpc.StatusCode.CANCELLED,
+    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+}
+_RETRY_AFTER = (
+    ("retry-after", str(errors.RETRY_AFTER_SECONDS)),
+    ("grpc-retry-pushback-ms", str(1000 * errors.RETRY_AFTER_SECONDS)),  # which gRPC's own retries obey
+)
+# A status travels in a header, and clients refuse headers over 8 KiB.
+_MAX_STATUS_CHARACTERS = 600
+
+
+def method(
+    handler: Callable[..., Any],
+    request: type[Message],
+    kind: Callable[..., Any] = grpc.unary_unary_rpc_method_handler,
+    statuses: Statuses = STATUS_OF_ERROR,
+) -> Any:
+    """Parses requests, and ends a call with its error's status. A generated stub could not refuse a message."""
+
+    async def handle(content: Any, context: Context) -> Any:
+        try:
+            if kind is grpc.stream_stream_rpc_method_handler:
+                return await handler((await parse(request, each) async for each in content), context)
+            return await handler(await parse(request, content), context)
+        except errors.RequestError as error:
+            status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
+            is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
+            await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
+
+    return kind(handle, None, lambda reply: reply.SerializeToString())
+
+
+@contextmanager
+def text_call(api: str, context: Context) -> Iterator[GenerationRequest]:
+    """gRPC sends no status for a handler that is cancelled, so a reader that came back would wait forever."""
+    call = GenerationRequest(api, headers_of(context))
+    try:
+        with call:
+            yield call
+    except asyncio.CancelledError:
+        if call.has_stalled:
+            raise errors.CallerLeftError("the stream was cancelled because its caller had stopped reading") from None
+        raise
+
+
+def tensor_call(api: str, context: Context) -> TensorRequest:
+    return TensorRequest(api, headers_of(context), context.time_remaining())
+
+
+async def write(context: Context, reply: Message) -> None:
+    try:
+        await context.write(reply)
+    except grpc.aio.InternalError as error:  # the caller left, and gRPC has yet to cancel this task
+        raise asyncio.CancelledError from error
+
+
+def headers_of(context: Context) -> dict[str, str]:
+    return {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}

@@ -1,0 +1,1 @@
+"""Phalanx's own gRPC API, `phalanx.v1`."""

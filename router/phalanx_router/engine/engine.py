@@ -1,0 +1,273 @@
+"""The loop that drives one group of shards: check liveness, plan a step, run it, hand out its tokens."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple, NoReturn
+
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx_router.engine.output_processor import Choice, as_tokens
+from phalanx_router.engine.types import Token
+from phalanx_router.errors import GenerationError, RequestError, UnavailableError
+from phalanx_router.replicas.liveness import Liveness
+from phalanx_router.replicas.shard_client import ShardClient
+from phalanx_router.scheduling.scheduler import Plan, Scheduler
+from phalanx_router.scheduling.sequence import Sequence
+from phalanx_router.scheduling.suspects import Suspects
+from phalanx_router.telemetry import metrics
+
+tracer = trace.get_tracer("phalanx.router")
+
+# The first step may have to compile kernels and set up collectives.
+_FIRST_STEP_SECONDS = 600
+# Ranks that a dead router left in a collective may never answer.
+_OPENING_SECONDS = 30
+# A probe that takes longer makes health bad for now; only --step-timeout gives up on it.
+_HEALTH_WAIT_SECONDS = 10
+
+
+class _Sent(NamedTuple):
+    step_id: int
+    plan: Plan
+    span: trace.Span
+    plan_seconds: float
+
+
+class Engine:
+    """`start` and `run` raise FatalError when the shards fail. `suspend` then readies it to start on new ones."""
+
+    def __init__(
+        self,
+        shards: ShardClient,
+        scheduler: Scheduler,
+        liveness: Liveness,
+        suspects: Suspects,
+        opening: pb.Open,
+        step_timeout: float,
+        run_ahead: str,
+    ) -> None:
+        self.scheduler = scheduler
+        self.shards = shards
+        self.liveness = liveness
+        self._opening = opening
+        self._step_timeout = step_timeout
+        self._run_ahead = run_ahead
+        self._choices: dict[Sequence, Choice] = {}
+        self._suspects = suspects
+        self._step_ids = itertools.count(1)
+        self._wake = asyncio.Event()
+        self._sent: deque[_Sent] = deque()  # steps whose results have yet to come
+        self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
+        self.is_up = False
+        self.share_waiting: Callable[[], None] = lambda: None  # which may add to its queue, or take from it
+        self._end_cause: str | None = None
+
+    async def start(self) -> None:
+        """Clear whatever an earlier router left in the shards, and probe them."""
+        self.shards.lost.add_done_callback(lambda _: self._wake.set())
+        await self.shards.run(pb.Command(open=self._opening), max(_OPENING_SECONDS, self._step_timeout))
+        await self.liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
+        self.is_up = self._end_cause is None
+
+    async def run(self) -> NoReturn:
+        while not self.shards.lost.done():
+            if not self.scheduler.has_work and self._verdict is None:
+                self._wake.clear()
+                await self._collect()
+                self.share_waiting()
+                await self._wake.wait()
+                continue
+            if self.liveness.is_probe_due:
+                await self._collect()
+                await self.liveness.probe(next(self._step_ids), self._step_timeout)
+            self._give_verdict(True)
+            has_sent = self._send_step()
+            if self.scheduler.waiting:
+                self.share_waiting()
+            await self._collect(keep=int(has_sent and self._runs_ahead_of(self._sent[-1].plan)))
+        raise self.shards.lost.result()
+
+    def suspend(self, cause: str, is_crash: bool) -> list[int]:
+        """Queue all that was running. Returns the replica of each crash just traced to a request, which fails."""
+        self.is_up = False
+        self._give_verdict(False)
+        in_flight = [choice.sequence for sent in self._sent for choice in self._recipients(sent.plan).values()]
+        while self._sent:
+            if (span := self._sent.popleft().span).is_recording():  # the failed step's has ended with the error
+                span.end()
+        guilty = self._suspects.blame(dict.fromkeys(in_flight), self.shards.replica) if is_crash else {}
+        for sequence, crashes in guilty.items():
+            metrics.POISONOUS_REQUESTS.inc()
+            problem = f"this request crashed the shards {len(crashes)} times, also when it ran alone: {cause}"
+            self._fail(self._choices[sequence], GenerationError(problem))
+        for sequence in self.scheduler.requeue_all():
+            metrics.REPLAYS.inc()
+            self._choices[sequence].listener.on_replay(cause)
+        return [replica for crashes in guilty.values() for replica in crashes]
+
+    def end(self, cause: str) -> None:
+        """Fail every request that it holds, and all later ones."""
+        self.is_up, self._end_cause = False, cause
+        self._give_verdict(False)
+        for choice in list(self._choices.values()):
+            self._fail(choice, UnavailableError(cause))
+
+    def add(self, choice: Choice) -> None:
+        if self._end_cause is not None:
+            raise UnavailableError(self._end_cause)
+        if self._suspects.isolated([choice.sequence]):
+            self.liveness.doubt()  # shards that went with the same host as its last ones must not count against it
+        self._choices[choice.sequence] = choice
+        self.scheduler.add(choice.sequence)
+        self._wake.set()
+
+    def remove(self, choice: Choice) -> None:
+        if self._choices.pop(choice.sequence, None) is not None:
+            self.scheduler.remove(choice.sequence)
+            self._suspects.forget(choice.sequence)
+
+    def take_waiting(self) -> list[Choice]:
+        """Hand over the choices that are not in the batch."""
+        sequences = list(self.scheduler.waiting)[::-1]  # from the end of each line, which moves no others
+        for sequence in sequences:
+            self.scheduler.remove(sequence)
+        return [self._choices.pop(sequence) for sequence in sequences]
+
+    async def is_alive(self) -> bool:
+        """A running step passed the check before it was sent, and fails the shards if it takes too long."""
+        if not self.is_up:
+            return False
+        if self._sent or not self.liveness.is_probe_due:
+            return True
+        self._verdict = self._verdict or asyncio.get_running_loop().create_future()
+        self._wake.set()
+        verdict = self._verdict
+        await asyncio.wait([verdict], timeout=_HEALTH_WAIT_SECONDS)
+        return verdict.done() and verdict.result()
+
+    def _give_verdict(self, alive: bool) -> None:
+        if self._verdict is not None:
+            self._verdict.set_result(alive)
+            self._verdict = None
+
+    def _runs_ahead_of(self, plan: Plan) -> bool:
+        """A CPU takes so long over prompts that little would be gained, and new requests would wait twice as long."""
+        if self._run_ahead == "auto":
+            return self.shards.info.device != "cpu" or not plan.prefill_tokens
+        return self._run_ahead == "on"
+
+    def _send_step(self) -> bool:
+        started = time.perf_counter()
+        plan = self.scheduler.plan(only=self._suspects.isolated(self._choices))
+        for sequence in plan.preempted:
+            metrics.PREEMPTIONS.inc()
+            self._choices[sequence].listener.on_preempted()
+        if not plan.work:
+            return False
+        command = self._encode(plan)
+        span = self._start_span(plan, command.step)
+        self.shards.send(command)
+        self._sent.append(_Sent(command.step.id, plan, span, time.perf_counter() - started))
+        return True
+
+    async def _collect(self, keep: int = 0) -> None:
+        """Wait for the steps that have been sent, but for the last so many, and hand out their tokens."""
+        while len(self._sent) > keep:
+            step_id, plan, span, plan_seconds = self._sent[0]
+            started = time.perf_counter()
+            with trace.use_span(span, end_on_exit=True) if span.is_recording() else nullcontext():
+                result = await self.shards.receive(step_id, self._step_timeout)
+            self._sent.popleft()
+            received = time.perf_counter()
+            recipients = self._recipients(plan)
+            failed = [admission for admission in result.errors if admission in recipients]
+            if failed or not result.finite:
+                self.liveness.doubt()
+            for admission in failed:
+                self._fail(recipients[admission], GenerationError(result.errors[admission]))
+            finished = _deliver(result, self._recipients(plan) if failed else recipients)  # its siblings left too
+            delivered = time.perf_counter()
+            self.scheduler.settle_drafts(plan, {admission: draft.right for admission, draft in result.drafts.items()})
+            if result.finite:
+                self.scheduler.commit(plan)
+            for choice in finished:
+                self.remove(choice)
+            phase_seconds = (plan_seconds, received - started, delivered - received, time.perf_counter() - delivered)
+            metrics.observe_step(plan, result, bool(failed), phase_seconds)
+
+    def _recipients(self, plan: Plan) -> dict[int, Choice]:
+        """By admission. What has left the batch since the step was sent gets nothing."""
+        current = (work for work in plan.work if work.sequence.admission == work.admission)
+        return {work.admission: self._choices[work.sequence] for work in current}
+
+    def _encode(self, plan: Plan) -> pb.Command:
+        step = pb.Step(
+            id=next(self._step_ids),
+            released=plan.released,
+            admitted=[self._choices[sequence].admit() for sequence in plan.admitted],
+            admissions=[work.admission for work in plan.work],
+            token_counts=[work.num_tokens for work in plan.work],
+            grown_admissions=[admission for admission, _ in plan.grown],
+            grown_blocks=[block for _, block in plan.grown],
+            draft_limits={work.admission: limit for work, limit in plan.draft_limits.items()},
+        )
+        return pb.Command(step=step)
+
+    def _start_span(self, plan: Plan, step: pb.Step) -> trace.Span:
+        """Trace a request's prefill steps and one decode step; a span per token would flood the viewer.
+
+        A span has one parent, so the batch is a child of its first request and is linked to and from the others.
+        """
+        spans = []
+        for work in plan.work:
+            choice = self._choices[work.sequence]
+            if choice.is_decode_traced or (not choice.deltas and work.first_token >= len(choice.valid.prompt_ids)):
+                continue  # running ahead, a decode step can be sent while the request is still in its prefill span
+            choice.is_decode_traced = bool(choice.deltas)
+            spans.append(choice.listener.on_scheduled())
+        parents = [span for span in dict.fromkeys(spans) if span.is_recording()]
+        if not parents:
+            return trace.INVALID_SPAN
+        attributes = {
+            "phalanx.batch.replica": self.shards.replica,
+            "phalanx.batch.step": step.id,
+            "phalanx.batch.sequences": len(plan.work),
+            "phalanx.batch.tokens": sum(step.token_counts),
+            "phalanx.batch.prefill_tokens": plan.prefill_tokens,
+        }
+        links = [trace.Link(parent.get_span_context()) for parent in parents]
+        span = tracer.start_span("batch", trace.set_span_in_context(parents[0]), attributes=attributes, links=links)
+        for parent in parents[1:]:
+            parent.add_link(span.get_span_context())
+        carrier: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(carrier, trace.set_span_in_context(span))
+        step.traceparent = carrier.get("traceparent", "")
+        return span
+
+    def _fail(self, choice: Choice, error: RequestError) -> None:
+        self.remove(choice)
+        choice.listener.on_error(error)
+
+
+def _deliver(result: pb.StepResult, recipients: dict[int, Choice]) -> list[Choice]:
+    """Returns the choices that finished."""
+    for admission, scored in result.prompt_logprobs.items():
+        if choice := recipients.get(admission):
+            choice.add_prompt_logprobs(scored)
+    alternatives, emitted = dict(result.alternatives), 0
+    finished: list[Choice] = []
+    tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
+    for index, (admission, token_id, logprob) in enumerate(tokens):
+        if (choice := recipients.get(admission)) and choice.finish_reason is None:
+            choice.add_token(Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ()))
+            emitted += choice.deltas[-1].token is not None
+            if choice.finish_reason is not None:
+                finished.append(choice)
+    metrics.OUTPUT_TOKENS.inc(emitted)
+    return finished

@@ -1,0 +1,202 @@
+"""The life of one generation request, whichever API it came through.
+
+    with GenerationRequest("grpc", headers) as call:
+        await call.submit(registry.find(name), request)
+        async for deltas in call.stream(keep_alive): ...
+
+However the block is left, the request's choices leave the engine and exactly one outcome is recorded.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from opentelemetry.trace import Span
+
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.output_processor import Choice
+from phalanx_router.engine.types import Delta, GenerationInput, Timings, Usage
+from phalanx_router.errors import OverloadedError, RequestError
+from phalanx_router.telemetry.tracing import CANCELLED, OK, RequestTrace
+
+# The batch never waits for a reader. One that takes nothing for so long, or falls so far behind, is cancelled.
+STALL_SECONDS = 60.0
+MAX_UNREAD_TOKENS = 1 << 15
+KEEP_ALIVE_SECONDS = 5.0
+
+
+class GenerationRequest:
+    model: LanguageModel
+    model_name: str  # for replies: the adapter's, if the request has one
+
+    def __init__(self, api: str, headers: Mapping[str, str]) -> None:
+        self.id = uuid.uuid4().hex
+        self.choices: list[Choice] = []
+        self._trace = RequestTrace(self.id, api, headers)
+        self._headers = headers
+        self._caller = self._permits = 0
+        self._unfinished = 0
+        self._unread: list[Delta] = []
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+        self._writing_since: float | None = None
+        self._is_quiet = self._is_keep_alive_due = False
+        self._queue_timer: asyncio.TimerHandle | None = None
+        self._stream_timer: asyncio.TimerHandle | None = None
+        self.has_stalled = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._leave_engine()
+        for timer in (self._queue_timer, self._stream_timer):
+            if timer is not None:
+                timer.cancel()
+        if self._permits:
+            self.model.admission.release(self._caller, self._permits)
+        if isinstance(error, Exception):
+            outcome = error.outcome if isinstance(error, RequestError) else RequestError.outcome
+        else:
+            outcome = OK if self.is_finished and not self.has_stalled else CANCELLED
+        self._trace.end(outcome, self.usage, self.choices)
+        # Without these cycles the call is freed at once, and not at the next full collection.
+        self._error = self._queue_timer = self._stream_timer = None
+        for choice in self.choices:
+            del choice.listener
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.choices) and not self._unfinished
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether `stream` has yielded its last deltas."""
+        return self.is_finished and not self._unread
+
+    @property
+    def timings(self) -> Timings:
+        return self._trace.timings
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        firsts = {choice.valid.prompt_index: choice for choice in reversed(self.choices)}.values()
+        return Usage(
+            sum(len(choice.valid.prompt_ids) for choice in firsts),
+            sum(choice.num_output_tokens for choice in self.choices),
+            sum(choice.cached_tokens for choice in firsts),
+        )
+
+    async def submit(self, model: LanguageModel, request: GenerationInput) -> None:
+        """Validate the request and queue it, or raise a RequestError."""
+        self.model, self.model_name = model, request.adapter or model.info.model
+        caller = model.keys.caller(self._headers)
+        assert caller is not None, "the guards let nobody else through"
+        self._caller = caller
+        self._acquire_permits(1)
+        valid_choices = await model.validate(request)
+        if self._error is not None:
+            raise self._error
+        if len(valid_choices) > 1:
+            self._acquire_permits(len(valid_choices) - 1)
+        model.admission.check_queue(caller, sum(len(valid.prompt_ids) for valid in valid_choices))
+        self.choices = [
+            Choice(index, valid, request, caller, model.tokenizer, self) for index, valid in enumerate(valid_choices)
+        ]
+        self._unfinished = len(self.choices)
+        self._trace.describe(self.model_name, request, self.choices)
+        self._trace.enter("queue")
+        for choice in self.choices:
+            model.replicas.add(choice)
+        self._queue_timer = asyncio.get_running_loop().call_later(model.options.max_queue_time, self._end_waiting)
+
+    async def stream(self, keep_alive: Callable[[], Awaitable[None]]) -> AsyncIterator[list[Delta]]:
+        """Yield whatever has come since the last time, until every choice has finished or one has failed.
+
+        If passing it on takes too long, the caller has stopped reading, and the task is cancelled.
+        """
+        self._tend_stream(asyncio.current_task())
+        while self._unread or self._unfinished:
+            if self._unread:
+                deltas, self._unread = self._unread, []
+                self._writing_since = time.monotonic()
+                yield deltas
+            elif self._error is not None:
+                raise self._error
+            elif self._is_keep_alive_due:
+                self._writing_since = time.monotonic()
+                await keep_alive()
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+                continue
+            self._writing_since, self._is_quiet, self._is_keep_alive_due = None, False, False
+
+    async def finish(self) -> None:
+        async for _ in self.stream(keep_alive=lambda: asyncio.sleep(0)):
+            pass
+
+    def ranked(self, prompt_index: int = 0) -> list[Choice]:
+        """A prompt's finished choices, likeliest first."""
+        choices = (choice for choice in self.choices if choice.valid.prompt_index == prompt_index)
+        return sorted(choices, key=lambda choice: -choice.mean_logprob)
+
+    def on_scheduled(self) -> Span:
+        if self._trace.phase == "queue":
+            self._trace.enter("prefill")
+        return self._trace.phase_span
+
+    def on_preempted(self) -> None:
+        self._trace.note("preempted")
+
+    def on_replay(self, cause: str) -> None:
+        self._trace.begin_replay(cause)
+
+    def on_delta(self, delta: Delta) -> None:
+        if self._trace.replay_span is not None:
+            self._trace.end_replay()
+        if self._trace.phase == "prefill":
+            self._trace.enter("decode")
+        if delta.finish_reason is not None:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._trace.enter(None)
+        if not self._unread:
+            self.model.throttle.set_soon(self._changed)
+        self._unread.append(delta)
+
+    def on_error(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self._leave_engine()
+        self._changed.set()
+
+    def _end_waiting(self) -> None:
+        if self._trace.phase == "queue":
+            seconds = self.model.options.max_queue_time
+            self.on_error(OverloadedError(f"the request did not start within {seconds:g} s (--max-queue-time)"))
+
+    def _tend_stream(self, task: asyncio.Task[Any] | None) -> None:
+        """One slow timer per call, since one for each write would be a cost on every token."""
+        if task and self._writing_since is not None:
+            if time.monotonic() - self._writing_since > STALL_SECONDS or len(self._unread) > MAX_UNREAD_TOKENS:
+                self.has_stalled = task.cancel()
+                return
+        elif self._is_quiet:
+            self._is_keep_alive_due = True
+            self._changed.set()
+        self._is_quiet = True
+        self._stream_timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tend_stream, task)
+
+    def _acquire_permits(self, count: int) -> None:
+        self.model.admission.acquire(self._caller, count)
+        self._permits += count
+
+    def _leave_engine(self) -> None:
+        for choice in self.choices:
+            self.model.replicas.remove(choice)

@@ -1,0 +1,1 @@
+"""What every served model shares, whatever its task: registry, state, supervision and request bookkeeping."""

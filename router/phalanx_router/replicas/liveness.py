@@ -1,0 +1,80 @@
+"""Deciding whether the shards still compute the model.
+
+A step that came back finite from every rank is proof enough for the next. Without that proof, or once the last
+probe is too old, a real prefill runs first: wrong numbers can be finite too.
+"""
+
+import math
+import time
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import PROBE_ADMISSION, PROBE_BLOCKS, TOKENS_PER_BLOCK
+from phalanx_router.replicas.shard_client import ShardClient
+from phalanx_router.telemetry import metrics
+
+# Into a second block, since a shorter prompt would not exercise paging.
+_PROMPT_TOKENS = TOKENS_PER_BLOCK + 4
+_LOGPROB_TOLERANCE = 0.01
+_GREEDY = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
+
+
+class ProbeReference:
+    """The probe's prompt and its first logprobs. Replicas share them, since a stream may go on in any of them."""
+
+    def __init__(self, vocab_size: int, context_tokens: int) -> None:
+        length = min(_PROMPT_TOKENS, context_tokens)
+        self.admission = pb.Admission(
+            id=PROBE_ADMISSION,
+            token_ids=[(101 + 7919 * index) % vocab_size for index in range(length)],
+            prompt_tokens=length,
+            blocks=PROBE_BLOCKS,
+            sampling=_GREEDY,
+            prompt_logprobs=True,
+        )
+        self._first_logprobs: list[float] | None = None
+
+    def check(self, result: pb.StepResult) -> None:
+        if not result.finite or result.errors:
+            raise FatalError("the model's output is not finite")
+        logprobs = [*result.prompt_logprobs[PROBE_ADMISSION].logprobs, *result.logprobs]
+        self._first_logprobs = self._first_logprobs or logprobs
+        drift = max(abs(now - first) for now, first in zip(logprobs, self._first_logprobs, strict=True))
+        if drift > _LOGPROB_TOLERANCE:
+            raise FatalError(f"the probe's logprobs are {drift:.3g} away from those at start")
+
+
+class Liveness:
+    def __init__(self, shards: ShardClient, reference: ProbeReference, interval_seconds: float) -> None:
+        self._shards = shards
+        self._interval_seconds = interval_seconds
+        self._reference = reference
+        self._has_proof = False
+        self._passed_at = -math.inf
+
+    @property
+    def probe_age_seconds(self) -> float:
+        return time.monotonic() - self._passed_at
+
+    @property
+    def is_probe_due(self) -> bool:
+        return not self._has_proof or self.probe_age_seconds >= self._interval_seconds
+
+    def doubt(self) -> None:
+        """Only a probe gives proof again: a good step that was already on its way does not."""
+        self._has_proof = False
+
+    async def probe(self, step_id: int, timeout_seconds: float) -> None:
+        """Raises FatalError unless the shards give the logprobs that they first gave."""
+        admission = self._reference.admission
+        step = pb.Step(
+            id=step_id, admitted=[admission], admissions=[admission.id], token_counts=[admission.prompt_tokens]
+        )
+        try:
+            with metrics.PROBE_SECONDS.time():
+                self._reference.check(await self._shards.run(pb.Command(step=step), timeout_seconds))
+        except FatalError as error:
+            metrics.PROBES.labels("failed").inc()
+            raise type(error)(f"the liveness check failed: {error}") from error
+        metrics.PROBES.labels("passed").inc()
+        self._has_proof, self._passed_at = True, time.monotonic()

@@ -1,0 +1,117 @@
+"""Spreading a model's work over its replicas, and moving it off those that are down.
+
+Every choice is with one engine. While no replica is up it waits with any, and moves to the first that comes back.
+"""
+
+import asyncio
+from collections.abc import Callable
+from operator import attrgetter
+from typing import NoReturn
+
+from phalanx.internal.errors import FatalError
+from phalanx_router.engine.engine import Engine
+from phalanx_router.engine.output_processor import Choice
+from phalanx_router.options import RouterOptions
+from phalanx_router.replicas.replica import Replica
+from phalanx_router.scheduling.routing import Routing
+from phalanx_router.telemetry.gauges import watch_engines
+
+
+class ReplicaPool:
+    def __init__(self, replicas: list[Replica], options: RouterOptions) -> None:
+        self.engines = [replica.engine for replica in replicas]
+        self._replicas = replicas
+        self._routing = Routing([engine.scheduler for engine in self.engines], options.replica_routing == "prefix")
+        self._recovery_timeout = options.recovery_timeout
+        self._places: dict[Choice, int] = {}
+        self._changed = asyncio.Event()
+        for engine in self.engines:
+            engine.share_waiting, engine.shards.on_late = self._share_waiting, self._note_change
+        watch_engines(self.engines)
+
+    @property
+    def up(self) -> list[int]:
+        return [number for number, engine in enumerate(self.engines) if engine.is_up]
+
+    @property
+    def _usable(self) -> list[int]:
+        """One that is late may hang, so it gets work only if all are."""
+        up = self.up
+        return [number for number in up if not self.engines[number].shards.is_late] or up
+
+    async def run(self, needed: int, on_ready: Callable[[], None]) -> None:
+        """Calls `on_ready` once so many have been up together. Raises FatalError when none comes back in time."""
+        jobs = [asyncio.create_task(replica.run(self._note_change)) for replica in self._replicas]
+        jobs.append(asyncio.create_task(self._watch(needed, on_ready)))
+        try:
+            for job in (await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED))[0]:
+                job.result()
+        finally:
+            for job in jobs:
+                job.cancel()
+            await asyncio.gather(*jobs, return_exceptions=True)
+            await asyncio.gather(*(engine.shards.aclose() for engine in self.engines))
+
+    def add(self, choice: Choice) -> None:
+        self._places[choice] = place = self._routing.place(choice.sequence, self._usable or [0])
+        self.engines[place].add(choice)
+
+    def remove(self, choice: Choice) -> None:
+        if (place := self._places.pop(choice, None)) is not None:
+            self._routing.forget(choice.sequence)
+            self.engines[place].remove(choice)
+
+    def end(self, cause: str) -> None:
+        """Fail every request, and all later ones."""
+        for engine in self.engines:
+            engine.end(cause)
+
+    async def is_alive(self) -> bool:
+        for verdict in asyncio.as_completed([engine.is_alive() for engine in self.engines]):
+            if await verdict:
+                return True
+        return False
+
+    async def prepare_grammar(self, grammar: str) -> str:
+        """Returns what is wrong with it, if anything."""
+        calls = [self.engines[number].shards.prepare_grammar(grammar) for number in self._usable]
+        faults = await asyncio.gather(*calls, return_exceptions=True)  # a call to a replica that goes is cancelled
+        return max((fault for fault in faults if isinstance(fault, str)), default="")
+
+    def _note_change(self) -> None:
+        if usable := self._usable:
+            self._place_again([engine for number, engine in enumerate(self.engines) if number not in usable])
+            self._share_waiting()
+        self._changed.set()
+
+    def _share_waiting(self) -> None:
+        """No queue should stay long while another replica has nothing to do.
+
+        One with an empty batch is about to start on its queue. Idle replicas would pass that round for ever.
+        """
+        if any(not self.engines[number].scheduler.has_work for number in self._usable):
+            self._place_again([engine for engine in self.engines if engine.scheduler.running])
+
+    def _place_again(self, engines: list[Engine]) -> None:
+        choices = [choice for engine in engines for choice in engine.take_waiting()]
+        for choice in choices:
+            self._routing.forget(choice.sequence)
+        for choice in sorted(choices, key=attrgetter("sequence.seniority")):
+            self.add(choice)
+
+    async def _watch(self, needed: int, on_ready: Callable[[], None]) -> NoReturn:
+        await self._until(lambda: len(self.up) >= needed)
+        on_ready()
+        while True:
+            await self._until(lambda: not self.up)
+            try:
+                await asyncio.wait_for(self._until(lambda: bool(self.up)), self._recovery_timeout)
+            except TimeoutError:
+                limit = f"{self._recovery_timeout:g} s (--recovery-timeout)"
+                cause = max(self._replicas, key=attrgetter("failed_at")).cause
+                raise FatalError(f"the shards did not recover within {limit}: {cause}") from None
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()

@@ -1,0 +1,1 @@
+"""The public ports: HTTP and gRPC listeners, TLS and API keys."""

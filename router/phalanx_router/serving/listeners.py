@@ -1,0 +1,127 @@
+"""The router's public ports."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+
+import grpc
+import uvicorn
+from fastapi import FastAPI
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from uvicorn.protocols.http import httptools_impl
+
+from phalanx.v1 import generation_pb2
+from phalanx_router.api.common.grpc import Methods
+from phalanx_router.api.jetstream.service import OrchestratorService
+from phalanx_router.api.kserve.service import InferenceService
+from phalanx_router.api.monitoring.grpc_health import HealthService
+from phalanx_router.api.native.service import TextGenerationService
+from phalanx_router.api.tfserving.service import ServingServices
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.options import RouterOptions
+from phalanx_router.serving.auth import ApiKeys
+from phalanx_router.serving.auth_middleware import GrpcAuthInterceptor
+from phalanx_router.serving.http_app import new_app, new_monitoring_app
+from phalanx_router.serving.ports import bind, host_and_port
+from phalanx_router.serving.tls import Tls, load_tls
+
+# By the time the listeners stop, every request has its answer or its error, and only has to be written out.
+_FAREWELL_SECONDS = 1
+
+# The SageMaker SDK looks for these words. From Python 3.13 on, uvicorn would say "Unprocessable Content".
+httptools_impl.STATUS_LINE[422] = b"HTTP/1.1 422 Unprocessable Entity\r\n"
+
+
+@asynccontextmanager
+async def listening(registry: Registry, options: RouterOptions) -> AsyncIterator[dict[str, int]]:
+    """Yields the port that each listener got."""
+    keys, tls = ApiKeys(options.api_key), load_tls(options)
+    listeners = {
+        "port": _http(new_app(registry, keys, options), bind(options.hostname, options.port, "--port"), tls),
+        "grpc_port": _grpc(registry, keys, tls, options),
+    }
+    if options.prometheus_port is not None:
+        listener = bind(options.hostname, options.prometheus_port, "--prometheus-port")
+        listeners["prometheus_port"] = _http(new_monitoring_app(registry, keys), listener, tls)
+    async with AsyncExitStack() as stack:
+        yield {name: await stack.enter_async_context(each) for name, each in listeners.items()}
+
+
+def other_servers_services(registry: Registry, options: RouterOptions) -> dict[str, Methods]:
+    return {
+        "jetstream_proto.Orchestrator": OrchestratorService(registry).methods,
+        "inference.GRPCInferenceService": InferenceService(registry, options.max_concurrent_requests).methods,
+        **ServingServices(registry).by_name,
+    }
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the router drains first, and then stops its listeners
+
+
+@asynccontextmanager
+async def _http(app: FastAPI, listener: socket.socket, tls: Tls | None) -> AsyncIterator[int]:
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        # Longer than clients and load balancers keep an idle connection, or they would reuse one as it closes.
+        timeout_keep_alive=650,
+        timeout_graceful_shutdown=_FAREWELL_SECONDS,
+    )
+    # Connections inherit this. Without it, a body waits 40 ms behind its headers on loops that do not set it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config.load()
+    config.ssl = None if tls is None else tls.context
+    server = _HttpServer(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        server.should_exit = True
+        await serving
+
+
+@asynccontextmanager
+async def _grpc(registry: Registry, keys: ApiKeys, tls: Tls | None, options: RouterOptions) -> AsyncIterator[int]:
+    server = grpc.aio.server(
+        interceptors=[GrpcAuthInterceptor(keys)] if keys else [],
+        options=[
+            ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
+            ("grpc.max_receive_message_length", options.payload_limit),  # once inflated
+            # A level, unlike an algorithm, heeds what the caller accepts. The lowest is gzip.
+            ("grpc.default_compression_level", int(options.grpc_gzip)),
+            # gRPC cancels calls at random once a thousand await their handler. Refusing is the router's job.
+            ("grpc.server.max_pending_requests", 1 << 20),
+            ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+        ],
+    )
+    name = generation_pb2.DESCRIPTOR.services_by_name["TextGeneration"].full_name
+    services = {name: TextGenerationService(registry).methods, **other_servers_services(registry, options)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*service) for service in services.items()])
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(registry, services), server)  # type: ignore[arg-type]
+    health_name = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+    reflection.enable_server_reflection([name, health_name, reflection.SERVICE_NAME], server)
+    # gRPC would not say why it cannot bind.
+    bind(options.hostname, options.grpc_port, "--grpc-port").close()
+    address = host_and_port(options.hostname, options.grpc_port)
+    if tls is None:
+        port = server.add_insecure_port(address)
+    else:
+        is_mutual = tls.client_authorities is not None
+        credentials = grpc.ssl_server_credentials([(tls.key, tls.chain)], tls.client_authorities, is_mutual)
+        port = server.add_secure_port(address, credentials)
+    await server.start()
+    try:
+        yield port
+    finally:
+        await server.stop(_FAREWELL_SECONDS)

@@ -1,0 +1,1 @@
+"""Tensor parallelism's process groups, and the rendezvous that forms them."""

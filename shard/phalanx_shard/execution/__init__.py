@@ -1,0 +1,1 @@
+"""Running steps: the model runner, its batches, CUDA graphs and warm-up."""

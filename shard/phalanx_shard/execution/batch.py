@@ -1,0 +1,69 @@
+"""The input of one forward pass: a flat run of tokens from many sequences, with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx_shard.execution.transfers import upload
+
+NO_ADAPTER = -1
+
+
+class Chunk(NamedTuple):
+    """One sequence's part of a step."""
+
+    token_ids: list[int]
+    first_position: int
+    blocks: Sequence[int]
+    adapter: int = NO_ADAPTER
+
+
+class Grouping(NamedTuple):
+    """Rows sorted by their expert or their adapter. All are int32."""
+
+    group_of_row: Tensor  # [rows]; negative for a row that is in no group
+    order: Tensor  # [rows]: the rows of group 0, then those of group 1, and so on. What is left over is arbitrary.
+    starts: Tensor  # [groups + 1]: where each group starts in the order, and then where the last one ends
+
+    @property
+    def num_groups(self) -> int:
+        return len(self.starts) - 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All tensors are int32. A row is one token; a sequence's rows are adjacent and in order."""
+
+    token_ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    sequence_of_row: Tensor  # [rows], an index into block_table
+    first_rows: Tensor  # [sequences + 1]: where each sequence's rows start, and then where the last one's end
+    block_table: Tensor  # [sequences, blocks]; what lies past a sequence's last block is never read
+    chunks: Sequence[Chunk]  # the same on the host, for kernels that loop over sequences
+    adapter_of_row: Tensor | None = None  # [rows]; may be left out if no row has one
+    by_adapter: Grouping | None = None  # the model works this out, once for all its layers
+
+    @staticmethod
+    def of(chunks: Sequence[Chunk], device: torch.device) -> "Batch":
+        token_ids: list[int] = []
+        positions: list[int] = []
+        sequence_of_row: list[int] = []
+        first_rows = [0]
+        table = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
+        for index, (tokens, first, blocks, _) in enumerate(chunks):
+            token_ids += tokens
+            positions += range(first, first + len(tokens))
+            sequence_of_row += [index] * len(tokens)
+            first_rows.append(len(token_ids))
+            table[index, : len(blocks)] = blocks
+        parts = (token_ids, positions, sequence_of_row, first_rows, table)
+        ids, places, owners, starts, block_table = (upload(part, np.int32, device) for part in parts)
+        adapters = [chunk.adapter for chunk in chunks]
+        adapter_of_row = None
+        if max(adapters) != NO_ADAPTER:
+            adapter_of_row = upload(np.take(adapters, sequence_of_row), np.int32, device)
+        return Batch(ids, places, owners, starts, block_table, chunks, adapter_of_row)

@@ -1,0 +1,136 @@
+"""Getting a GPU rank ready: compile the kernels, run the worst step, give the rest to the cache, record graphs.
+
+The steps follow from the settings and the config alone, so every rank runs the same collectives.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
+from phalanx_shard.execution.cuda_graphs import DecodeGraphs, default_sizes
+from phalanx_shard.execution.model_runner import ModelRunner
+from phalanx_shard.layers.network import Network
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.options import ShardOptions
+from phalanx_shard.platform.gpu import Gpu
+from phalanx_shard.self_check.replay import check_replay
+from phalanx_shard.self_check.verdict import SelfCheck
+
+# For steps of other shapes, which split torch's blocks differently, and for each serving thread's cuBLAS workspace.
+MARGIN_BYTES = 1 << 30
+_SMALLEST_CACHE_BLOCKS = RESERVED_BLOCKS + 1
+
+
+class WarmUp:
+    def __init__(
+        self,
+        options: ShardOptions,
+        config: ModelConfig,
+        gpu: Gpu,
+        model: Network,
+        runner: ModelRunner,
+        check: SelfCheck,
+    ) -> None:
+        self._options, self._config, self._gpu = options, config, gpu
+        self._model, self._runner, self._check = model, runner, check
+        self._max_tokens = config.context_tokens
+        if options.max_batch_total_tokens is not None:
+            self._max_tokens = min(self._max_tokens, options.max_batch_total_tokens)
+
+    @torch.inference_mode()
+    def run(self, cache_dtype: torch.dtype, estimate: MemoryEstimate, with_graphs: bool) -> int:
+        """Leaves the model with its cache and the runner with its graphs. Returns the number of blocks."""
+        gpu, runner = self._gpu, self._runner
+        block_bytes = self._model.allocate_cache(_SMALLEST_CACHE_BLOCKS, cache_dtype) // _SMALLEST_CACHE_BLOCKS
+        least_blocks = estimate.cache_bytes // estimate.block_bytes  # these kernels' blocks may not be as estimated
+        estimate = estimate._replace(cache_bytes=least_blocks * block_bytes, block_bytes=block_bytes)
+        for attention in self._model.attentions:
+            for part in attention.cache:
+                part.zero_()  # the steps attend to positions that nothing has written
+        for sampled_rows, prompt_tokens in self._smaller_shapes():
+            self._step(sampled_rows, prompt_tokens)
+        # Graphs are recorded twice: now to see what they take, and then with the addresses of the real cache.
+        runner.graphs = self._record_graphs() if with_graphs else None
+        with_graphs = runner.graphs is not None
+        gpu.release_unused()
+        self._step(self._options.max_sampled_rows, self._options.max_step_rows - self._options.max_sampled_rows)
+        self._step(self._options.max_sampled_rows, 0)
+        needed_bytes = gpu.used_bytes() + MARGIN_BYTES - _SMALLEST_CACHE_BLOCKS * block_bytes
+        runner.graphs = None
+        gpu.release_unused()
+
+        if needed_bytes + estimate.cache_bytes > gpu.allowed_bytes:
+            measured = estimate._replace(step_bytes=needed_bytes - estimate.weight_bytes)
+            raise FatalError(measured.refusal(self._options, gpu.allowed_bytes))
+        cache_bytes = estimate.cache_bytes if self._options.max_batch_total_tokens else gpu.allowed_bytes - needed_bytes
+        self._model.allocate_cache(cache_bytes // block_bytes, cache_dtype)
+        runner.graphs = self._record_graphs() if with_graphs else None
+        return cache_bytes // block_bytes
+
+    def _smaller_shapes(self) -> Iterator[tuple[int, int]]:
+        """Kernels choose their tiles by the number of rows, and each choice is compiled on first use."""
+        rows = 1
+        while rows < self._options.max_step_rows:
+            if rows < self._options.max_sampled_rows:
+                yield rows, 0
+            if 1 < rows <= self._options.prefill_tokens:
+                yield 0, rows
+            rows *= 4
+
+    def _step(self, sampled_rows: int, prompt_tokens: int) -> None:
+        """So many rows that need logits, as decodes and drafts do, beside prompt chunks at the end of the context."""
+        longest, blocks = self._max_tokens - 1, [NULL_BLOCK] * blocks_for(self._max_tokens)
+        admitted = [
+            pb.Admission(
+                token_ids=[0], prompt_tokens=1, blocks=blocks if row == 0 else blocks[:1], sampling=_costly(row)
+            )
+            for row in range(sampled_rows)
+        ]
+        counts = [min(longest, prompt_tokens - first) for first in range(0, prompt_tokens, longest)]
+        admitted += [
+            pb.Admission(
+                token_ids=[0] * self._max_tokens,
+                prompt_tokens=self._max_tokens,
+                computed_tokens=longest - count,
+                blocks=blocks,
+                sampling=_costly(0),
+                prompt_logprobs=True,
+            )
+            for count in counts
+        ]
+        for number, admission in enumerate(admitted):
+            admission.id, admission.adapter = number, len(self._options.lora_adapters)
+        self._runner.open(pb.Open(vocab_size=self._config.vocab_size))
+        token_counts = [1] * sampled_rows + counts
+        self._runner.step(pb.Step(admitted=admitted, admissions=range(len(admitted)), token_counts=token_counts))
+
+    def _record_graphs(self) -> DecodeGraphs | None:
+        options, gpu, check = self._options, self._gpu, self._check
+        wanted = default_sizes(options.max_sampled_rows) if options.cuda_graphs is None else options.cuda_graphs
+        if not (sizes := {min(size, options.max_step_rows) for size in wanted}):
+            return None
+        max_blocks = max(blocks_for(self._max_tokens), 2)  # the check has a sequence of two
+        # Two votes, since a replay has collectives: no rank may begin one unless every rank has its graphs.
+        graphs = check.attempt("graphs", lambda: DecodeGraphs(self._model, sizes, max_blocks, gpu.device, gpu.capture))
+        if graphs is not None:
+            check.attempt("graphs", lambda: check_replay(graphs, self._model, self._config, gpu.device))
+        return None if "graphs" in check.fallbacks else graphs
+
+
+def _costly(row: int) -> pb.Sampling:
+    """Every feature that takes memory. A grammar's mask takes what a watermark's does."""
+    return pb.Sampling(
+        temperature=1,
+        top_k=2,
+        top_p=0.9,
+        min_p=0.1,
+        typical_p=0.9,
+        repetition_penalty=1.1,
+        watermark=pb.Watermark(gamma=0.5, delta=1),
+        top_logprobs=1,
+        processed_logprobs=row > 0,  # a mixed batch needs one more copy
+    )

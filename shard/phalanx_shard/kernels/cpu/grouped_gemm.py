@@ -1,0 +1,148 @@
+"""Products in which each row has a matrix of its own, as with experts and adapters, and the choice of experts."""
+
+import math
+from typing import NamedTuple
+
+from phalanx_shard.kernels.cpu.jit import device_function
+from phalanx_shard.kernels.cpu.linear import ROWS_PER_ITEM, multiply_panels
+from phalanx_shard.kernels.cpu.pairs import narrow_row
+from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
+from phalanx_shard.kernels.cpu.simd import (
+    LANES,
+    Bytes,
+    Floats,
+    Ints,
+    address_of,
+    copy_row,
+    exp,
+    fma,
+    lane_sum,
+    load_within,
+    row_max,
+    splat,
+    store,
+    store_within,
+)
+from phalanx_shard.kernels.cpu.tiles import PAIRS, PANEL, element_bytes
+
+
+class ChooseArguments(NamedTuple):
+    logits: Matrix
+    normalize: int
+    experts: Ints
+    shares: Matrix
+
+
+def choose_experts(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    logits, normalize, experts, shares = arguments(ChooseArguments, address)
+    for row in range(first, end):
+        scores, chosen = row_of(logits, row), row_of(shares, row)
+        top, sums, kept = row_max(scores, logits.width), splat(0.0), 0.0
+        for index in range(0, logits.width, LANES):
+            sums += exp(load_within(scores, index, logits.width, -math.inf) - top)
+        for choice in range(shares.width):
+            best = 0
+            for expert in range(1, logits.width):
+                if scores[expert] > scores[best]:
+                    best = expert
+            experts[row * shares.width + choice], chosen[choice] = best, math.exp(scores[best] - top) / lane_sum(sums)
+            kept += chosen[choice]
+            scores[best] = -math.inf
+        for choice in range(shares.width if normalize else 0):
+            chosen[choice] /= kept
+
+
+class GroupingArguments(NamedTuple):
+    """How a Grouping reaches a kernel."""
+
+    group_of_row: Ints
+    order: Ints
+    starts: Ints
+    num_groups: int
+
+
+def group_rows(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    """A counting sort. `starts` first holds the groups' sizes, then their ends, which fall as rows are placed."""
+    group_of_row, order, starts, count = arguments(GroupingArguments, address)
+    for group in range(count + 1):
+        starts[group] = 0
+    for row in range(rows):
+        if group_of_row[row] >= 0:
+            starts[group_of_row[row]] += 1
+    for group in range(count):
+        starts[group + 1] += starts[group]
+    for row in range(rows - 1, -1, -1):
+        if group_of_row[row] >= 0:
+            starts[group_of_row[row]] -= 1
+            order[starts[group_of_row[row]]] = row
+
+
+class ProductArguments(NamedTuple):
+    x: Matrix
+    repeats: int  # rows of y for each row of x
+    groups: GroupingArguments
+    panels: Bytes
+    storage: int
+    scales: Floats
+    y: Matrix
+    adds: int
+    columns: int
+    blocks: Matrix  # these two have ROWS_PER_ITEM rows for each thread: its block as it is multiplied, and the results
+    sums: Matrix
+
+
+def grouped_linear(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    """Each group's places in the order are cut into blocks. An item takes the blocks that begin in its places."""
+    x, repeats, groups, panels, storage, scales, y, adds, columns, blocks, sums = arguments(ProductArguments, address)
+    inputs = Matrix(row_of(blocks, thread * ROWS_PER_ITEM), blocks.stride, blocks.width)
+    results = Matrix(row_of(sums, thread * ROWS_PER_ITEM), sums.stride, sums.width)
+    panel_bytes = inputs.width * PANEL * element_bytes(storage)
+    for place in range(first, min(end, groups.starts[groups.num_groups])):
+        members, group = groups.order + place, groups.group_of_row[groups.order[place]]
+        if (place - groups.starts[group]) % ROWS_PER_ITEM:
+            continue
+        height = min(groups.starts[group + 1] - place, ROWS_PER_ITEM)
+        for member in range(height):
+            if storage == PAIRS:
+                narrow_row(row_of(x, members[member] // repeats), x.width, row_of(inputs, member))
+            else:
+                copy_row(row_of(x, members[member] // repeats), row_of(inputs, member), x.width)
+        # A group's outputs may begin and end inside a panel.
+        low, high = group * y.width, (group + 1) * y.width
+        num_panels = (high - 1) // PANEL + 1 - low // PANEL
+        first_panel = low // PANEL + column * num_panels // columns
+        end_panel = low // PANEL + (column + 1) * num_panels // columns
+        multiply_panels(inputs, height, panels + first_panel * panel_bytes, end_panel - first_panel, storage, results)
+        start, stop = max(low, first_panel * PANEL), min(high, end_panel * PANEL)
+        factors = scales + start if address_of(scales) else scales
+        for member in range(height):
+            source, target = row_of(results, member) + start % PANEL, row_of(y, members[member]) + (start - low)
+            _deliver(source, factors, target, stop - start, adds)
+
+
+@device_function
+def _deliver(source: Floats, factors: Floats, target: Floats, width: int, adds: int) -> None:
+    for index in range(0, width, LANES):
+        values = load_within(source, index, width, 0.0)
+        if address_of(factors):
+            values *= load_within(factors, index, width, 0.0)
+        if adds:
+            values += load_within(target, index, width, 0.0)
+        store_within(target, index, width, values)
+
+
+class MixArguments(NamedTuple):
+    x: Matrix
+    shares: Matrix
+    y: Matrix
+
+
+def mix(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    x, shares, y = arguments(MixArguments, address)
+    for row in range(first, end):
+        for index in range(0, y.width, LANES):
+            total = splat(0.0)
+            for choice in range(shares.width):
+                values = load_within(row_of(x, row * shares.width + choice), index, y.width, 0.0)
+                total = fma(values, row_of(shares, row)[choice], total)
+            store(row_of(y, row) + index, total)

@@ -1,0 +1,1 @@
+"""The model loader: from a checkpoint's config and weights to a rank that can run steps."""

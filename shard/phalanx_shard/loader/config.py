@@ -1,0 +1,117 @@
+"""A checkpoint's config.json, with its defaults filled in and its spellings made one. Imports no torch."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from phalanx.internal.errors import FatalError
+from phalanx.internal.model_files import read_json
+from phalanx_shard.loader.rope_config import context_limits, read_rope
+from phalanx_shard.models import FAMILIES, OLDER_NAMES, Family
+from phalanx_shard.models.transformers_backend.config import read_fields, refuse
+from phalanx_shard.options import ShardOptions
+
+_STRUCTURED_FIELDS = {
+    "architectures": list,
+    "layer_types": list,
+    "rope_scaling": dict,
+    "rope_parameters": dict,
+    "quantization_config": dict,
+    "text_config": dict,
+    "auto_map": dict,
+}
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+class ModelConfig:
+    def __init__(
+        self, directory: Path, wanted_context_tokens: int | None = None, trust_remote_code: bool = False
+    ) -> None:
+        """The context is what the model has anyway, unless more is wanted and its scaling can stretch to that."""
+        self.directory, self.trusts_remote_code = directory, trust_remote_code
+        self._path = directory / "config.json"
+        raw = self._checked(read_json(self._path))
+        self.architecture, self.family = _find_family(raw)  # no family if the model is borrowed from transformers
+        text = self._checked(raw.get("text_config") or {})
+        merged = raw | {key: text[key] for key in text if key != "tie_word_embeddings"}  # the head is the outer model's
+        if quantization := raw.get("quantization_config") or merged.get("quantization_config"):
+            method = quantization.get("quant_method", "an unnamed method")
+            raise FatalError(f"{self._path}: the weights are quantized with {method}, which Phalanx cannot read")
+        if self.family is None:
+            values = read_fields(directory, raw, self.architecture, trust_remote_code)
+        else:
+            values = {**self.family.defaults, **{self.family.spellings.get(key, key): merged[key] for key in merged}}
+        # A null switches off what the family has by default, such as a window.
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._check_layer_types()
+
+        self.vocab_size = self.count("vocab_size")
+        self.hidden_size = self.count("hidden_size")
+        self.num_layers = self.count("num_hidden_layers")
+        self.num_heads = self.count("num_attention_heads")
+        self.num_kv_heads = self.count("num_key_value_heads", self.num_heads)
+        self.head_size = self.count("head_dim", self.hidden_size // self.num_heads)
+        self.query_width, self.kv_width = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
+        if self.num_heads % self.num_kv_heads:
+            raise FatalError(f"{self._path}: num_key_value_heads must divide num_attention_heads")
+        self.max_shards = 1 if self.family is None else self.num_heads
+        self.max_positions = self.count("max_position_embeddings")
+        self.rope, self.window_rope = read_rope(self._values), read_rope(self._values, for_windows=True)
+        usual, longest = context_limits(self.rope, self.max_positions)
+        self.longest_context_tokens = usual if self.family is None else longest
+        self.context_tokens = max(usual, min(wanted_context_tokens or 0, self.longest_context_tokens))
+
+    @staticmethod
+    def of(options: ShardOptions) -> "ModelConfig":
+        return ModelConfig(options.model_path, options.max_total_tokens, options.trust_remote_code)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if not isinstance(value, int) or value < 1:
+            raise FatalError(f"{self._path}: {key} must be a positive integer, not {value!r}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise FatalError(f"{self._path}: {key} must be a number of at least 0, not {value!r}")
+        return float(value)
+
+    def window(self, layer: int, slides: bool) -> int:
+        """A block's window, or 0. `slides` is the family's own rule, for a config that lists no layer types."""
+        if types := self.get("layer_types"):
+            slides = types[layer] == "sliding_attention"
+        return self.count("sliding_window") if slides and self.get("sliding_window") else 0
+
+    def check_num_shards(self, num_shards: int) -> None:
+        if self.family is None and num_shards > 1:
+            raise FatalError(f"{self.architecture} runs through transformers, which needs --num-shard 1")
+        if num_shards > self.num_heads:
+            raise FatalError(f"--num-shard {num_shards} is more than the model's {self.num_heads} attention heads")
+
+    def _checked(self, raw: dict[str, Any]) -> dict[str, Any]:
+        for key, kind in _STRUCTURED_FIELDS.items():
+            if not isinstance(raw.get(key), kind | None):
+                raise FatalError(f"{self._path}: {key} must be a JSON {'list' if kind is list else 'object'}")
+        return raw
+
+    def _check_layer_types(self) -> None:
+        types = self.get("layer_types", [])
+        if others := {str(kind) for kind in types if kind not in _LAYER_TYPES}:
+            refuse(self.architecture, f"it has {', '.join(sorted(others))} layers")
+        if 0 < len(types) < (num_layers := self.count("num_hidden_layers")):
+            raise FatalError(f"{self._path}: layer_types must have an entry for each of {num_layers} layers")
+
+
+def _find_family(raw: dict[str, Any]) -> tuple[str, Family | None]:
+    """As in transformers, `model_type` chooses the code. `architectures` has to say that the model generates text."""
+    declared = [str(name) for name in raw.get("architectures") or ()]
+    named = [name for name in (OLDER_NAMES.get(name, name) for name in declared) if name in FAMILIES]
+    typed = [name for name, family in FAMILIES.items() if family.model_type == raw.get("model_type")]
+    has_own_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
+    if (named or not declared) and (found := typed or ([] if has_own_code else named)):
+        return found[0], FAMILIES[found[0]]
+    return declared[0] if declared else str(raw.get("model_type", "(none declared)")), None

@@ -1,0 +1,174 @@
+"""Putting a rank together: device, kernels, group, weights and cache."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import (
+    PROTOCOL_VERSION,
+    RESERVED_BLOCKS,
+    TOKENS_PER_BLOCK,
+    blocks_for,
+)
+from phalanx_shard.distributed.rendezvous import Rendezvous
+from phalanx_shard.execution.model_runner import ModelRunner
+from phalanx_shard.execution.warm_up import WarmUp
+from phalanx_shard.kernels.interface import Kernels
+from phalanx_shard.layers.network import Network
+from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.building import build_model
+from phalanx_shard.loader.checkpoint import Checkpoint, Weights
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.lora.adapter import open_adapters
+from phalanx_shard.options import ShardOptions
+from phalanx_shard.platform.backends import Backend, name_of
+from phalanx_shard.platform.gpu import Gpu
+from phalanx_shard.platform.resources import Cores, Resources
+from phalanx_shard.self_check.kernels import check_kernels
+from phalanx_shard.self_check.verdict import SelfCheck
+
+logger = logging.getLogger(__name__)
+
+# The share of a host's free memory that the cache may take, since a host has other tenants.
+_HOST_CACHE_SHARE = 0.5
+# Its pages are touched only as blocks are used, so it is the prefix cache that would make a server grow to that size.
+_LEAST_HOST_IDLE_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class LoadedShard:
+    runner: ModelRunner
+    model: Network
+    info: pb.ShardInfo
+    device: torch.device
+    cores: Cores
+    gpu: Gpu | None
+
+    def claim_thread(self) -> None:
+        """Prepare the calling thread to run steps."""
+        self.cores.pin(0)
+        if self.gpu is not None:
+            self.gpu.claim_thread()
+
+
+def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
+    config = ModelConfig.of(options)
+    checkpoint = Checkpoint(options.model_path)
+    shard = assemble(options, rendezvous, config, checkpoint)
+    if config.family is not None and options.rank == 0 and (unread := checkpoint.unread):  # rank 0 reads from all
+        logger.warning(
+            f"{config.architecture} as config.json describes it has no place for {len(unread)} of the checkpoint's "
+            f"tensors, such as {min(unread)}. If they matter, its answers will be wrong"
+        )
+    return shard
+
+
+def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig, weights: Weights) -> LoadedShard:
+    gpu = Gpu(options.slot, options.cuda_memory_fraction) if options.device == "cuda" else None
+    dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    backend = Backend(options, rendezvous, gpu, dtype)
+    check = SelfCheck(backend.group, gpu, failure_is_fatal=options.kernels == "tuned")
+    adapters = open_adapters(options)
+
+    def build(kernels: Kernels) -> Network:
+        rank = Rank(config, weights, kernels, backend.group, dtype, options.quantize == "int8", adapters)
+        if config.family is not None:
+            return build_model(rank)
+        from phalanx_shard.models.transformers_backend.model import TransformersModel  # needs the extra
+
+        return TransformersModel(rank)
+
+    def build_tuned() -> tuple[Kernels, Network]:
+        kernels = backend.tuned_kernels()
+        model = build(kernels)
+        check_kernels(kernels, model, config, dtype, backend.cache_dtype)
+        return kernels, model
+
+    def build_best() -> tuple[Kernels, Network]:
+        if options.kernels != "reference" and (built := check.attempt("kernels", build_tuned)):
+            return built
+        if gpu is not None:
+            gpu.release_unused()
+        kernels = backend.switch_to_reference()
+        return kernels, build(kernels)
+
+    if gpu is None:
+        kernels, model = build_best()
+        model.verify()
+        num_blocks = _allocate_host_cache(options, model, backend.cache_dtype)
+        runner = ModelRunner(model, kernels, backend.group)
+    else:
+        estimate = MemoryEstimate.of(config, options, dtype)
+        if estimate.weight_bytes + estimate.cache_bytes > gpu.allowed_bytes:
+            raise FatalError(estimate.refusal(options, gpu.allowed_bytes))
+        try:
+            kernels, model = build_best()
+            model.verify()
+            runner = ModelRunner(model, kernels, backend.group)
+            warm_up = WarmUp(options, config, gpu, model, runner, check)
+            # The reference attention loops over sequences on the host, which a graph cannot hold.
+            with_graphs = kernels.name == "tuned" and model.is_recordable
+            num_blocks = warm_up.run(backend.cache_dtype, estimate, with_graphs)
+        except torch.OutOfMemoryError as error:
+            step_bytes = max(estimate.step_bytes, gpu.allowed_bytes - estimate.weight_bytes)
+            refusal = estimate._replace(step_bytes=step_bytes).refusal(options, gpu.allowed_bytes)
+            raise FatalError(f"the GPU ran out of memory; {refusal}") from error
+
+    info = pb.ShardInfo(
+        protocol_version=PROTOCOL_VERSION,
+        rank=options.rank,
+        peer_addresses=options.addresses,
+        num_blocks=num_blocks,
+        tokens_per_block=TOKENS_PER_BLOCK,
+        context_tokens=config.context_tokens,
+        vocab_size=config.vocab_size,
+        model_path="" if options.tcp_addresses else str(options.model_path.absolute()),
+        model_id=options.model_id,
+        revision=options.revision,
+        architecture=config.architecture,
+        device=options.device,
+        dtype=options.quantize or name_of(dtype),
+        kv_cache_dtype=name_of(backend.cache_dtype),
+        compute_dtype=name_of(backend.compute_dtype),
+        kernels=kernels.name,
+        cuda_graphs=runner.graphs.sizes if runner.graphs else [],
+        fallbacks=check.fallbacks,
+        adapters=[pb.Adapter(name=adapter.name, digest=adapter.digest()) for adapter in adapters],
+        max_idle_blocks=_host_idle_blocks(options, model, num_blocks) if gpu is None else 0,
+        sized_for={} if gpu is None else _step_limits(options),
+    )
+    return LoadedShard(runner, model, info, backend.device, backend.cores, gpu)
+
+
+def _step_limits(options: ShardOptions) -> dict[str, int]:
+    return {
+        "--max-batch-size": options.max_batch_size,
+        "--max-batch-prefill-tokens": options.prefill_tokens,
+        "--speculate": options.speculate,
+    }
+
+
+def _host_idle_blocks(options: ShardOptions, model: Network, num_blocks: int) -> int:
+    weight_bytes = sum(weight.data.nbytes for weight in model.weights)
+    return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // model.cache_bytes
+
+
+def _allocate_host_cache(options: ShardOptions, model: Network, dtype: torch.dtype) -> int:
+    """Returns the number of blocks."""
+    block_bytes = model.allocate_cache(1, dtype)
+    free_bytes = Resources().free_bytes() // (options.most_shards_on_host or options.num_slots)
+    if options.max_batch_total_tokens is None:
+        num_blocks = max(int(free_bytes * _HOST_CACHE_SHARE) // block_bytes, RESERVED_BLOCKS + 1)
+    else:
+        num_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens)
+    if num_blocks * block_bytes > free_bytes:
+        raise FatalError(
+            f"a KV cache of {(num_blocks - RESERVED_BLOCKS) * TOKENS_PER_BLOCK} tokens needs "
+            f"{num_blocks * block_bytes:,} bytes, and {free_bytes:,} are free; lower --max-batch-total-tokens"
+        )
+    model.allocate_cache(num_blocks, dtype)
+    return num_blocks

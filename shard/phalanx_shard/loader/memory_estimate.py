@@ -1,0 +1,86 @@
+"""The memory that a rank needs, worked out from a model's config alone."""
+
+from typing import NamedTuple
+
+import torch
+
+from phalanx.internal.protocol import RESERVED_BLOCKS, TOKENS_PER_BLOCK, blocks_for
+from phalanx_shard.distributed.process_group import ProcessGroup
+from phalanx_shard.kernels.reference import ReferenceKernels
+from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.building import build_model
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.loader.dummy_weights import MetaWeights
+from phalanx_shard.lora.adapter import open_adapters
+from phalanx_shard.options import ShardOptions
+from phalanx_shard.platform.backends import activation_dtype_of, cache_dtype_of
+
+# The model's own, those with penalties, a mask's rows of those, and the scores that are drawn from.
+_COPIES_OF_LOGITS = 4
+
+
+class MemoryEstimate(NamedTuple):
+    weight_bytes: int
+    step_bytes: int  # an estimate; a GPU shard measures it at warm-up
+    cache_bytes: int  # the least that the settings allow
+    block_bytes: int
+
+    @staticmethod
+    def of(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> "MemoryEstimate":
+        activation_dtype = activation_dtype_of(options, dtype)
+        cache_dtype = cache_dtype_of(options, activation_dtype)  # a CPU's tuned kernels may yet choose a narrower one
+        measure = _estimate_for_transformers if config.family is None else _measure_on_meta
+        weight_bytes, widest, block_bytes = measure(config, options, dtype, activation_dtype, cache_dtype)
+        step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
+        step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
+        least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
+        return MemoryEstimate(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.step_bytes + self.cache_bytes
+
+    def refusal(self, options: ShardOptions, allowed_bytes: int) -> str:
+        remedies = ["raise --num-shard"]
+        if options.quantize is None:
+            remedies.append("use --quantize int8")
+        if options.cuda_memory_fraction < 1:
+            remedies.append("raise --cuda-memory-fraction")
+        if self.weight_bytes < allowed_bytes:
+            flags = ["--max-batch-prefill-tokens", "--max-batch-size"]
+            flags += ["--speculate"] if options.speculate else []
+            flags += ["--max-batch-total-tokens"] if options.max_batch_total_tokens else []
+            remedies.append(f"lower {' or '.join(flags)}")
+            remedies += ["use --cuda-graphs 0"] if options.cuda_graphs != [] else []
+        return (
+            f"the model does not fit: shard {options.rank} needs about {self.total_bytes:,} bytes "
+            f"({self.weight_bytes:,} of weights, {self.step_bytes:,} for the largest step, {self.cache_bytes:,} of "
+            f"KV cache), and may use {allowed_bytes:,}. You could {', or '.join(remedies)}"
+        )
+
+
+def _measure_on_meta(
+    config: ModelConfig, options: ShardOptions, dtype: torch.dtype, activations: torch.dtype, cache: torch.dtype
+) -> tuple[int, int, int]:
+    """The bytes of the weights, the most that a layer reads and writes per row, and the bytes of a block."""
+    kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activations)
+    group = ProcessGroup(options.rank, options.num_shard)
+    model = build_model(Rank(config, MetaWeights(dtype), kernels, group, dtype, False, open_adapters(options)))
+    if options.quantize:
+        weight_bytes = sum(weight.data.numel() + 4 * weight.out_features for weight in model.weights)
+    else:
+        weight_bytes = sum(weight.data.nbytes for weight in model.weights)
+    adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.updates)
+    widths = [weight.out_features + weight.in_features for weight in model.projections]
+    widths += [each.per_row * (each.up_width + config.hidden_size) for each in model.mixtures]
+    return weight_bytes + adapted * activations.itemsize, max(widths), model.allocate_cache(1, cache)
+
+
+def _estimate_for_transformers(
+    config: ModelConfig, options: ShardOptions, dtype: torch.dtype, activations: torch.dtype, cache: torch.dtype
+) -> tuple[int, int, int]:
+    from phalanx_shard.models.transformers_backend.model import count_parameters  # needs the extra
+
+    weight_bytes = count_parameters(config) * (1 if options.quantize else dtype.itemsize)
+    block_bytes = 2 * config.num_layers * config.kv_width * TOKENS_PER_BLOCK * cache.itemsize
+    return weight_bytes, 9 * config.hidden_size, block_bytes  # as in a gated layer of the usual width

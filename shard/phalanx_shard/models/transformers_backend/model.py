@@ -1,0 +1,156 @@
+"""A transformers model as a Network. Its whole flat batch is one long sequence to it, with our positions."""
+
+import logging
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from phalanx.internal.errors import FatalError
+from phalanx_shard.execution.batch import Batch, Chunk
+from phalanx_shard.kernels.interface import AttentionSpec, Kernels, PackedWeight
+from phalanx_shard.layers.attention import PagedAttention
+from phalanx_shard.layers.network import Network
+from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.models.transformers_backend.attention import PAGED, SURVEY, Pass
+from phalanx_shard.models.transformers_backend.config import check_attention_is_replaceable, refuse
+from phalanx_shard.self_check.verdict import compare
+
+logger = logging.getLogger(__name__)
+
+_TRIAL_TOKENS = 40  # two blocks
+
+
+class TransformersModel(Network):
+    is_recordable = False
+
+    def __init__(self, rank: Rank) -> None:
+        self._kernels, self._config = rank.kernels, rank.config
+        self._is_exact = rank.weight_dtype == rank.kernels.dtype == torch.float32
+        try:
+            self._model = _load(rank.config, rank.weight_dtype)
+            self._decoder = self._model.get_decoder()
+            specs, linears = self._survey()
+        except FatalError:
+            raise
+        except Exception as error:  # it is another project's code, or the checkpoint's own
+            refuse(rank.config.architecture, str(error))
+        self._attentions = [PagedAttention(rank.kernels, spec) for spec in specs]
+        self._weights = [_take_over(linear, rank) for linear in linears]
+        # Buffers, such as rotary frequencies, and the parameters that were kept wide keep their types.
+        for parameter in self._model.parameters():
+            if parameter.dtype == rank.weight_dtype:
+                parameter.data = parameter.data.to(rank.kernels.device, rank.kernels.dtype)
+        self._model.to(rank.kernels.device)
+
+    @property
+    def attentions(self) -> list[PagedAttention]:
+        return self._attentions
+
+    @property
+    def weights(self) -> list[PackedWeight]:
+        return self._weights
+
+    def __call__(self, batch: Batch) -> Tensor:
+        output = self._decoder(
+            input_ids=batch.token_ids[None].long(),
+            position_ids=batch.positions[None].long(),
+            use_cache=False,
+            phalanx=Pass(batch, iter(self._attentions)),
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Models scale and cap their logits in their outermost code, so that runs, around a decoder that is done."""
+        self._decoder.forward = lambda *_, **__: self._output_class(last_hidden_state=hidden[None])
+        try:
+            ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
+            logits: Tensor = self._model(input_ids=ids, use_cache=False).logits[0]
+        finally:
+            del self._decoder.forward
+        return logits.float().contiguous()
+
+    @torch.inference_mode()
+    def verify(self) -> None:
+        """Refuse a model whose tokens affect each other in some way that our cache and batches do not keep."""
+        config, device = self._config, self._kernels.device
+        ids = [(101 + 7919 * index) % config.vocab_size for index in range(min(_TRIAL_TOKENS, config.context_tokens))]
+        first, neighbour = len(ids) // 2, Chunk(ids[::-1][:5], 0, [2])
+        self.allocate_cache(3, self._kernels.dtype)
+        try:
+            self._model.set_attn_implementation("eager")
+            expected = self._model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits[0]
+            self._model.set_attn_implementation(PAGED)
+            self(Batch.of([Chunk(ids[:first], 0, [1, 0])], device))
+            hidden = self(Batch.of([neighbour, Chunk(ids[first:], first, [1, 0])], device))
+            actual = self.logits(hidden[len(neighbour.token_ids) :])
+            compare("a trial batch", actual, expected[first:], tolerance=0.01 if self._is_exact else 0.2)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            refuse(config.architecture, f"it does not work on our paged attention: {error}")
+        logger.warning(
+            f"{config.architecture} is not built in, so it runs through the model code of transformers "
+            f"{transformers.__version__}: more slowly, and without the promise of the same answer under any load"
+        )
+
+    @torch.no_grad()
+    def _survey(self) -> tuple[list[AttentionSpec], list[nn.Linear]]:
+        """Run two tokens, to find the attention layers and the linear layers that are really called."""
+        specs: list[AttentionSpec] = []
+        called: list[nn.Linear] = []
+        outputs: list[Any] = []
+        with ExitStack() as hooks:
+            hooks.enter_context(self._decoder.register_forward_hook(lambda _, __, output: outputs.append(output)))
+            for module in self._model.modules():
+                if type(module) is nn.Linear:
+                    hooks.enter_context(module.register_forward_hook(lambda linear, *_: called.append(linear)))
+            self._model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False, phalanx=specs)
+        if not specs:
+            raise ValueError("it has no attention that can be replaced")
+        self._output_class = type(outputs[0])
+        return specs, list(dict.fromkeys(called))
+
+
+def count_parameters(config: ModelConfig) -> int:
+    trusting = {"trust_remote_code": config.trusts_remote_code}
+    with torch.device("meta"):
+        fields = transformers.AutoConfig.from_pretrained(config.directory, **trusting)
+        return int(transformers.AutoModelForCausalLM.from_config(fields, **trusting).num_parameters())
+
+
+def _load(config: ModelConfig, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        config.directory,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=config.trusts_remote_code,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:  # which transformers would fill with random numbers
+        raise ValueError(f"its checkpoint has no tensor {min(missing)}")
+    check_attention_is_replaceable(type(model), config.architecture)
+    model.set_attn_implementation(SURVEY)
+    return model.eval().requires_grad_(False)
+
+
+def _take_over(linear: nn.Linear, rank: Rank) -> PackedWeight:
+    """Code may still ask the weight for its type. If it uses the values, the NaNs show in `verify`."""
+    weight = rank.pack(linear.weight.data, None if linear.bias is None else linear.bias.data)
+    nan = torch.full((), torch.nan, dtype=rank.kernels.dtype, device=rank.kernels.device)
+    del linear.weight
+    stand_in = nan.expand(weight.out_features, weight.in_features)
+    vars(linear).update(weight=stand_in, forward=partial(_multiply, rank.kernels, weight))
+    return weight
+
+
+def _multiply(kernels: Kernels, weight: PackedWeight, x: Tensor) -> Tensor:
+    y = kernels.linear(x.reshape(-1, weight.in_features).to(kernels.dtype).contiguous(), weight)
+    return y.to(x.dtype).contiguous().view(*x.shape[:-1], weight.out_features)

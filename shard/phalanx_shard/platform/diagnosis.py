@@ -1,0 +1,112 @@
+"""What `phalanx doctor` learns through torch: the devices, whether a model fits, and the self-check's verdict."""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import TOKENS_PER_BLOCK
+from phalanx_shard.execution.warm_up import MARGIN_BYTES
+from phalanx_shard.loader.checkpoint import Checkpoint
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.loader.dummy_weights import DummyWeights
+from phalanx_shard.loader.loading import assemble
+from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.options import ShardOptions
+from phalanx_shard.platform.backends import name_of
+from phalanx_shard.platform.gpu import Gpu
+from phalanx_shard.platform.resources import Resources
+
+_USUAL_SHARD_COUNTS = {1, 2, 4, 8}
+
+
+class Finding(NamedTuple):
+    topic: str
+    text: str
+    is_problem: bool = False
+
+
+def examine_machine(gpus_of_driver: int) -> Iterator[Finding]:
+    resources, gpus = Resources(), torch.cuda.device_count()
+    yield Finding("CPU", f"{resources.cores(0, 1).count} usable cores, {_gb(resources.free_bytes())} free")
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    yield Finding("torch", f"{torch.__version__}, built {build}, sees {gpus} GPUs", is_problem=gpus < gpus_of_driver)
+    try:
+        yield Finding("Triton", metadata.version("triton"))
+    except metadata.PackageNotFoundError:
+        yield Finding("Triton", "not installed; the tuned GPU kernels need it", is_problem=gpus > 0)
+    if torch.distributed.is_nccl_available():
+        yield Finding("NCCL", ".".join(map(str, torch.cuda.nccl.version())))
+    else:
+        yield Finding("NCCL", "not in this build of torch; several GPUs need it", is_problem=gpus > 1)
+    for index in range(gpus):
+        card, (free_bytes, total_bytes) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
+        peers = sum(torch.cuda.can_device_access_peer(index, peer) for peer in range(gpus) if peer != index)
+        yield Finding(
+            f"GPU {index}",
+            f"{card.name} (GPU-{card.uuid}), sm_{card.major}{card.minor}, {_gb(free_bytes)} of {_gb(total_bytes)} "
+            f"free, direct access to {peers} others",
+        )
+
+
+def examine_model(options: ShardOptions) -> Iterator[Finding]:
+    """Needs only the model's config.json."""
+    config = ModelConfig.of(options)
+    dtype = _stored_dtype(options, config) if options.dtype == "auto" else getattr(torch, options.dtype)
+    held_as = options.quantize or name_of(dtype)
+    yield Finding("Model", f"{options.model_id}: {config.architecture}, {config.num_layers} layers, {held_as}")
+
+    if options.device == "cuda":
+        gpus = [Gpu(rank, options.cuda_memory_fraction) for rank in range(options.num_shard)]
+        rooms = dict.fromkeys(_USUAL_SHARD_COUNTS | {len(gpus)}, min(gpu.allowed_bytes for gpu in gpus) - MARGIN_BYTES)
+    else:
+        rooms = {count: Resources().free_bytes() // count for count in (1, options.num_shard)}
+    for count in sorted(count for count in rooms if count <= config.max_shards):
+        last_rank = replace(options, num_shard=count, rank=count - 1)  # its share is the largest
+        yield _fit(config, last_rank, dtype, rooms[count], is_chosen=count == options.num_shard)
+    yield _self_check(config, options, dtype, rooms[1])
+
+
+def _stored_dtype(options: ShardOptions, config: ModelConfig) -> torch.dtype:
+    try:
+        return Checkpoint(options.model_path).dtype
+    except FatalError:  # not downloaded yet
+        declared = config.get("dtype") or config.get("torch_dtype")
+        return torch.bfloat16 if declared == "bfloat16" else torch.float16 if declared == "float16" else torch.float32
+
+
+def _fit(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_bytes: int, is_chosen: bool) -> Finding:
+    topic = f"{options.num_shard} shard{'s' * (options.num_shard > 1)}"
+    needs = MemoryEstimate.of(config, options, dtype)
+    if needs.total_bytes > room_bytes and is_chosen:
+        return Finding(topic, needs.refusal(options, room_bytes), is_problem=True)
+    parts = f"{_gb(needs.weight_bytes)} of weights and about {_gb(needs.step_bytes)} for a step on each"
+    if needs.total_bytes > room_bytes:
+        return Finding(topic, f"does not fit: {parts}")
+    blocks = (room_bytes - needs.weight_bytes - needs.step_bytes) // needs.block_bytes
+    return Finding(topic, f"fits: {parts}, and room for {blocks * TOKENS_PER_BLOCK:,} cached tokens")
+
+
+def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_bytes: int) -> Finding:
+    """Starts one shard as a server would, but with one layer, of random weights."""
+    if options.kernels == "reference":
+        return Finding("Self-check", "not run: the reference kernels are what others are checked against")
+    if config.family is None:
+        return Finding("Self-check", "not run: this model runs through transformers, and is checked when it starts")
+    config = copy(config)
+    config.num_layers = 1
+    options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, lora_adapters=())
+    if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:
+        return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
+    info = assemble(options, Path(), config, DummyWeights(dtype)).info
+    checked = "the tuned kernels and a graph replay" if info.cuda_graphs else "the tuned kernels"
+    return Finding("Self-check", f"passed: {checked}, on {info.device} in {info.compute_dtype}")
+
+
+def _gb(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.1f} GB"

@@ -1,0 +1,125 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from phalanx.internal.errors import FatalError
+from phalanx_launcher.commands import cli
+from phalanx_launcher.config import devices, tgi_flags
+from phalanx_launcher.config.flags import settings_as_markdown
+from phalanx_launcher.config.settings import SETTINGS
+from phalanx_launcher.telemetry import traces
+from phalanx_router.options import RouterOptions
+from phalanx_router.tensor_models.hosting import RepositoryOptions
+from phalanx_shard.options import ShardOptions
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(*arguments, command="serve", **environment):
+        seen = {}
+        monkeypatch.setattr(cli, "_launch", lambda command, settings: seen.update(settings))
+        result = CliRunner().invoke(cli.main, [command, *arguments], env=environment)
+        return seen or result.output
+
+    return parse
+
+
+def test_flags_beat_the_environment_which_beats_defaults(parse):
+    values = parse("--num-shard", "3", NUM_SHARD="2", MAX_INPUT_TOKENS="9", JSON_OUTPUT="true", LOG_LEVEL="DEBUG")
+    assert (values["num_shard"], values["max_input_length"], values["max_best_of"]) == (3, 9, 2)
+    assert (values["json_output"], values["log_level"]) == (True, "debug")
+    assert parse("--max-input-tokens", "7")["max_input_length"] == 7
+
+
+def test_what_containers_preset_is_not_taken_for_a_setting(parse):
+    values = parse(HOSTNAME="pod-7", GRPC_PORT="tcp://10.0.0.1:80", PROMETHEUS_PORT="tcp://10.0.0.1:9090")
+    assert (values["hostname"], values["grpc_port"], values["prometheus_port"]) == ("127.0.0.1", 50051, None)
+    assert parse(PHALANX_HOSTNAME="0.0.0.0")["hostname"] == "0.0.0.0"
+
+
+@pytest.mark.parametrize("arguments", [("--num-shard", "0"), ("--liveness-interval", "nan"), ("--dtype", "int4")])
+def test_bad_values_name_their_flag(parse, arguments):
+    assert f"Invalid value for '{arguments[0]}'" in parse(*arguments)
+
+
+def test_a_tgi_command_line_needs_only_the_programs_name_changed(parse, caplog):
+    line = "gpt2 -p 80 --sharded false --waiting-served-ratio 1.2 --cuda-graphs 0 --trust-remote-code --usage-stats off"
+    values = parse(*line.split(), command="--model-id", LOG_LEVEL="warn,text_generation_router=debug", ENV="production")
+    assert (values["model_id"], values["port"], values["log_level"]) == ("gpt2", 80, "warning")
+    tgi_flags.report(values)
+    named = {message.split()[0] for message in caplog.messages}
+    assert named == {"--waiting-served-ratio", "--usage-stats"}
+
+
+def test_graph_sizes(parse):
+    assert [parse(CUDA_GRAPHS=sizes)["cuda_graphs"] for sizes in ("", "0", "8,1, 2,8")] == [None, [], [1, 2, 8]]
+    assert "neither 0 nor sizes" in parse("--cuda-graphs", "1,-2")
+
+
+def test_origins(parse):
+    assert parse(CORS_ALLOW_ORIGIN="http://a.test,https://b.test/")["cors_allow_origin"] == (
+        "http://a.test",
+        "https://b.test",
+    )
+    assert "neither * nor an origin" in parse("--cors-allow-origin", "a.test")
+
+
+def test_every_setting_is_used():
+    used = {field.name for kind in (RouterOptions, ShardOptions, RepositoryOptions) for field in fields(kind)}
+    used_by_the_launcher = {"tokenizer_name", "log_level", "json_output", "otlp_endpoint", "otlp_service_name"}
+    used_by_the_launcher |= {"huggingface_hub_cache", "sharded", "disable_custom_kernels", "ray_address"}
+    used_by_the_launcher |= {"api_key_file", "max_restarts", "restart_window", "model_store", "master_shard_uds_path"}
+    assert {setting.name for settings in SETTINGS.values() for setting in settings} - used == used_by_the_launcher
+
+
+def test_the_manual_is_current():
+    assert (Path(__file__).parents[3] / "docs/settings.md").read_text() == settings_as_markdown()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "device", "asked", "expected"),
+    [
+        (0, "auto", None, ("cpu", 1)),
+        (0, "auto", 3, ("cpu", 3)),
+        (8, "auto", None, ("cuda", 8)),
+        (8, "auto", 2, ("cuda", 2)),
+        (8, "cpu", None, ("cpu", 1)),
+        (1, "auto", 2, "1 are visible"),
+        (0, "cuda", None, "no GPU is visible"),
+    ],
+)
+def test_placing_shards(monkeypatch, gpus, device, asked, expected):
+    monkeypatch.setattr(devices, "count_gpus", lambda: gpus)
+    if isinstance(expected, str):
+        with pytest.raises(FatalError, match=expected):
+            devices.place_shards(device, asked)
+    else:
+        assert devices.place_shards(device, asked) == expected
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "environment", "expected"),
+    [
+        (None, {}, None),
+        ("localhost:4317", {}, ("grpc", "http://localhost:4317")),
+        ("localhost:4318", {}, ("http/protobuf", "http://localhost:4318/v1/traces")),
+        ("https://localhost/a/v1/traces", {}, ("http/protobuf", "https://localhost/a/v1/traces")),
+        ("localhost:9", {"EXPORTER_OTLP_PROTOCOL": "http/protobuf"}, ("http/protobuf", "http://localhost:9/v1/traces")),
+        (None, {"EXPORTER_OTLP_ENDPOINT": "http://localhost:4318"}, ("http/protobuf", None)),
+        ("localhost:4317", {"TRACES_EXPORTER": "none"}, None),
+    ],
+)
+def test_where_traces_go(monkeypatch, endpoint, environment, expected):
+    for name, value in environment.items():
+        monkeypatch.setenv(f"OTEL_{name}", value)
+    assert traces.find_destination(endpoint) == expected
+
+
+def test_help_lists_every_command_and_splits_no_flag():
+    listed = re.findall(r"^  (\w+)  ", CliRunner().invoke(cli.main, ["--help"]).output, re.MULTILINE)
+    assert sorted(listed) == sorted(cli.main.commands)
+    text = CliRunner().invoke(cli.main, ["serve", "--help"]).output
+    assert text.isascii() and "--port, -p N " in text and not re.search(r"\w-$", text, re.MULTILINE)
