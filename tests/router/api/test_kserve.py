@@ -196,7 +196,7 @@ async def test_names_versions_adapters_and_readiness(tokenizer_directory):
         assert [await is_ready(*model) for model in (["org/base"], ["org/base", "1"], ["b", "1"])] == [(True, 200)] * 3
         assert [await is_ready(*model) for model in (["other"], [""], ["b", "2"])] == [(False, 404)] * 3
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
-            await ask(router, "TensorModelConfig", pb.ModelRequest(name="other"), pb.ModelConfigResponse)
+            await ask(router, "ModelConfig", pb.ModelRequest(name="other"), pb.ModelConfigResponse)
         assert (await router.http.get("/v2/models/other/config")).json()["error"].startswith("no such model")
 
         for name, extra, adapter in (("org/base/versions/1", {}, 0), ("b", {}, 2), ("fake", {"lora_name": "a"}, 1)):

@@ -112,9 +112,9 @@ def test_descriptions_and_readiness_by_version(served):
     metadata = served.http.get("/v2/models/scale").json()
     assert (metadata["versions"], metadata["inputs"]) == (["1", "2"], [X | {"shape": [-1, 3]}])
     assert served.http.get("/v2/models/scale/versions/1").json()["versions"] == ["1"]
-    config = served.ask(f"{SERVICE}/TensorModelConfig", pb.ModelRequest(name="scale"), pb.ModelConfigResponse).config
+    config = served.ask(f"{SERVICE}/ModelConfig", pb.ModelRequest(name="scale"), pb.ModelConfigResponse).config
     assert (config.max_batch_size, config.input[0].dims, config.model_transaction_policy.decoupled) == (64, [3], False)
-    config = served.ask(f"{SERVICE}/TensorModelConfig", pb.ModelRequest(name="types"), pb.ModelConfigResponse).config
+    config = served.ask(f"{SERVICE}/ModelConfig", pb.ModelRequest(name="types"), pb.ModelConfigResponse).config
     assert {each.data_type for each in config.input} == set(range(1, 14))
 
 

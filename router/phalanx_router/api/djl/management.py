@@ -41,12 +41,12 @@ async def load_model(request: Request) -> Response:
         raise InvalidRequestError("model_name", "must be the name of the model's directory")
     model = await repository.load(name)
     if not body.synchronous:
-        return json_response({"status": f'LanguageModel "{name}" registration scheduled.'}, 202)
+        return json_response({"status": f'Model "{name}" registration scheduled.'}, 202)
     await repository.wait_until_loaded(model)
     if model.problem:
         serving = f"; version {model.default.number} serves" if model.default else ""
         raise GenerationError(f"{name} did not load: {model.problem}{serving}")
-    return json_response({"status": f'LanguageModel "{name}" registered.'})
+    return json_response({"status": f'Model "{name}" registered.'})
 
 
 @router.delete("/models/{name}")
@@ -55,7 +55,7 @@ async def unload_model(request: Request, name: str) -> Response:
     if refusal := _refusal(request):
         return refusal
     registry_of(request).tensors.unload(name)
-    return json_response({"status": f'LanguageModel "{name}" unregistered'})
+    return json_response({"status": f'Model "{name}" unregistered'})
 
 
 def card(model: TensorModel) -> dict[str, Any]:

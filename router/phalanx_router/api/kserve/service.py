@@ -31,7 +31,7 @@ class InferenceService:
             "ServerMetadata": method(self._server_metadata, pb.ServerRequest),
             "ModelReady": method(self._model_ready, pb.ModelRequest),
             "ModelMetadata": method(self._model_metadata, pb.ModelRequest),
-            "TensorModelConfig": method(self._model_config, pb.ModelRequest),
+            "ModelConfig": method(self._model_config, pb.ModelRequest),
             "ModelInfer": method(self._infer, pb.ModelInferRequest),
             "ModelStreamInfer": method(self._stream, pb.ModelInferRequest, grpc.stream_stream_rpc_method_handler),
         }
