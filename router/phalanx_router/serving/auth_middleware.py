@@ -22,13 +22,13 @@ class HttpAuthMiddleware:
         self._app, self._keys, self._refusal = app, keys, refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
-        is_probe = request.method == "GET" and scope["path"] in OPEN_PATHS
-        if is_probe or self._keys.caller(request.headers) is not None:
+        raw_request = Request(scope)
+        is_probe = raw_request.method == "GET" and scope["path"] in OPEN_PATHS
+        if is_probe or self._keys.caller(raw_request.headers) is not None:
             await self._app(scope, receive, send)
             return
         metrics.UNAUTHENTICATED.labels("http").inc()
-        response = self._refusal(request)
+        response = self._refusal(raw_request)
         for challenge in ("Bearer", 'Basic realm="Phalanx: any name, and an API key as the password"'):
             response.headers.append("www-authenticate", challenge)
         await response(scope, receive, send)

@@ -16,13 +16,13 @@ _FASTEST = 1
 _COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
 
 
-async def read_decompressed(request: Request, exchange: BaseExchange[Any]) -> bytes:
-    body, encoding = await exchange.read_bytes(), request.headers.get("content-encoding", "identity").lower()
+async def read_decompressed(raw_request: Request, exchange: BaseExchange[Any]) -> bytes:
+    body, encoding = await exchange.read_bytes(), raw_request.headers.get("content-encoding", "identity").lower()
     if encoding == "identity":
         return body
     if encoding not in _COMPRESSORS:
         raise InvalidRequestError("Content-Encoding", "must be gzip or deflate")
-    return await asyncio.to_thread(_decompressed, body, encoding, request.app.state.payload_limit)
+    return await asyncio.to_thread(_decompressed, body, encoding, raw_request.app.state.payload_limit)
 
 
 def _decompressed(body: bytes, encoding: str, limit: int) -> bytes:

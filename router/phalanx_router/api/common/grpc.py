@@ -34,7 +34,7 @@ _MAX_STATUS_CHARACTERS = 600
 
 def method(
     handler: Callable[..., Any],
-    request: type[Message],
+    message_type: type[Message],
     kind: Callable[..., Any] = grpc.unary_unary_rpc_method_handler,
     statuses: Statuses = STATUS_OF_ERROR,
 ) -> Any:
@@ -43,8 +43,8 @@ def method(
     async def handle(content: Any, context: Context) -> Any:
         try:
             if kind is grpc.stream_stream_rpc_method_handler:
-                return await handler((await parse(request, each) async for each in content), context)
-            return await handler(await parse(request, content), context)
+                return await handler((await parse(message_type, each) async for each in content), context)
+            return await handler(await parse(message_type, content), context)
         except errors.RequestError as error:
             status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
             is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
@@ -54,19 +54,19 @@ def method(
 
 
 @contextmanager
-def text_call(api: str, context: Context) -> Iterator[GenerationRequest]:
+def generation_request(api: str, context: Context) -> Iterator[GenerationRequest]:
     """gRPC sends no status for a handler that is cancelled, so a reader that came back would wait forever."""
-    call = GenerationRequest(api, headers_of(context))
+    request = GenerationRequest(api, headers_of(context))
     try:
-        with call:
-            yield call
+        with request:
+            yield request
     except asyncio.CancelledError:
-        if call.has_stalled:
+        if request.has_stalled:
             raise errors.CallerLeftError("the stream was cancelled because its caller had stopped reading") from None
         raise
 
 
-def tensor_call(api: str, context: Context) -> TensorRequest:
+def tensor_request(api: str, context: Context) -> TensorRequest:
     return TensorRequest(api, headers_of(context), context.time_remaining())
 
 

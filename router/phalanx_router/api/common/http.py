@@ -30,7 +30,7 @@ from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.request import TensorRequest
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
-_Call = TypeVar("_Call", bound=GenerationRequest | TensorRequest)
+_Request = TypeVar("_Request", bound=GenerationRequest | TensorRequest)
 
 _BODY_SECONDS = 120
 # JSON is parsed in one call that holds the GIL, for a time that depends on these more than on its size.
@@ -58,8 +58,8 @@ def status_of(error: RequestError) -> int:
     return look_up(_STATUS_OF_ERROR, error, 500)
 
 
-def registry_of(request: Request) -> Registry:
-    registry: Registry = request.app.state.registry
+def registry_of(raw_request: Request) -> Registry:
+    registry: Registry = raw_request.app.state.registry
     return registry
 
 
@@ -83,17 +83,17 @@ def takes(body: type[pydantic.BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def read_body(request: Request, kind: type[Body]) -> Body:
+async def read_body(raw_request: Request, kind: type[Body]) -> Body:
     """Whatever the content type says, since `curl -d` calls JSON a form."""
-    return parse(kind, await _read_bytes(request))
+    return parse(kind, await _read_bytes(raw_request))
 
 
-async def _read_bytes(request: Request) -> bytes:
-    limit: int = request.app.state.payload_limit
+async def _read_bytes(raw_request: Request) -> bytes:
+    limit: int = raw_request.app.state.payload_limit
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
+            async for chunk in raw_request.stream():
                 body += chunk
                 if len(body) > limit:
                     raise too_large(limit)
@@ -140,22 +140,22 @@ def _names_a_type(part: str) -> bool:
     return part in ("str", "int", "bool") or "[" in part or part[:1].isupper()
 
 
-class BaseExchange(Response, Generic[_Call]):
-    """A response that runs a handler, so that one block holds the call from arrival to the last byte.
+class BaseExchange(Response, Generic[_Request]):
+    """A response that runs a handler, so that one block holds the request from arrival to the last byte.
 
     A handler returns a whole response, or returns None after streaming. A request that is refused gets the same
     status either way, because a stream starts only once the request is queued.
     """
 
-    call: _Call
-    _open_call: Callable[[str, Mapping[str, str]], _Call]
+    request: _Request
+    _open_request: Callable[[str, Mapping[str, str]], _Request]
 
     def __init__(
-        self, request: Request, dialect: Dialect, handler: Callable[[Self], Awaitable[Response | None]]
+        self, raw_request: Request, dialect: Dialect, handler: Callable[[Self], Awaitable[Response | None]]
     ) -> None:
         super().__init__()
-        self.registry = registry_of(request)
-        self._request, self._dialect = request, dialect
+        self.registry = registry_of(raw_request)
+        self._raw_request, self._dialect = raw_request, dialect
         self._handler: Callable[[Any], Awaitable[Response | None]] = handler
         self._watcher: asyncio.Task[None] | None = None
         self._is_streaming = False
@@ -165,13 +165,13 @@ class BaseExchange(Response, Generic[_Call]):
         self._send = send
         response = None
         try:
-            self.call = self._open_call(self._dialect.name, self._request.headers)
-            with self.call:
+            self.request = self._open_request(self._dialect.name, self._raw_request.headers)
+            with self.request:
                 response = await self._handler(self)
         except CallerLeftError:
             return
         except asyncio.CancelledError:
-            if self.call.has_stalled:
+            if self.request.has_stalled:
                 return
             raise
         except RequestError as error:
@@ -185,7 +185,7 @@ class BaseExchange(Response, Generic[_Call]):
             last = b"" if response is None else self._dialect.frame(bytes(response.body))
             await send({"type": "http.response.body", "body": last})
         elif response is not None:
-            response.headers["x-request-id"] = self.call.id
+            response.headers["x-request-id"] = self.request.id
             await response(scope, receive, send)
 
     async def read(self, kind: type[Body]) -> Body:
@@ -194,13 +194,13 @@ class BaseExchange(Response, Generic[_Call]):
 
     async def read_bytes(self) -> bytes:
         if self._body is None:
-            self._body = await _read_bytes(self._request)
+            self._body = await _read_bytes(self._raw_request)
             self._watcher = asyncio.create_task(self._watch_for_disconnect())
         return self._body
 
     async def start_stream(self, headers: Mapping[str, str] | None = None) -> None:
         self._is_streaming = True
-        pairs = {**_STREAM_HEADERS, "x-request-id": self.call.id, **(headers or {})}.items()
+        pairs = {**_STREAM_HEADERS, "x-request-id": self.request.id, **(headers or {})}.items()
         raw = [(name.encode(), value.encode()) for name, value in pairs]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
@@ -212,13 +212,13 @@ class BaseExchange(Response, Generic[_Call]):
         await self.write([b": keep-alive\n\n"])
 
     async def _watch_for_disconnect(self) -> None:
-        await self._request.receive()  # the body has been read, so nothing else can come
-        self.call.on_error(CallerLeftError())
+        await self._raw_request.receive()  # the body has been read, so nothing else can come
+        self.request.on_error(CallerLeftError())
 
 
 class Exchange(BaseExchange[GenerationRequest]):
-    _open_call = GenerationRequest
+    _open_request = GenerationRequest
 
 
 class TensorExchange(BaseExchange[TensorRequest]):
-    _open_call = TensorRequest
+    _open_request = TensorRequest

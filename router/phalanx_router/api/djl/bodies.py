@@ -61,7 +61,7 @@ class LmiBody(Fields):
         return self.stream or self.parameters.stream
 
 
-async def submit(call: GenerationRequest, model: LanguageModel, body: LmiBody, adapter: str, as_tgi: bool) -> None:
+async def submit(request: GenerationRequest, model: LanguageModel, body: LmiBody, adapter: str, as_tgi: bool) -> None:
     """`adapter` is the one that the path or the headers ask for."""
     given = body.parameters
     if body.is_streamed and isinstance(body.inputs, list):
@@ -72,7 +72,7 @@ async def submit(call: GenerationRequest, model: LanguageModel, body: LmiBody, a
     if len(adapters := adapters | ({adapter} - {""})) > 1:
         raise InvalidRequestError("adapters", "must be the same for the whole request")
     await submit_sampled(
-        call,
+        request,
         model,
         given if given.is_sampled else given.model_copy(update={"temperature": 0.0}),
         _FIELD_NAMES | ({"grammar": "grammar"} if given.grammar else {}),

@@ -30,12 +30,12 @@ class LoadBody(BaseModel):
 
 
 @router.post("/models", openapi_extra=takes(LoadBody))
-async def load_model(request: Request) -> Response:
+async def load_model(raw_request: Request) -> Response:
     """Load a model of the repository, or look at its directory again. Needs --model-management."""
-    if refusal := _refusal(request):
+    if refusal := _refusal(raw_request):
         return refusal
-    repository, query = registry_of(request).tensors, dict(request.query_params)
-    body = parse(LoadBody, query) if query else await read_body(request, LoadBody)
+    repository, query = registry_of(raw_request).tensors, dict(raw_request.query_params)
+    body = parse(LoadBody, query) if query else await read_body(raw_request, LoadBody)
     name = _name_in(repository.options.model_repository, body.url)
     if body.model_name not in (None, name):
         raise InvalidRequestError("model_name", "must be the name of the model's directory")
@@ -50,11 +50,11 @@ async def load_model(request: Request) -> Response:
 
 
 @router.delete("/models/{name}")
-async def unload_model(request: Request, name: str) -> Response:
+async def unload_model(raw_request: Request, name: str) -> Response:
     """Unload a model of the repository until it is loaded again. Needs --model-management."""
-    if refusal := _refusal(request):
+    if refusal := _refusal(raw_request):
         return refusal
-    registry_of(request).tensors.unload(name)
+    registry_of(raw_request).tensors.unload(name)
     return json_response({"status": f'Model "{name}" unregistered'})
 
 
@@ -84,8 +84,8 @@ def _card(model: TensorModel, number: int | None, status: str, error: str) -> di
     return {"modelName": model.name, "modelUrl": model.name, "status": status} | {k: v for k, v in extras.items() if v}
 
 
-def _refusal(request: Request) -> Response | None:
-    repository = registry_of(request).tensors
+def _refusal(raw_request: Request) -> Response | None:
+    repository = registry_of(raw_request).tensors
     if repository.is_open and repository.options.model_management:
         return None
     return json_response({"code": 403, "type": "ForbiddenException", "message": _SWITCHED_OFF}, 403)

@@ -22,11 +22,11 @@ _STATUS_AND_TYPE = {
 
 
 def results(
-    call: GenerationRequest, prompts: Sequence[str], full_text: bool, with_details: bool, as_tgi: bool
+    request: GenerationRequest, prompts: Sequence[str], full_text: bool, with_details: bool, as_tgi: bool
 ) -> list[Any]:
     replies = []
     for index, inputs in enumerate(prompts):
-        reply = tgi.result(call, inputs if full_text else "", with_details, index, as_lmi=not as_tgi)
+        reply = tgi.result(request, inputs if full_text else "", with_details, index, as_lmi=not as_tgi)
         if with_details:
             reply["details"]["inputs"] = inputs
         replies.append(reply)
@@ -34,9 +34,9 @@ def results(
 
 
 def line(
-    call: GenerationRequest, index: int, delta: Delta, inputs: str, full_text: bool, with_details: bool, as_tgi: bool
+    request: GenerationRequest, index: int, delta: Delta, inputs: str, full_text: bool, with_details: bool, as_tgi: bool
 ) -> Any:
-    reply = tgi.stream_event(call, index, delta, inputs if full_text else "", with_details, as_lmi=not as_tgi)
+    reply = tgi.stream_event(request, index, delta, inputs if full_text else "", with_details, as_lmi=not as_tgi)
     if reply["details"]:
         reply["details"]["inputs"] = inputs
     # LMI's clients know the last line by its keys.

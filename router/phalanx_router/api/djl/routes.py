@@ -35,30 +35,30 @@ class _Kind(BaseModel):
 
 @router.post("/invocations", openapi_extra=takes(LmiBody))
 @router.post("/endpoints/{endpoint}/invocations", include_in_schema=False)  # where AWS's SDKs send it
-async def invoke(request: Request) -> Response:
+async def invoke(raw_request: Request) -> Response:
     """As /predictions, or as TGI's POST /, by --dialect. A body with `messages` or `prompt` is OpenAI's."""
-    name = request.query_params.get("model_name", "")
-    if request.app.state.dialect.startswith("djl"):
-        return await predict(request, name)
-    return Exchange(request, tgi.DIALECT, partial(_answer, request=request, name=name, is_lmi=False))
+    name = raw_request.query_params.get("model_name", "")
+    if raw_request.app.state.dialect.startswith("djl"):
+        return await predict(raw_request, name)
+    return Exchange(raw_request, tgi.DIALECT, partial(_answer, raw_request=raw_request, name=name, is_lmi=False))
 
 
 @router.post("/endpoints/{endpoint}/invocations-response-stream", include_in_schema=False)
-async def invoke_with_response_stream(request: Request) -> Response:
-    return framing.as_payload_parts(await invoke(request))
+async def invoke_with_response_stream(raw_request: Request) -> Response:
+    return framing.as_payload_parts(await invoke(raw_request))
 
 
 @router.post("/predictions/{name:path}", openapi_extra=takes(LmiBody))
 @router.post("/models/{name:path}/invoke", include_in_schema=False)
-async def predict(request: Request, name: str) -> Response:
+async def predict(raw_request: Request, name: str) -> Response:
     """Generate an answer, whole or as JSON lines. A body with `messages` or `prompt` is OpenAI's."""
-    exchange = Exchange(request, DIALECT, partial(_answer, request=request, name=name, is_lmi=True))
-    return exchange if _replies_as_tgi(request) else framing.as_json_lines(exchange)
+    exchange = Exchange(raw_request, DIALECT, partial(_answer, raw_request=raw_request, name=name, is_lmi=True))
+    return exchange if _replies_as_tgi(raw_request) else framing.as_json_lines(exchange)
 
 
 @router.get("/models")
-async def list_models(request: Request) -> Response:
-    registry = registry_of(request)
+async def list_models(raw_request: Request) -> Response:
+    registry = registry_of(raw_request)
     if registry.expects_language_model:
         registry.find()  # a list without it would look like a server that has finished loading
     cards = [{**_card(model), "status": "READY"} for model in registry]
@@ -66,8 +66,8 @@ async def list_models(request: Request) -> Response:
 
 
 @router.get("/models/{name:path}")
-async def describe_model(request: Request, name: str) -> Response:
-    registry, (first, _, version) = registry_of(request), name.partition("/")
+async def describe_model(raw_request: Request, name: str) -> Response:
+    registry, (first, _, version) = registry_of(raw_request), name.partition("/")
     is_language_model = any(name in model.names for model in registry)  # whose name may have a slash
     if not is_language_model and (first in registry.tensors or not registry.expects_language_model):
         return json_response(management.description(registry.tensors.model(first), version))
@@ -100,28 +100,28 @@ def _find(registry: Registry, path: str) -> tuple[LanguageModel, str]:
     return model, name if name in model.info.adapters else ""
 
 
-def _replies_as_tgi(request: Request) -> bool:
-    return bool(request.app.state.dialect == "djl-tgi")
+def _replies_as_tgi(raw_request: Request) -> bool:
+    return bool(raw_request.app.state.dialect == "djl-tgi")
 
 
-def _adapter_beside_the_body(request: Request) -> str:
+def _adapter_beside_the_body(raw_request: Request) -> str:
     attribute = re.search(
-        r"(?:^|[;,])\s*adapter=([^;,]*)", request.headers.get("x-amzn-sagemaker-custom-attributes", "")
+        r"(?:^|[;,])\s*adapter=([^;,]*)", raw_request.headers.get("x-amzn-sagemaker-custom-attributes", "")
     )
-    named = request.query_params.get("adapter") or request.headers.get("x-amzn-sagemaker-adapter-identifier")
+    named = raw_request.query_params.get("adapter") or raw_request.headers.get("x-amzn-sagemaker-adapter-identifier")
     return named or (attribute[1].strip() if attribute else "")
 
 
-async def _answer(exchange: Exchange, request: Request, name: str, is_lmi: bool) -> Response | None:
+async def _answer(exchange: Exchange, raw_request: Request, name: str, is_lmi: bool) -> Response | None:
     kind = await exchange.read(_Kind)
     model, adapter = _find(exchange.registry, name)
-    adapter = adapter or _adapter_beside_the_body(request)
+    adapter = adapter or _adapter_beside_the_body(raw_request)
     if kind.messages is not None:
         return await chat.answer(exchange, _addressed(await exchange.read(ChatBody), model, adapter))
     if kind.prompt is not None:
         return await completions.answer(exchange, _addressed(await exchange.read(CompletionBody), model, adapter))
     if is_lmi:
-        return await _generate(exchange, model, adapter, _replies_as_tgi(request))
+        return await _generate(exchange, model, adapter, _replies_as_tgi(raw_request))
     return await tgi.answer(exchange, stream=None, adapter=adapter)
 
 
@@ -132,19 +132,19 @@ def _addressed(body: Body, model: LanguageModel, adapter: str) -> Body:
 
 
 async def _generate(exchange: Exchange, model: LanguageModel, adapter: str, as_tgi: bool) -> Response | None:
-    body, call = await exchange.read(LmiBody), exchange.call
+    body, request = await exchange.read(LmiBody), exchange.request
     given = body.parameters
     with_details = given.decoder_input_details or (as_tgi if given.details is None else given.details)
     form = (given.return_full_text, with_details, as_tgi)
-    await submit(call, model, body, adapter, as_tgi)
+    await submit(request, model, body, adapter, as_tgi)
     if body.is_streamed:
         await exchange.start_stream()
         indices = count(1)
-        async for deltas in call.stream(exchange.keep_alive):
+        async for deltas in request.stream(exchange.keep_alive):
             await exchange.write(
-                event(replies.line(call, next(indices), delta, body.prompts[0], *form)) for delta in deltas
+                event(replies.line(request, next(indices), delta, body.prompts[0], *form)) for delta in deltas
             )
         return None
-    await call.finish()
-    results = await asyncio.to_thread(replies.results, call, body.prompts, *form)
+    await request.finish()
+    results = await asyncio.to_thread(replies.results, request, body.prompts, *form)
     return json_response(results if as_tgi or isinstance(body.inputs, list) else results[0])

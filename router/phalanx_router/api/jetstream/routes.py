@@ -51,22 +51,22 @@ REGISTRY.register(JetStreamMetrics())
 
 
 @router.post("/generate", openapi_extra=takes(DecodeBody))
-async def decode(request: Request) -> Response:
+async def decode(raw_request: Request) -> Response:
     """A stream with one JSON object in each HTTP chunk. Despite its content type, these are not server-sent events."""
-    return Exchange(request, DIALECT, _decode)
+    return Exchange(raw_request, DIALECT, _decode)
 
 
 async def _decode(exchange: Exchange) -> None:
     body = await exchange.read(DecodeBody)
     if body.text_content and body.token_content:
         raise errors.InvalidRequestError("text_content", "cannot be combined with `token_content`")
-    request = pb.DecodeRequest(**body.model_dump(exclude={"metadata"}))
-    await decoding.submit(exchange.call, exchange.registry.find(), request)
+    message = pb.DecodeRequest(**body.model_dump(exclude={"metadata"}))
+    await decoding.submit(exchange.request, exchange.registry.find(), message)
     await exchange.start_stream()
-    await decoding.stream(exchange.call, request, lambda message: exchange.write([MessageToJson(message).encode()]))
+    await decoding.stream(exchange.request, message, lambda reply: exchange.write([MessageToJson(reply).encode()]))
 
 
 @router.get("/health")
-async def is_live(request: Request) -> Response:
+async def is_live(raw_request: Request) -> Response:
     """Always 200. `is_live` is the string "True" when /readyz would give 200, and otherwise "False"."""
-    return json_response({"is_live": str(await registry_of(request).is_ready())})
+    return json_response({"is_live": str(await registry_of(raw_request).is_ready())})

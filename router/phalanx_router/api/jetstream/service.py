@@ -5,7 +5,7 @@ from functools import partial
 import grpc
 
 from phalanx.internal import jetstream_pb2 as pb
-from phalanx_router.api.common.grpc import Context, Methods, method, text_call, write
+from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
 from phalanx_router.api.jetstream import decoding
 from phalanx_router.lifecycle.registry import Registry
 
@@ -18,10 +18,10 @@ class OrchestratorService:
             "HealthCheck": method(self._check_health, pb.HealthCheckRequest),
         }
 
-    async def _decode(self, request: pb.DecodeRequest, context: Context) -> None:
-        with text_call("jetstream", context) as call:
-            await decoding.submit(call, self._registry.find(), request)
-            await decoding.stream(call, request, partial(write, context))
+    async def _decode(self, message: pb.DecodeRequest, context: Context) -> None:
+        with generation_request("jetstream", context) as request:
+            await decoding.submit(request, self._registry.find(), message)
+            await decoding.stream(request, message, partial(write, context))
 
-    async def _check_health(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
+    async def _check_health(self, message: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         return pb.HealthCheckResponse(is_live=await self._registry.is_ready())

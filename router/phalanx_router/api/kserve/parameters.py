@@ -7,11 +7,11 @@ from phalanx_router.errors import InvalidRequestError, quoted
 from phalanx_router.tensor_models.request import TensorRequest
 
 
-def apply_parameters(call: TensorRequest, parameters: Mapping[str, Any]) -> None:
+def apply_parameters(request: TensorRequest, parameters: Mapping[str, Any]) -> None:
     for name, value in parameters.items():
         if name != "timeout":
             raise InvalidRequestError("parameters", f"has `{quoted(name)}`, but a tensor model takes only `timeout`")
         if type(value) is not int or not 0 <= value < 2**64:
             raise InvalidRequestError(name, "must be a number of microseconds, or 0 for none")
         if value:
-            call.set_timeout(value / 1e6)
+            request.set_timeout(value / 1e6)

@@ -67,81 +67,81 @@ async def server_live() -> Response:
 
 
 @router.get("/health/ready")
-async def server_ready(request: Request) -> Response:
+async def server_ready(raw_request: Request) -> Response:
     """As /readyz."""
-    is_ready = await registry_of(request).is_ready()
+    is_ready = await registry_of(raw_request).is_ready()
     return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
 
 @router.get("/models/{name:path}/ready")
-async def model_ready(request: Request, name: _NameAndVersion) -> Response:
+async def model_ready(raw_request: Request, name: _NameAndVersion) -> Response:
     name, version = _name_and_version(name)
-    is_ready = await metadata.is_ready(registry_of(request), name, version)
+    is_ready = await metadata.is_ready(registry_of(raw_request), name, version)
     return json_response({"name": name, "ready": is_ready}, 200 if is_ready else 503)
 
 
 @router.get("/models/{name:path}/config")
-async def model_config(request: Request, name: _NameAndVersion) -> Response:
-    return json_response(metadata.configuration(registry_of(request), *_name_and_version(name)))
+async def model_config(raw_request: Request, name: _NameAndVersion) -> Response:
+    return json_response(metadata.configuration(registry_of(raw_request), *_name_and_version(name)))
 
 
 @router.get("/models/{name:path}")
-async def model_metadata(request: Request, name: _NameAndVersion) -> Response:
-    return json_response(metadata.of_model(registry_of(request), *_name_and_version(name)))
+async def model_metadata(raw_request: Request, name: _NameAndVersion) -> Response:
+    return json_response(metadata.of_model(registry_of(raw_request), *_name_and_version(name)))
 
 
 @router.post("/models/{name:path}/infer", openapi_extra=takes(InferBody))
-async def infer(request: Request, name: _NameAndVersion) -> Response:
+async def infer(raw_request: Request, name: _NameAndVersion) -> Response:
     """Run a tensor model or generate a whole answer. Tensors are JSON, or in Triton's binary extension."""
     name, version = _name_and_version(name)
-    if name in registry_of(request).tensors:
-        return TensorExchange(request, DIALECT, partial(_infer_tensors, request, name, version))
-    return Exchange(request, DIALECT, partial(_infer_text, request, name, version))
+    if name in registry_of(raw_request).tensors:
+        return TensorExchange(raw_request, DIALECT, partial(_infer_tensors, raw_request, name, version))
+    return Exchange(raw_request, DIALECT, partial(_infer_text, raw_request, name, version))
 
 
 @router.post("/models/{name:path}/generate", openapi_extra=takes(TritonGenerateBody))
-async def generate_text(request: Request, name: _NameAndVersion) -> Response:
+async def generate_text(raw_request: Request, name: _NameAndVersion) -> Response:
     """Generate a whole answer, with each input and output as a plain JSON value."""
-    return Exchange(request, DIALECT, partial(_generate, request, name, False))
+    return Exchange(raw_request, DIALECT, partial(_generate, raw_request, name, False))
 
 
 @router.post("/models/{name:path}/generate_stream", openapi_extra=takes(TritonGenerateBody))
-async def generate_text_stream(request: Request, name: _NameAndVersion) -> Response:
+async def generate_text_stream(raw_request: Request, name: _NameAndVersion) -> Response:
     """The same as server-sent events: the text's pieces if `stream` is true, and otherwise one event."""
-    return Exchange(request, DIALECT, partial(_generate, request, name, True))
+    return Exchange(raw_request, DIALECT, partial(_generate, raw_request, name, True))
 
 
-async def _read_inference(request: Request, exchange: Exchange | TensorExchange) -> tuple[Inference, int]:
-    content = await read_decompressed(request, exchange)
-    return await aside_if_large(len(content), Inference, content, request.headers), len(content)
+async def _read_inference(raw_request: Request, exchange: Exchange | TensorExchange) -> tuple[Inference, int]:
+    content = await read_decompressed(raw_request, exchange)
+    return await aside_if_large(len(content), Inference, content, raw_request.headers), len(content)
 
 
-async def _infer_tensors(request: Request, name: str, version: str | None, exchange: TensorExchange) -> Response:
-    inference, size = await _read_inference(request, exchange)
-    call = exchange.call
-    head = _head(inference.body.id, name, str(call.use(exchange.registry.tensors, name, version).number))
-    apply_parameters(call, inference.parameters)
-    inputs = await aside_if_large(size, decode, inference.inputs(), call.declare)
-    outputs = await call.infer(inputs, inference.output_names)
+async def _infer_tensors(raw_request: Request, name: str, version: str | None, exchange: TensorExchange) -> Response:
+    inference, size = await _read_inference(raw_request, exchange)
+    request = exchange.request
+    head = _head(inference.body.id, name, str(request.use(exchange.registry.tensors, name, version).number))
+    apply_parameters(request, inference.parameters)
+    inputs = await aside_if_large(size, decode, inference.inputs(), request.declare)
+    outputs = await request.infer(inputs, inference.output_names)
     return await aside_if_large(size_of(outputs), inference.response, head, outputs)
 
 
-async def _infer_text(request: Request, name: str, version: str | None, exchange: Exchange) -> Response:
-    inference, _ = await _read_inference(request, exchange)
+async def _infer_text(raw_request: Request, name: str, version: str | None, exchange: Exchange) -> Response:
+    inference, _ = await _read_inference(raw_request, exchange)
     model, adapter = metadata.find(exchange.registry, name, version)
     asked = text.read(text.values_of(inference.inputs()), inference.parameters, may_stream=False)
-    generation = text.Generation(exchange.call, asked, inference.output_names)
+    generation = text.Generation(exchange.request, asked, inference.output_names)
     await generation.submit(model, adapter)
     outputs = await generation.whole()
     return await aside_if_large(size_of(outputs), inference.response, _head(inference.body.id, name), outputs)
 
 
-async def _generate(request: Request, path: str, as_events: bool, exchange: Exchange) -> Response | None:
-    body = parse(TritonGenerateBody, await read_decompressed(request, exchange))
+async def _generate(raw_request: Request, path: str, as_events: bool, exchange: Exchange) -> Response | None:
+    body = parse(TritonGenerateBody, await read_decompressed(raw_request, exchange))
     name, version = _name_and_version(path)
     model, adapter = metadata.find(exchange.registry, name, version)
     asked = text.read({"text_input": body.text_input, **(body.model_extra or {})}, body.parameters or {}, as_events)
-    generation = text.Generation(exchange.call, asked)
+    generation = text.Generation(exchange.request, asked)
     await generation.submit(model, adapter)
 
     def reply(arrays: Arrays) -> dict[str, Any]:

@@ -46,7 +46,7 @@ SIGNATURE = Signature(
 )
 
 
-class TextRequest(SamplingFields):
+class TextBody(SamplingFields):
     """A request's inputs, parameters and sampling parameters together. Numbers may come as strings."""
 
     text_input: str
@@ -82,19 +82,19 @@ def _from_json(field: str, text: str | bytes) -> Any:
         raise InvalidRequestError(field, f"is not JSON: {error}") from None
 
 
-def read(inputs: Mapping[str, Any], parameters: Mapping[str, Any], may_stream: bool) -> TextRequest:
+def read(inputs: Mapping[str, Any], parameters: Mapping[str, Any], may_stream: bool) -> TextBody:
     """Inputs go before `sampling_parameters`, and those before the request's parameters."""
     sampling = {**parameters, **inputs}.get("sampling_parameters")
     if isinstance(sampling, str | bytes):
         sampling = _from_json("sampling_parameters", sampling.strip() or "{}")
     if not isinstance(sampling, dict | None):
         raise InvalidRequestError("sampling_parameters", "must be a JSON object")
-    request = parse(TextRequest, {**parameters, **(sampling or {}), **inputs, "sampling_parameters": None})
-    if request.stream and not may_stream:
+    body = parse(TextBody, {**parameters, **(sampling or {}), **inputs, "sampling_parameters": None})
+    if body.stream and not may_stream:
         raise InvalidRequestError("stream", "needs ModelStreamInfer or generate_stream, since this call has one reply")
-    if request.bad_words:
+    if body.bad_words:
         raise InvalidRequestError("bad_words", "is not supported; `logit_bias` can ban tokens")
-    return request
+    return body
 
 
 def values_of(sent: Iterable[Sent]) -> dict[str, Any]:
@@ -110,51 +110,51 @@ def values_of(sent: Iterable[Sent]) -> dict[str, Any]:
 class Generation:
     """One request, from its submission to its output tensors."""
 
-    def __init__(self, call: GenerationRequest, request: TextRequest, outputs: Sequence[str] = ()) -> None:
+    def __init__(self, request: GenerationRequest, body: TextBody, outputs: Sequence[str] = ()) -> None:
         check_names("outputs", outputs, SIGNATURE.outputs)
-        self._call, self._request = call, request
-        extras = [spec.name for spec in _EXTRA_OUTPUTS if getattr(request, f"return_{spec.name}")]
+        self._request, self._body = request, body
+        extras = [spec.name for spec in _EXTRA_OUTPUTS if getattr(body, f"return_{spec.name}")]
         self._outputs = outputs or ["text_output", *extras]
-        excludes_input = request.stream if request.exclude_input_in_output is None else request.exclude_input_in_output
-        self._prefix = "" if excludes_input else request.text_input
+        excludes_input = body.stream if body.exclude_input_in_output is None else body.exclude_input_in_output
+        self._prefix = "" if excludes_input else body.text_input
         self._reasons: dict[int, FinishReason | None] = {}  # by choice, as far as its deltas have been given out
         self._logprobs: dict[int, float] = {}
 
     async def submit(self, model: LanguageModel, adapter: str) -> None:
         """`adapter` is the one that the model's name stood for."""
-        request = self._request
-        if adapter and request.lora_name not in ("", adapter):
+        body = self._body
+        if adapter and body.lora_name not in ("", adapter):
             raise InvalidRequestError("lora_name", f"cannot be combined with the model {adapter}, another adapter")
         await openai.submit_sampled(
-            self._call,
+            self._request,
             model,
-            request,
+            body,
             _FIELD_NAMES,
-            prompts=[request.text_input],
-            adapter=adapter or request.lora_name,
-            max_new_tokens=_DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens,
-            stop=[*request.stop_strings, *request.stop_words],
-            stream=request.stream,
+            prompts=[body.text_input],
+            adapter=adapter or body.lora_name,
+            max_new_tokens=_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
+            stop=[*body.stop_strings, *body.stop_words],
+            stream=body.stream,
         )
 
     async def whole(self) -> Arrays:
-        await self._call.finish()
-        return self.tensors([delta for choice in self._call.choices for delta in choice.deltas])
+        await self._request.finish()
+        return self.tensors([delta for choice in self._request.choices for delta in choice.deltas])
 
     async def stream(
         self, send: Callable[[Arrays], Awaitable[None]], keep_alive: Callable[[], Awaitable[None]]
     ) -> None:
         """A request that is not streamed has one response, at its end."""
         held: list[Delta] = []
-        async for deltas in self._call.stream(keep_alive):
+        async for deltas in self._request.stream(keep_alive):
             held += deltas
-            if self._request.stream or self._call.is_drained:
+            if self._body.stream or self._request.is_drained:
                 await send(self.tensors(held))
                 held = []
 
     def tensors(self, deltas: Sequence[Delta]) -> Arrays:
         """The next response, which adds these deltas to the earlier ones."""
-        choices = range(len(self._call.choices))
+        choices = range(len(self._request.choices))
         texts, counts = [[self._prefix] for _ in choices], [0 for _ in choices]
         self._prefix = ""
         for index, token, text, finish_reason in deltas:
@@ -168,7 +168,7 @@ class Generation:
             "text_output": ["".join(pieces).encode() for pieces in texts],
             "finish_reason": [(reason or "None").encode() for reason in reasons],
             "cumulative_logprob": [self._logprobs.get(index, 0.0) for index in choices],
-            "num_input_tokens": [len(self._call.choices[0].valid.prompt_ids)],
+            "num_input_tokens": [len(self._request.choices[0].valid.prompt_ids)],
             "num_output_tokens": counts,
         }
         return {name: np.array(values[name], SIGNATURE.outputs[name].dtype) for name in self._outputs}

@@ -18,22 +18,22 @@ class HealthService:
         self._registry = registry
         self._names = {"", *service_names}
 
-    async def Check(self, request: pb.HealthCheckRequest, context: grpc.aio.ServicerContext[Any, Any]) -> _Reply:
-        if request.service not in self._names:
+    async def Check(self, message: pb.HealthCheckRequest, context: grpc.aio.ServicerContext[Any, Any]) -> _Reply:
+        if message.service not in self._names:
             await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
-        return await self._status(request.service)
+        return await self._status(message.service)
 
-    async def List(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+    async def List(self, message: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         """Only recent releases of the health package have this method and its messages."""
         status = await self._status("")
         return pb.HealthListResponse(statuses=dict.fromkeys(self._names, status))  # type: ignore[attr-defined]
 
     async def Watch(
-        self, request: pb.HealthCheckRequest, context: grpc.aio.ServicerContext[Any, Any]
+        self, message: pb.HealthCheckRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[_Reply]:
         sent = None
         while True:
-            if (reply := await self._status(request.service)) != sent:
+            if (reply := await self._status(message.service)) != sent:
                 yield (sent := reply)
             await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
 

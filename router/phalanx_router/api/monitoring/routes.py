@@ -24,25 +24,25 @@ async def livez() -> Response:
 
 @monitoring.get("/readyz")
 @monitoring.get("/health")
-async def readyz(request: Request) -> Response:
+async def readyz(raw_request: Request) -> Response:
     """200 if the server takes requests and its shards pass the liveness check, otherwise 503."""
-    if await registry_of(request).is_ready():
+    if await registry_of(raw_request).is_ready():
         return Response()
     return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
 
 @monitoring.get("/ping")
-async def ping(request: Request) -> Response:
+async def ping(raw_request: Request) -> Response:
     """As /readyz, with DJL Serving's body. It needs no key, so it calls any model `model`."""
-    readiness = await readyz(request)
+    readiness = await readyz(raw_request)
     return json_response({"model": {"status": "Healthy"}}) if readiness.status_code == 200 else readiness
 
 
 @monitoring.get("/", include_in_schema=False)
-async def root(request: Request) -> Response:
-    if request.app.state.dialect == "jetstream":
+async def root(raw_request: Request) -> Response:
+    if raw_request.app.state.dialect == "jetstream":
         return json_response({"message": "JetStream HTTP Server"})
-    return await readyz(request)
+    return await readyz(raw_request)
 
 
 @monitoring.get("/metrics", response_class=Response)

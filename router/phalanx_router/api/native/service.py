@@ -9,7 +9,7 @@ import grpc
 from phalanx import __version__
 from phalanx.v1 import generation_pb2 as pb
 from phalanx_router import errors
-from phalanx_router.api.common.grpc import Context, Methods, method, text_call, write
+from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
@@ -47,60 +47,60 @@ class TextGenerationService:
             "Info": method(self._info, pb.InfoRequest),
         }
 
-    async def _generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        with text_call("grpc", context) as call:
-            model = self._registry.find(request.model)
-            await call.submit(model, _request(request, model, stream=False))
-            await call.finish()
-            return await asyncio.to_thread(_whole_reply, call)  # with alternatives it can be very large
+    async def _generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        with generation_request("grpc", context) as request:
+            model = self._registry.find(message.model)
+            await request.submit(model, _translate(message, model, stream=False))
+            await request.finish()
+            return await asyncio.to_thread(_whole_reply, request)  # with alternatives it can be very large
 
-    async def _stream(self, request: pb.GenerateRequest, context: Context) -> None:
-        with text_call("grpc", context) as call:
-            model = self._registry.find(request.model)
-            await call.submit(model, _request(request, model, stream=True))
-            async for deltas in call.stream(lambda: write(context, pb.GenerateStreamResponse())):
+    async def _stream(self, message: pb.GenerateRequest, context: Context) -> None:
+        with generation_request("grpc", context) as request:
+            model = self._registry.find(message.model)
+            await request.submit(model, _translate(message, model, stream=True))
+            async for deltas in request.stream(lambda: write(context, pb.GenerateStreamResponse())):
                 is_last = deltas[-1].finish_reason is not None
                 reply = pb.GenerateStreamResponse(
                     text="".join([delta.text for delta in deltas]),
-                    tokens=_tokens([delta.token for delta in deltas if delta.token], call.model.tokenizer),
-                    summary=await asyncio.to_thread(_summary, call, call.choices[0]) if is_last else None,
+                    tokens=_tokens([delta.token for delta in deltas if delta.token], request.model.tokenizer),
+                    summary=await asyncio.to_thread(_summary, request, request.choices[0]) if is_last else None,
                 )
                 await write(context, reply)
 
-    async def _tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        model = self._registry.find(request.model)
-        ids = await model.tokenize(_prompt(request))
+    async def _tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        model = self._registry.find(message.model)
+        ids = await model.tokenize(_prompt(message))
         return await asyncio.to_thread(lambda: pb.TokenizeResponse(tokens=_tokens(map(Token, ids), model.tokenizer)))
 
-    async def _info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        return pb.InfoResponse(**asdict(self._registry.find(request.model).info), version=__version__)
+    async def _info(self, message: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+        return pb.InfoResponse(**asdict(self._registry.find(message.model).info), version=__version__)
 
 
-def _prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
-    if request.HasField("chat"):
-        messages = request.chat.messages[: MAX_MESSAGES + 1]  # enough to be refused, without copying millions
-        return Chat([{"role": message.role, "content": message.content} for message in messages])
-    if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
-        return request.token_ids.ids
-    return request.text
+def _prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+    if message.HasField("chat"):
+        messages = message.chat.messages[: MAX_MESSAGES + 1]  # enough to be refused, without copying millions
+        return Chat([{"role": each.role, "content": each.content} for each in messages])
+    if isinstance(message, pb.GenerateRequest) and message.HasField("token_ids"):
+        return message.token_ids.ids
+    return message.text
 
 
-def _request(request: pb.GenerateRequest, model: LanguageModel, stream: bool) -> GenerationInput:
-    given = {field.name: value for field, value in request.sampling.ListFields()}
+def _translate(message: pb.GenerateRequest, model: LanguageModel, stream: bool) -> GenerationInput:
+    given = {field.name: value for field, value in message.sampling.ListFields()}
     return GenerationInput(
-        prompts=[_prompt(request)],
+        prompts=[_prompt(message)],
         sampling=model.defaults.sampling(given, temperature=1.0 if _FILTERS & given.keys() else 0.0),
-        adapter=request.adapter,
-        max_new_tokens=request.max_new_tokens if request.HasField("max_new_tokens") else None,
-        stop=request.stop,
-        stop_token_ids=request.stop_token_ids,
-        ignore_eos=request.ignore_eos,
-        truncate=request.truncate if request.HasField("truncate") else None,
-        best_of=request.best_of or None,
-        grammar=_grammar(request.grammar) if request.HasField("grammar") else None,
-        top_logprobs=request.top_logprobs,
-        prompt_logprobs=request.prompt_logprobs,
-        priority=request.priority,
+        adapter=message.adapter,
+        max_new_tokens=message.max_new_tokens if message.HasField("max_new_tokens") else None,
+        stop=message.stop,
+        stop_token_ids=message.stop_token_ids,
+        ignore_eos=message.ignore_eos,
+        truncate=message.truncate if message.HasField("truncate") else None,
+        best_of=message.best_of or None,
+        grammar=_grammar(message.grammar) if message.HasField("grammar") else None,
+        top_logprobs=message.top_logprobs,
+        prompt_logprobs=message.prompt_logprobs,
+        priority=message.priority,
         stream=stream,
     )
 
@@ -130,20 +130,20 @@ def _tokens(tokens: Iterable[Token], tokenizer: Tokenizer) -> list[pb.Token]:
     ]
 
 
-def _whole_reply(call: GenerationRequest) -> pb.GenerateResponse:
-    best = call.ranked()[0]
-    tokens = _tokens(best.tokens, call.model.tokenizer)
-    return pb.GenerateResponse(text=best.text, tokens=tokens, summary=_summary(call, best))
+def _whole_reply(request: GenerationRequest) -> pb.GenerateResponse:
+    best = request.ranked()[0]
+    tokens = _tokens(best.tokens, request.model.tokenizer)
+    return pb.GenerateResponse(text=best.text, tokens=tokens, summary=_summary(request, best))
 
 
-def _summary(call: GenerationRequest, choice: Choice) -> pb.Summary:
+def _summary(request: GenerationRequest, choice: Choice) -> pb.Summary:
     assert choice.finish_reason is not None
-    timings = call.timings
+    timings = request.timings
     return pb.Summary(
-        request_id=call.id,
+        request_id=request.id,
         finish_reason=_FINISH_REASONS[choice.finish_reason],
         seed=choice.seed,
-        usage=pb.Usage(**call.usage._asdict()),
+        usage=pb.Usage(**request.usage._asdict()),
         timings=pb.Timings(
             validation_seconds=timings.validate,
             queue_seconds=timings.queue,
@@ -151,5 +151,5 @@ def _summary(call: GenerationRequest, choice: Choice) -> pb.Summary:
             decode_seconds=timings.decode,
             total_seconds=timings.total,
         ),
-        prompt_tokens=_tokens(choice.prompt_tokens, call.model.tokenizer),
+        prompt_tokens=_tokens(choice.prompt_tokens, request.model.tokenizer),
     )

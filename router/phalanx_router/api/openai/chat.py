@@ -31,7 +31,7 @@ async def complete(exchange: Exchange) -> Response | None:
 
 
 async def answer(exchange: Exchange, body: ChatBody) -> Response | None:
-    call, model = exchange.call, shared.find_model(exchange.registry, body.model)
+    request, model = exchange.request, shared.find_model(exchange.registry, body.model)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
     tools, forced = [] if body.tool_choice == "none" else body.tools, _forced_calls(body)
@@ -43,7 +43,7 @@ async def answer(exchange: Exchange, body: ChatBody) -> Response | None:
         body.chat_template_kwargs,
     )
     await shared.submit(
-        call,
+        request,
         model,
         body,
         {"max_new_tokens": limit_name, "template_arguments": "chat_template_kwargs"},
@@ -55,23 +55,23 @@ async def answer(exchange: Exchange, body: ChatBody) -> Response | None:
     )
 
     writers = []
-    for choice in call.choices:
+    for choice in request.choices:
         is_free = not choice.valid.sampling.grammar
         splitter = (
             ReasoningSplitter(model.tokenizer.decode(choice.valid.prompt_ids[-8:])) if thinks and is_free else None
         )
         free_parser = FreeCallParser({tool.function.name for tool in tools}, body.parallel_tool_calls)
         parser = ForcedCallParser() if forced else free_parser if tools and is_free else None
-        writers.append(_Writer(call, choice, body.logprobs, splitter, parser))
+        writers.append(_Writer(request, choice, body.logprobs, splitter, parser))
     if body.stream:
-        head = shared.envelope(call, "chatcmpl", "chat.completion.chunk")
-        openings = iter([_opening(choice) for choice in call.choices])  # used up by the first delta
+        head = shared.envelope(request, "chatcmpl", "chat.completion.chunk")
+        openings = iter([_opening(choice) for choice in request.choices])  # used up by the first delta
         await shared.stream(exchange, body, head, lambda delta: chain(openings, writers[delta.choice].chunks(delta)))
         return None
-    await call.finish()
+    await request.finish()
     choices = await asyncio.to_thread(list, (writer.whole() for writer in writers))
-    head = shared.envelope(call, "chatcmpl", "chat.completion")
-    return json_response({**head, "choices": choices, "usage": shared.usage(call)})
+    head = shared.envelope(request, "chatcmpl", "chat.completion")
+    return json_response({**head, "choices": choices, "usage": shared.usage(request)})
 
 
 def _forced_calls(body: ChatBody) -> FunctionCalls | None:
@@ -139,13 +139,13 @@ class _Writer:
 
     def __init__(
         self,
-        call: GenerationRequest,
+        request: GenerationRequest,
         choice: Choice,
         with_logprobs: bool,
         splitter: ReasoningSplitter | None,
         parser: ForcedCallParser | FreeCallParser | None,
     ) -> None:
-        self._tokenizer, self._choice, self._with_logprobs = call.model.tokenizer, choice, with_logprobs
+        self._tokenizer, self._choice, self._with_logprobs = request.model.tokenizer, choice, with_logprobs
         self._splitter, self._parser = splitter, parser
         self._num_calls = 0
 

@@ -26,9 +26,9 @@ async def complete(exchange: Exchange) -> Response | None:
 async def answer(exchange: Exchange, body: CompletionBody) -> Response | None:
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
-    call = exchange.call
+    request = exchange.request
     await shared.submit(
-        call,
+        request,
         shared.find_model(exchange.registry, body.model),
         body,
         _FIELD_NAMES,
@@ -38,29 +38,31 @@ async def answer(exchange: Exchange, body: CompletionBody) -> Response | None:
         top_logprobs=body.logprobs or 0,
         prompt_logprobs=body.echo and body.logprobs is not None,
     )
-    head = shared.envelope(call, "cmpl", "text_completion")
-    writers = {choice: _Writer(call, choice, body, prompts[choice.valid.prompt_index]) for choice in call.choices}
+    head = shared.envelope(request, "cmpl", "text_completion")
+    writers = {choice: _Writer(request, choice, body, prompts[choice.valid.prompt_index]) for choice in request.choices}
     if body.stream:
         await shared.stream(
-            exchange, body, head, lambda delta: [writers[call.choices[delta.choice]].write(delta.choice, [delta])]
+            exchange, body, head, lambda delta: [writers[request.choices[delta.choice]].write(delta.choice, [delta])]
         )
         return None
 
-    await call.finish()
-    kept = call.choices
+    await request.finish()
+    kept = request.choices
     if len(kept) > body.n * len(prompts):
-        kept = [choice for index in range(len(prompts)) for choice in call.ranked(index)[: body.n]]
+        kept = [choice for index in range(len(prompts)) for choice in request.ranked(index)[: body.n]]
     choices = await asyncio.to_thread(
         list, (writers[choice].write(index, choice.deltas) for index, choice in enumerate(kept))
     )
-    return json_response({**head, "choices": choices, "usage": shared.usage(call)})
+    return json_response({**head, "choices": choices, "usage": shared.usage(request)})
 
 
 class _Writer:
     """Turns a choice's deltas, all at once or in turn, into OpenAI's form."""
 
-    def __init__(self, call: GenerationRequest, choice: Choice, body: CompletionBody, prompt: str | list[int]) -> None:
-        self._tokenizer, self._choice = call.model.tokenizer, choice
+    def __init__(
+        self, request: GenerationRequest, choice: Choice, body: CompletionBody, prompt: str | list[int]
+    ) -> None:
+        self._tokenizer, self._choice = request.model.tokenizer, choice
         self._with_logprobs = body.logprobs is not None
         self._unechoed_prompt = prompt if body.echo else None
         self._text_offset = 0

@@ -19,12 +19,12 @@ from phalanx_router.text.embedding_inputs import Tokens
 async def embed(exchange: TensorExchange) -> Response:
     body = await exchange.read(EmbeddingBody)
     repository = exchange.registry.tensors
-    version = exchange.call.use(repository, _choose_model(repository, body.model))
+    version = exchange.request.use(repository, _choose_model(repository, body.model))
     if version.embedder is None:
         why = repository.model(version.name).problem or f"{version.label} was loaded without `embedding` in its config"
         raise UnavailableError(f"{version.name} is not ready to embed: {why}")
     tokens, vectors = await version.embedder.embed(
-        exchange.call.infer, version.max_batch_rows, body.inputs, body.dimensions
+        exchange.request.infer, version.max_batch_rows, body.inputs, body.dimensions
     )
     content = await asyncio.to_thread(_reply, version.name, tokens, vectors, body.encoding_format)
     return Response(content, media_type="application/json")

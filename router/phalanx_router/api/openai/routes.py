@@ -42,26 +42,26 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
 @router.post("/completions", openapi_extra=takes(CompletionBody))
-async def create_completion(request: Request) -> Response:
+async def create_completion(raw_request: Request) -> Response:
     """Continue one or more prompts, given as text or token ids."""
-    return Exchange(request, DIALECT, completions.complete)
+    return Exchange(raw_request, DIALECT, completions.complete)
 
 
 @router.post("/chat/completions", openapi_extra=takes(ChatBody))
-async def create_chat_completion(request: Request) -> Response:
+async def create_chat_completion(raw_request: Request) -> Response:
     """Answer a conversation, perhaps with tool calls."""
-    return Exchange(request, DIALECT, chat.complete)
+    return Exchange(raw_request, DIALECT, chat.complete)
 
 
 @router.post("/embeddings", openapi_extra=takes(EmbeddingBody))
-async def create_embeddings(request: Request) -> Response:
+async def create_embeddings(raw_request: Request) -> Response:
     """Turn one or more inputs, given as text or token ids, into vectors."""
-    return TensorExchange(request, DIALECT, embeddings.embed)
+    return TensorExchange(raw_request, DIALECT, embeddings.embed)
 
 
 @router.get("/models")
-async def list_models(request: Request) -> Response:
-    registry = registry_of(request)
+async def list_models(raw_request: Request) -> Response:
+    registry = registry_of(raw_request)
     # A short list would look like that of a server that has finished loading.
     if registry.expects_language_model:
         registry.find()
@@ -72,9 +72,9 @@ async def list_models(request: Request) -> Response:
 
 
 @router.get("/models/{name:path}")
-async def describe_model(request: Request, name: str) -> Response:
+async def describe_model(raw_request: Request, name: str) -> Response:
     """For a tensor model, this is also TF-Serving's route for the status of its versions."""
-    registry = registry_of(request)
+    registry = registry_of(raw_request)
     if name in registry.tensors:
         return json_response(_embedding_cards(registry).get(name, {}) | tfserving.status(registry, name))
     return json_response(_language_card(find_model(registry, name), name))

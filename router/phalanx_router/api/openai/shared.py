@@ -45,14 +45,14 @@ def find_model(registry: Registry, name: str) -> LanguageModel:
 
 
 async def submit(
-    call: GenerationRequest, model: LanguageModel, body: SharedBody, names: dict[str, str], **fields: Any
+    request: GenerationRequest, model: LanguageModel, body: SharedBody, names: dict[str, str], **fields: Any
 ) -> None:
     adapter = body.model if body.model in model.info.adapters else ""
-    await submit_sampled(call, model, body, names, adapter=adapter, stream=body.stream, **fields)
+    await submit_sampled(request, model, body, names, adapter=adapter, stream=body.stream, **fields)
 
 
 async def submit_sampled(
-    call: GenerationRequest, model: LanguageModel, body: SamplingFields, names: dict[str, str], **fields: Any
+    request: GenerationRequest, model: LanguageModel, body: SamplingFields, names: dict[str, str], **fields: Any
 ) -> None:
     """Queue the request that `body` and `fields` make. `names` says what the caller calls those fields."""
     grammars = _grammars(body)
@@ -66,7 +66,7 @@ async def submit_sampled(
     given = body.model_dump(include=_SAMPLING_FIELDS, exclude_unset=True)
     if body.top_k == -1:
         given["top_k"] = 0
-    request = GenerationInput(
+    translated = GenerationInput(
         prompts=(),
         sampling=model.defaults.sampling(given | {"seed": seed}, temperature=body.temperature),
         stop=body.stop_strings,
@@ -77,7 +77,7 @@ async def submit_sampled(
         priority=body.priority,
     )
     try:
-        await call.submit(model, replace(request, **fields))
+        await request.submit(model, replace(translated, **fields))
     except InvalidRequestError as error:
         raise error.spelled({"grammar": next(iter(grammars), ""), **names}) from None
 
@@ -108,21 +108,21 @@ def _format_grammar(given: ResponseFormat) -> Grammar | None:
     raise InvalidRequestError("response_format", f"has the wrong fields for the type {given.type}")
 
 
-def envelope(call: GenerationRequest, id_prefix: str, kind: str) -> Json:
-    info = call.model.info
+def envelope(request: GenerationRequest, id_prefix: str, kind: str) -> Json:
+    info = request.model.info
     return {
-        "id": f"{id_prefix}-{call.id}",
+        "id": f"{id_prefix}-{request.id}",
         "object": kind,
         "created": int(time.time()),
-        "model": call.model_name,
+        "model": request.model_name,
         # What a seed's answer depends on, besides the request.
         "system_fingerprint": f"phalanx-{__version__}-{info.num_shards}x{info.device}-{info.kernels}-"
         f"{info.dtype}-{info.compute_dtype}-{info.kv_cache_dtype}",
     }
 
 
-def usage(call: GenerationRequest, output_tokens: int | None = None) -> Json:
-    counts = call.usage
+def usage(request: GenerationRequest, output_tokens: int | None = None) -> Json:
+    counts = request.usage
     completion = counts.output_tokens if output_tokens is None else output_tokens
     return {
         "prompt_tokens": counts.input_tokens,
@@ -136,16 +136,16 @@ async def stream(
     exchange: Exchange, body: SharedBody, head: Json, choices_of: Callable[[Delta], Iterable[Json]]
 ) -> None:
     """Send a chunk for each of the choices that a delta turns into."""
-    call, options, sent_tokens = exchange.call, body.stream_options, 0
+    request, options, sent_tokens = exchange.request, body.stream_options, 0
     await exchange.start_stream()
-    async for deltas in call.stream(exchange.keep_alive):
+    async for deltas in request.stream(exchange.keep_alive):
         events = []
         for delta in deltas:
             sent_tokens += delta.token is not None
-            tail = {"usage": usage(call, sent_tokens)} if options.continuous_usage_stats else {}
+            tail = {"usage": usage(request, sent_tokens)} if options.continuous_usage_stats else {}
             events += [event({**head, "choices": [choice], **tail}) for choice in choices_of(delta)]
         await exchange.write(events)
-    closing = [event({**head, "choices": [], "usage": usage(call)})] if options.include_usage else []
+    closing = [event({**head, "choices": [], "usage": usage(request)})] if options.include_usage else []
     await exchange.write([*closing, b"data: [DONE]\n\n"])
 
 

@@ -21,17 +21,17 @@ class PredictBody(Fields):
     )
     inputs: Any = Field(default=None, description="Instead, columns: the only input, or an object of inputs.")
 
-    def arrays(self, call: TensorRequest) -> dict[str, Array]:
+    def arrays(self, request: TensorRequest) -> dict[str, Array]:
         arrays = {}
-        for name, column in self._columns(call).items():
-            spec = call.version.signature.input(name)
+        for name, column in self._columns(request).items():
+            spec = request.version.signature.input(name)
             shape, flat = tensors.flattened(name, column)
             dtype = values.dtype_of(spec, flat)
-            call.declare(name, dtype, shape)
+            request.declare(name, dtype, shape)
             arrays[name] = values.array_of(name, dtype, flat).reshape(shape)
         return arrays
 
-    def reply(self, call: TensorRequest, outputs: Arrays) -> dict[str, Any]:
+    def reply(self, request: TensorRequest, outputs: Arrays) -> dict[str, Any]:
         columns = {name: values.to_json(name, array) for name, array in outputs.items()}
         if self.instances is None:
             return {"outputs": columns if len(columns) != 1 else columns.popitem()[1]}
@@ -41,15 +41,15 @@ class PredictBody(Fields):
             return {"predictions": columns.popitem()[1]}
         return {"predictions": (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))}
 
-    def _columns(self, call: TensorRequest) -> dict[str, Any]:
+    def _columns(self, request: TensorRequest) -> dict[str, Any]:
         if (self.instances is None) == (self.inputs is None):
             raise InvalidRequestError("body", "must have either `instances` or `inputs`")
         if self.instances is None:
-            return self.inputs if _is_named(self.inputs) else {_only_input(call, "inputs"): self.inputs}
+            return self.inputs if _is_named(self.inputs) else {_only_input(request, "inputs"): self.inputs}
         if not self.instances:
             raise InvalidRequestError("instances", "must not be empty")
         if not _is_named(first := self.instances[0]):
-            return {_only_input(call, "instances"): self.instances}
+            return {_only_input(request, "instances"): self.instances}
         for index, row in enumerate(self.instances):
             if type(row) is not dict or row.keys() != first.keys():
                 raise InvalidRequestError(f"instances.{index}", "must be an object with the same keys as the first")
@@ -64,19 +64,19 @@ class ExamplesBody(Fields):
         examples=[[{"x": [1.0, 2.0, 3.0]}]],
     )
 
-    def arrays(self, call: TensorRequest) -> dict[str, Array]:
+    def arrays(self, request: TensorRequest) -> dict[str, Array]:
         examples.check_count(len(self.examples))
-        return examples.inputs_of(call, [_features(example) for example in self.examples], _features(self.context))
+        return examples.inputs_of(request, [_features(example) for example in self.examples], _features(self.context))
 
 
 class ClassifyBody(ExamplesBody):
-    def reply(self, call: TensorRequest, outputs: Arrays) -> dict[str, Any]:
-        rows = examples.classified(outputs, len(self.examples), call.version.config.labels)
+    def reply(self, request: TensorRequest, outputs: Arrays) -> dict[str, Any]:
+        rows = examples.classified(outputs, len(self.examples), request.version.config.labels)
         return {"results": (list(row) for row in rows)}
 
 
 class RegressBody(ExamplesBody):
-    def reply(self, call: TensorRequest, outputs: Arrays) -> dict[str, Any]:
+    def reply(self, request: TensorRequest, outputs: Arrays) -> dict[str, Any]:
         return {"results": tensors.nested(examples.regressed(outputs, len(self.examples)))}
 
 
@@ -84,8 +84,8 @@ def _is_named(value: Any) -> bool:
     return type(value) is dict and not values.is_base64(value)
 
 
-def _only_input(call: TensorRequest, field: str) -> str:
-    specs = call.version.signature.inputs
+def _only_input(request: TensorRequest, field: str) -> str:
+    specs = request.version.signature.inputs
     names = [name for name, spec in specs.items() if not spec.optional] or list(specs)
     if len(names) != 1:
         raise InvalidRequestError(field, f"must name its values, since the model's inputs are {', '.join(specs)}")

@@ -22,14 +22,14 @@ def check_count(count: int) -> None:
         raise InvalidRequestError("examples", f"must number from 1 to {MAX_EXAMPLES}")
 
 
-def inputs_of(call: TensorRequest, examples: Sequence[Features], context: Features) -> dict[str, Array]:
+def inputs_of(request: TensorRequest, examples: Sequence[Features], context: Features) -> dict[str, Array]:
     names = examples[0].keys()
     for index, example in enumerate(examples):
         if example.keys() != names:
             raise InvalidRequestError(f"examples.{index}", "must have the same features as the first")
     inputs = {}
     for name in chain(names, context):
-        spec = call.version.signature.input(name)
+        spec = request.version.signature.input(name)
         if name in inputs:
             raise InvalidRequestError(name, "must be in the context or in the examples, but not in both")
         rows = [example[name] for example in examples] if name in names else [context[name]]
@@ -37,7 +37,7 @@ def inputs_of(call: TensorRequest, examples: Sequence[Features], context: Featur
             raise InvalidRequestError(name, f"has from {min(lengths)} to {max(lengths)} values, but needs one length")
         flat, shape = list(chain.from_iterable(rows)), (len(examples), *_row_shape(spec, lengths.pop()))
         dtype = values.dtype_of(spec, flat)
-        call.declare(name, dtype, shape)
+        request.declare(name, dtype, shape)
         if dtype.kind == "b":  # an example has no such kind
             flat = [bool(value) if type(value) is int and value in (0, 1) else value for value in flat]
         inputs[name] = np.broadcast_to(values.array_of(name, dtype, flat).reshape(len(rows), *shape[1:]), shape)

@@ -46,38 +46,38 @@ def status(registry: Registry, path: str) -> dict[str, Any]:
 
 
 @router.post("/{name:path}:predict", openapi_extra=takes(PredictBody))
-async def predict(request: Request, name: _Model) -> Response:
+async def predict(raw_request: Request, name: _Model) -> Response:
     """Run a model on rows or columns. Binary strings are `{"b64": ...}`."""
-    return TensorExchange(request, DIALECT, partial(_run, request, name, PredictBody))
+    return TensorExchange(raw_request, DIALECT, partial(_run, raw_request, name, PredictBody))
 
 
 @router.post("/{name:path}:classify", openapi_extra=takes(ClassifyBody))
-async def classify(request: Request, name: _Model) -> Response:
+async def classify(raw_request: Request, name: _Model) -> Response:
     """Give each example its labels and scores."""
-    return TensorExchange(request, DIALECT, partial(_run, request, name, ClassifyBody))
+    return TensorExchange(raw_request, DIALECT, partial(_run, raw_request, name, ClassifyBody))
 
 
 @router.post("/{name:path}:regress", openapi_extra=takes(RegressBody))
-async def regress(request: Request, name: _Model) -> Response:
+async def regress(raw_request: Request, name: _Model) -> Response:
     """Give each example one value."""
-    return TensorExchange(request, DIALECT, partial(_run, request, name, RegressBody))
+    return TensorExchange(raw_request, DIALECT, partial(_run, raw_request, name, RegressBody))
 
 
 @router.get("/{name:path}/metadata")
-async def model_signatures(request: Request, name: _Model) -> Response:
-    version = registry_of(request).tensors.find(*_name_and_version(name))
+async def model_signatures(raw_request: Request, name: _Model) -> Response:
+    version = registry_of(raw_request).tensors.find(*_name_and_version(name))
     spec, signatures = models.spec_of(version, signature_name=""), models.signatures(version)
     return json_response({"model_spec": _as_json(spec), "metadata": {"signature_def": _as_json(signatures)}})
 
 
 @router.get("/{name}/versions/{version}")
-async def version_status(request: Request, name: str, version: str) -> Response:
-    return json_response(status(registry_of(request), f"{name}/versions/{version}"))
+async def version_status(raw_request: Request, name: str, version: str) -> Response:
+    return json_response(status(registry_of(raw_request), f"{name}/versions/{version}"))
 
 
 @router.get("/{name}/labels/{label}", include_in_schema=False)
-async def label_status(request: Request, name: str, label: str) -> Response:
-    return json_response(status(registry_of(request), f"{name}/labels/{label}"))
+async def label_status(raw_request: Request, name: str, label: str) -> Response:
+    return json_response(status(registry_of(raw_request), f"{name}/labels/{label}"))
 
 
 def _name_and_version(path: str) -> tuple[str, int | None]:
@@ -93,15 +93,15 @@ def _name_and_version(path: str) -> tuple[str, int | None]:
 
 
 async def _run(
-    request: Request, path: str, kind: type[PredictBody | ClassifyBody | RegressBody], exchange: TensorExchange
+    raw_request: Request, path: str, kind: type[PredictBody | ClassifyBody | RegressBody], exchange: TensorExchange
 ) -> Response:
     def respond(outputs: Arrays) -> Response:
-        json = pydantic_core.to_json(body.reply(call, outputs))
-        return compressed_response(request.headers, json, "application/json")
+        json = pydantic_core.to_json(body.reply(request, outputs))
+        return compressed_response(raw_request.headers, json, "application/json")
 
-    call, content = exchange.call, await read_decompressed(request, exchange)
-    call.use(exchange.registry.tensors, *_name_and_version(path))
+    request, content = exchange.request, await read_decompressed(raw_request, exchange)
+    request.use(exchange.registry.tensors, *_name_and_version(path))
     body = await aside_if_large(len(content), parse, kind, content)
     models.check_signature_name(body.signature_name)
-    outputs = await call.infer(await aside_if_large(len(content), body.arrays, call))
+    outputs = await request.infer(await aside_if_large(len(content), body.arrays, request))
     return await aside_if_large(size_of(outputs), respond, outputs)

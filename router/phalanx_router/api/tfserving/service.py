@@ -7,7 +7,7 @@ import grpc
 
 from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import Array, Arrays
-from phalanx_router.api.common.grpc import STATUS_OF_ERROR, Context, Methods, method, tensor_call
+from phalanx_router.api.common.grpc import STATUS_OF_ERROR, Context, Methods, method, tensor_request
 from phalanx_router.api.common.tensors import aside_if_large, distinct, size_of
 from phalanx_router.api.tfserving import examples, models, tensors
 from phalanx_router.errors import InvalidRequestError, UnknownModelError, UnknownVersionError
@@ -43,61 +43,61 @@ class ServingServices:
             "tensorflow.serving.ModelService": {"GetModelStatus": method(self._status, pb.GetModelStatusRequest)},
         }
 
-    async def _predict(self, request: pb.PredictRequest, context: Context) -> pb.PredictResponse:
-        with tensor_call("tfserving", context) as call:
-            version = call.use(self._repository, *models.name_and_version(request.model_spec))
-            _refuse_options(request)
-            inputs = await aside_if_large(request.ByteSize(), tensors.decode, request.inputs, call.declare)
-            outputs = await call.infer(inputs, distinct("output_filter", request.output_filter))
+    async def _predict(self, message: pb.PredictRequest, context: Context) -> pb.PredictResponse:
+        with tensor_request("tfserving", context) as request:
+            version = request.use(self._repository, *models.name_and_version(message.model_spec))
+            _refuse_options(message)
+            inputs = await aside_if_large(message.ByteSize(), tensors.decode, message.inputs, request.declare)
+            outputs = await request.infer(inputs, distinct("output_filter", message.output_filter))
             return await aside_if_large(size_of(outputs), _prediction, version, outputs)
 
-    async def _classify(self, request: pb.ExamplesRequest, context: Context) -> pb.ClassificationResponse:
-        with tensor_call("tfserving", context) as call:
-            [result] = await self._run_examples(call, request.model_spec, request.input, [_CLASSIFY])
+    async def _classify(self, message: pb.ExamplesRequest, context: Context) -> pb.ClassificationResponse:
+        with tensor_request("tfserving", context) as request:
+            [result] = await self._run_examples(request, message.model_spec, message.input, [_CLASSIFY])
             return pb.ClassificationResponse(result=result.classification_result, model_spec=result.model_spec)
 
-    async def _regress(self, request: pb.ExamplesRequest, context: Context) -> pb.RegressionResponse:
-        with tensor_call("tfserving", context) as call:
-            [result] = await self._run_examples(call, request.model_spec, request.input, [_REGRESS])
+    async def _regress(self, message: pb.ExamplesRequest, context: Context) -> pb.RegressionResponse:
+        with tensor_request("tfserving", context) as request:
+            [result] = await self._run_examples(request, message.model_spec, message.input, [_REGRESS])
             return pb.RegressionResponse(result=result.regression_result, model_spec=result.model_spec)
 
-    async def _multi_inference(self, request: pb.MultiInferenceRequest, context: Context) -> pb.MultiInferenceResponse:
-        with tensor_call("tfserving", context) as call:
-            methods = distinct("tasks", (task.method_name for task in request.tasks))
+    async def _multi_inference(self, message: pb.MultiInferenceRequest, context: Context) -> pb.MultiInferenceResponse:
+        with tensor_request("tfserving", context) as request:
+            methods = distinct("tasks", (task.method_name for task in message.tasks))
             if not methods or not {_CLASSIFY, _REGRESS}.issuperset(methods):
                 raise InvalidRequestError("tasks", f"must have the method {_CLASSIFY}, or {_REGRESS}, or one of each")
-            if len({models.name_and_version(task.model_spec) for task in request.tasks}) > 1:
+            if len({models.name_and_version(task.model_spec) for task in message.tasks}) > 1:
                 raise InvalidRequestError("tasks", "must all name the same model and version")
-            results = await self._run_examples(call, request.tasks[0].model_spec, request.input, methods)
+            results = await self._run_examples(request, message.tasks[0].model_spec, message.input, methods)
             return pb.MultiInferenceResponse(results=results)
 
-    async def _metadata(self, request: pb.GetModelMetadataRequest, context: Context) -> pb.GetModelMetadataResponse:
-        version = self._repository.find(*models.name_and_version(request.model_spec))
-        if distinct("metadata_field", request.metadata_field) != [_SIGNATURES]:
+    async def _metadata(self, message: pb.GetModelMetadataRequest, context: Context) -> pb.GetModelMetadataResponse:
+        version = self._repository.find(*models.name_and_version(message.model_spec))
+        if distinct("metadata_field", message.metadata_field) != [_SIGNATURES]:
             raise InvalidRequestError("metadata_field", f"must be {_SIGNATURES}")
         reply = pb.GetModelMetadataResponse(model_spec=models.spec_of(version, signature_name=""))
         reply.metadata[_SIGNATURES].type_url = _SIGNATURES_TYPE
         reply.metadata[_SIGNATURES].value = models.signatures(version).SerializeToString()
         return reply
 
-    async def _status(self, request: pb.GetModelStatusRequest, context: Context) -> pb.GetModelStatusResponse:
-        return models.status(self._repository, *models.name_and_version(request.model_spec))
+    async def _status(self, message: pb.GetModelStatusRequest, context: Context) -> pb.GetModelStatusResponse:
+        return models.status(self._repository, *models.name_and_version(message.model_spec))
 
     async def _run_examples(
-        self, call: TensorRequest, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
+        self, request: TensorRequest, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
     ) -> list[_Result]:
         """The model runs once, whatever the methods."""
-        version = call.use(self._repository, *models.name_and_version(spec))
+        version = request.use(self._repository, *models.name_and_version(spec))
         listed = given.example_list if given.HasField("example_list") else given.example_list_with_context
         examples.check_count(len(listed.examples))
-        outputs = await call.infer(await aside_if_large(listed.ByteSize(), _inputs, call, listed))
+        outputs = await request.infer(await aside_if_large(listed.ByteSize(), _inputs, request, listed))
         return await aside_if_large(size_of(outputs), _results, version, outputs, len(listed.examples), methods)
 
 
-def _refuse_options(request: pb.PredictRequest) -> None:
-    if request.predict_streamed_options:
+def _refuse_options(message: pb.PredictRequest) -> None:
+    if message.predict_streamed_options:
         raise InvalidRequestError("predict_streamed_options", "is not supported")
-    for field, _ in request.request_options.ListFields():
+    for field, _ in message.request_options.ListFields():
         raise InvalidRequestError(f"request_options.{field.name}", "is not supported")
 
 
@@ -108,8 +108,8 @@ def _prediction(version: TensorModelVersion, outputs: Arrays) -> pb.PredictRespo
     return reply
 
 
-def _inputs(call: TensorRequest, listed: pb.Input.Examples) -> dict[str, Array]:
-    return examples.inputs_of(call, [_features(example) for example in listed.examples], _features(listed.context))
+def _inputs(request: TensorRequest, listed: pb.Input.Examples) -> dict[str, Array]:
+    return examples.inputs_of(request, [_features(example) for example in listed.examples], _features(listed.context))
 
 
 def _features(example: pb.Example) -> examples.Features:

@@ -33,10 +33,10 @@ class _Speller:
 
 
 def result(
-    call: GenerationRequest, prefix: str, with_details: bool, prompt_index: int = 0, as_lmi: bool = False
+    request: GenerationRequest, prefix: str, with_details: bool, prompt_index: int = 0, as_lmi: bool = False
 ) -> dict[str, Any]:
-    speller = _Speller(call.model.tokenizer, as_lmi)
-    best, *others = call.ranked(prompt_index)
+    speller = _Speller(request.model.tokenizer, as_lmi)
+    best, *others = request.ranked(prompt_index)
     reply: dict[str, Any] = {"generated_text": prefix + best.text}
     if with_details:
         reply["details"] = _details(best, speller)
@@ -47,9 +47,9 @@ def result(
 
 
 def stream_event(
-    call: GenerationRequest, index: int, delta: Delta, prefix: str, with_details: bool, as_lmi: bool = False
+    request: GenerationRequest, index: int, delta: Delta, prefix: str, with_details: bool, as_lmi: bool = False
 ) -> dict[str, Any]:
-    speller, choice = _Speller(call.model.tokenizer, as_lmi), call.choices[0]
+    speller, choice = _Speller(request.model.tokenizer, as_lmi), request.choices[0]
     reply = {"index": index, "token": speller.generated(delta), "generated_text": None, "details": None}
     if choice.valid.sampling.top_logprobs:
         reply["top_tokens"] = speller.alternatives(delta)
@@ -60,13 +60,13 @@ def stream_event(
     return reply
 
 
-def stream_headers(call: GenerationRequest, inputs: str) -> dict[str, str]:
-    info = call.model.info
+def stream_headers(request: GenerationRequest, inputs: str) -> dict[str, str]:
+    info = request.model.info
     return {"x-compute-type": f"{info.num_shards}-{info.device}", "x-compute-characters": str(len(inputs))}
 
 
-def result_headers(call: GenerationRequest, inputs: str) -> dict[str, str]:
-    timings, generated = call.timings, call.ranked()[0].num_output_tokens
+def result_headers(request: GenerationRequest, inputs: str) -> dict[str, str]:
+    timings, generated = request.timings, request.ranked()[0].num_output_tokens
     inference = timings.prefill + timings.decode
     seconds = {
         "x-total-time": timings.total,
@@ -76,10 +76,10 @@ def result_headers(call: GenerationRequest, inputs: str) -> dict[str, str]:
         "x-time-per-token": inference / generated,
     }
     return {
-        **stream_headers(call, inputs),
+        **stream_headers(request, inputs),
         **{name: str(int(1000 * value)) for name, value in seconds.items()},
         "x-compute-time": f"{timings.total:.6f}",
-        "x-prompt-tokens": str(call.usage.input_tokens),
+        "x-prompt-tokens": str(request.usage.input_tokens),
         "x-generated-tokens": str(generated),
     }
 

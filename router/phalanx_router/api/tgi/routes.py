@@ -39,57 +39,57 @@ REGISTRY.register(TgiMetrics())
 
 
 @router.post("/generate", openapi_extra=takes(GenerateBody))
-async def generate(request: Request) -> Response:
+async def generate(raw_request: Request) -> Response:
     """Generate a whole answer."""
-    return Exchange(request, DIALECT, partial(answer, stream=False))
+    return Exchange(raw_request, DIALECT, partial(answer, stream=False))
 
 
 @router.post("/generate_stream", openapi_extra=takes(GenerateBody))
-async def generate_stream(request: Request) -> Response:
+async def generate_stream(raw_request: Request) -> Response:
     """Generate an answer as server-sent events, one per token."""
-    return Exchange(request, DIALECT, partial(answer, stream=True))
+    return Exchange(raw_request, DIALECT, partial(answer, stream=True))
 
 
 @router.post("/", openapi_extra=takes(CompatBody))
-async def generate_or_stream(request: Request) -> Response:
+async def generate_or_stream(raw_request: Request) -> Response:
     """A stream, or an array of one result. For a text-generation model, return_full_text defaults to true."""
-    return Exchange(request, DIALECT, partial(answer, stream=None))
+    return Exchange(raw_request, DIALECT, partial(answer, stream=None))
 
 
 async def answer(exchange: Exchange, stream: bool | None, adapter: str = "") -> Response | None:
     """With `stream` None, the body decides, as on POST /."""
     body = await exchange.read(CompatBody if stream is None else GenerateBody)
-    call, model, given = exchange.call, exchange.registry.find(), body.parameters or Parameters()
+    request, model, given = exchange.request, exchange.registry.find(), body.parameters or Parameters()
     given.adapter_id = adapter or given.adapter_id
     full_text = given.return_full_text
     if isinstance(body, CompatBody):
         stream = body.stream
         full_text = model.pipeline_tag == "text-generation" if full_text is None else full_text
     prefix, with_details = body.inputs if full_text else "", bool(given.details or given.decoder_input_details)
-    await call.submit(model, translate(body.inputs, given, bool(stream)))
+    await request.submit(model, translate(body.inputs, given, bool(stream)))
 
     if stream:
-        await exchange.start_stream(replies.stream_headers(call, body.inputs))
+        await exchange.start_stream(replies.stream_headers(request, body.inputs))
         indices = count(1)
-        async for deltas in call.stream(exchange.keep_alive):
+        async for deltas in request.stream(exchange.keep_alive):
             await exchange.write(
-                event(replies.stream_event(call, next(indices), delta, prefix, with_details)) for delta in deltas
+                event(replies.stream_event(request, next(indices), delta, prefix, with_details)) for delta in deltas
             )
         return None
-    await call.finish()
-    result = await asyncio.to_thread(replies.result, call, prefix, with_details)
-    headers = replies.result_headers(call, body.inputs)
+    await request.finish()
+    result = await asyncio.to_thread(replies.result, request, prefix, with_details)
+    headers = replies.result_headers(request, body.inputs)
     return json_response([result] if isinstance(body, CompatBody) else result, headers=headers)
 
 
 @router.post("/tokenize", openapi_extra=takes(GenerateBody))
-async def tokenize(request: Request) -> Response:
+async def tokenize(raw_request: Request) -> Response:
     """The input's tokens, each with the range of characters that it stands for."""
-    body = await read_body(request, GenerateBody)
+    body = await read_body(raw_request, GenerateBody)
     truncate = body.parameters.truncate if body.parameters else None
     if truncate is not None and truncate < 1:
         raise errors.InvalidRequestError("truncate", f"must be at least 1, not {truncate}")
-    tokens = (await registry_of(request).find().tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
+    tokens = (await registry_of(raw_request).find().tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
     described = (
         {"id": id_, "text": body.inputs[start:stop], "start": start, "stop": stop} for id_, (start, stop) in tokens
     )
@@ -97,9 +97,9 @@ async def tokenize(request: Request) -> Response:
 
 
 @router.get("/info")
-async def info(request: Request) -> Response:
+async def info(raw_request: Request) -> Response:
     """TGI's description of the model and its limits, and the fields of the gRPC Info reply."""
-    model = registry_of(request).find()
+    model = registry_of(raw_request).find()
     theirs = {
         "model_sha": model.info.revision or None,
         "model_pipeline_tag": model.pipeline_tag,
