@@ -28,7 +28,7 @@ from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys
 from phalanx_router.serving.http_app import new_app
-from phalanx_router.serving.listeners import other_servers_services
+from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.tensor_models.config import CONFIG_FILE, TensorModelConfig
 from tests.support import checkpoints, tensor_models
 from tests.support.options import options
@@ -71,7 +71,7 @@ def routes():
         if body := methods.get("post", {}).get("requestBody"):
             schema = body["content"]["application/json"]["schema"]
             yield from _fields(f"body {re.sub(r'{[^}]*}', '{}', path)} ", schema, spec["components"]["schemas"])
-    for service, methods in other_servers_services(Registry(), options(RouterOptions)).items():
+    for service, methods in PROTOCOLS.grpc_services(Registry(), options(RouterOptions)).items():
         for name, handler in methods.items():
             yield f"rpc {service}/{name} streams {handler.request_streaming} {handler.response_streaming}"
 

@@ -1,1 +1,1 @@
-"""One module or package per protocol. Each only translates to and from the types in `requests`."""
+"""One package per protocol, each with a descriptor that `serving.protocols` lists. None imports another."""

@@ -1,4 +1,4 @@
-"""The plain data that API modules exchange with a served model."""
+"""The data types between the protocols and the engine: prompts, grammars, generation inputs and deltas."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

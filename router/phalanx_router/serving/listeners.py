@@ -1,4 +1,4 @@
-"""The router's public ports."""
+"""The router's HTTP and gRPC servers, on their public ports."""
 
 import asyncio
 import socket
@@ -8,29 +8,23 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 import grpc
 import uvicorn
 from fastapi import FastAPI
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from uvicorn.protocols.http import httptools_impl
 
-from phalanx.v1 import generation_pb2
-from phalanx_router.api.common.grpc import Methods
-from phalanx_router.api.jetstream.service import OrchestratorService
-from phalanx_router.api.kserve.service import InferenceService
-from phalanx_router.api.monitoring.grpc_health import HealthService
-from phalanx_router.api.native.service import TextGenerationService
-from phalanx_router.api.tfserving.service import ServingServices
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys
 from phalanx_router.serving.auth_middleware import GrpcAuthInterceptor
 from phalanx_router.serving.http_app import new_app, new_monitoring_app
 from phalanx_router.serving.ports import bind, host_and_port
+from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.serving.tls import Tls, load_tls
 
 # By the time the listeners stop, every request has its answer or its error, and only has to be written out.
 _FAREWELL_SECONDS = 1
 
 # The SageMaker SDK looks for these words. From Python 3.13 on, uvicorn would say "Unprocessable Content".
+# ASGI has no field for a reason phrase and uvicorn has no setting, so this edits its table. A test watches it.
 httptools_impl.STATUS_LINE[422] = b"HTTP/1.1 422 Unprocessable Entity\r\n"
 
 
@@ -49,18 +43,15 @@ async def listening(registry: Registry, options: RouterOptions) -> AsyncIterator
         yield {name: await stack.enter_async_context(each) for name, each in listeners.items()}
 
 
-def other_servers_services(registry: Registry, options: RouterOptions) -> dict[str, Methods]:
-    return {
-        "jetstream_proto.Orchestrator": OrchestratorService(registry).methods,
-        "inference.GRPCInferenceService": InferenceService(registry, options.max_concurrent_requests).methods,
-        **ServingServices(registry).by_name,
-    }
-
-
 class _HttpServer(uvicorn.Server):
+    """Leaves SIGTERM and SIGINT to the router, which drains first, and then stops its listeners.
+
+    uvicorn has no setting for that, and in the main thread `serve` always takes them. A test watches this override.
+    """
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the router drains first, and then stops its listeners
+        yield
 
 
 @asynccontextmanager
@@ -94,7 +85,7 @@ async def _http(app: FastAPI, listener: socket.socket, tls: Tls | None) -> Async
 @asynccontextmanager
 async def _grpc(registry: Registry, keys: ApiKeys, tls: Tls | None, options: RouterOptions) -> AsyncIterator[int]:
     server = grpc.aio.server(
-        interceptors=[GrpcAuthInterceptor(keys)] if keys else [],
+        interceptors=[GrpcAuthInterceptor(keys, PROTOCOLS)] if keys else [],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
             ("grpc.max_receive_message_length", options.payload_limit),  # once inflated
@@ -105,12 +96,13 @@ async def _grpc(registry: Registry, keys: ApiKeys, tls: Tls | None, options: Rou
             ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
         ],
     )
-    name = generation_pb2.DESCRIPTOR.services_by_name["TextGeneration"].full_name
-    services = {name: TextGenerationService(registry).methods, **other_servers_services(registry, options)}
+    services = PROTOCOLS.grpc_services(registry, options)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*service) for service in services.items()])
-    health_pb2_grpc.add_HealthServicer_to_server(HealthService(registry, services), server)  # type: ignore[arg-type]
-    health_name = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
-    reflection.enable_server_reflection([name, health_name, reflection.SERVICE_NAME], server)
+    for protocol in PROTOCOLS:
+        if protocol.add_servicer is not None:
+            protocol.add_servicer(server, registry, services)
+    reflected = [name for protocol in PROTOCOLS for name in protocol.reflected_services]
+    reflection.enable_server_reflection([*reflected, reflection.SERVICE_NAME], server)
     # gRPC would not say why it cannot bind.
     bind(options.hostname, options.grpc_port, "--grpc-port").close()
     address = host_and_port(options.hostname, options.grpc_port)

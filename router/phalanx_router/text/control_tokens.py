@@ -1,4 +1,4 @@
-"""Keeping control tokens that a user types in a chat from acting as control tokens.
+"""Escapes the special tokens that a user types in a chat, so that they are encoded as plain text.
 
 Before rendering, each one in the conversation is replaced by a secret marker. Any that the rendered text then has
 come from the template. The two kinds trade places, and a copy of the tokenizer that knows the markers as tokens,

@@ -1,4 +1,4 @@
-"""From a stream of token ids to a stream of final text, with stop strings."""
+"""Incremental detokenization: turns a stream of token ids into final text, and finds stop strings."""
 
 import codecs
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""From an embedding request's inputs to token ids, as sentence-transformers makes them."""
+"""Tokenizes an embedding request's inputs, as sentence-transformers does."""
 
 from collections.abc import Sequence
 from pathlib import Path

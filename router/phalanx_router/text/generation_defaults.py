@@ -1,4 +1,4 @@
-"""What a model's generation_config.json recommends, for requests that do not choose."""
+"""Default sampling parameters from a model's generation_config.json, for requests that do not choose."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

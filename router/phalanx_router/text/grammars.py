@@ -1,4 +1,4 @@
-"""Writing a request's grammar in llguidance's dialect of Lark."""
+"""Structured output: compiles a JSON schema, regex, choice or forced tool call to llguidance's Lark."""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Separating a model's opening <think> section from its answer, as the text streams."""
+"""The reasoning parser: separates a model's opening <think> section from its answer, as the text streams."""
 
 from phalanx_router.text.detokenizer import possible_start
 

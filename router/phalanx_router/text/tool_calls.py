@@ -1,4 +1,4 @@
-"""Finding tool calls in a model's text, as it streams. The result does not depend on how the text is cut."""
+"""Streaming tool-call parsers. The result does not depend on how the text is cut."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Telling a model about tools when its chat template has no place for them, in the Hermes convention."""
+"""A Hermes-style tool prompt, for models whose chat template has no place for tools."""
 
 import json
 from collections.abc import Mapping

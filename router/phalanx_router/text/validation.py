@@ -1,4 +1,4 @@
-"""Checking and tokenizing a request. This runs in a worker thread, and nothing that it lets through can fail later."""
+"""Request validation and tokenization. It runs in a worker thread, and nothing that it lets through can fail later."""
 
 import hashlib
 import math

@@ -23,7 +23,7 @@ from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys, gather_keys
 from phalanx_router.serving.http_app import new_app
-from phalanx_router.serving.listeners import other_servers_services
+from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.serving.tls import load_tls
 from tests.support.fake_shard import fake_router
 from tests.support.options import DEFAULTS, options
@@ -69,7 +69,7 @@ async def test_only_health_is_open_over_grpc(guarded):
         *reflection_pb2.DESCRIPTOR.services_by_name.values(),
     ]
     names = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
-    others = other_servers_services(Registry(), guarded.model.options)
+    others = PROTOCOLS.grpc_services(Registry(), guarded.model.options)
     names += [f"/{service}/{method}" for service, methods in others.items() for method in methods]
     opened = set()
     for name in [*names, "/not.a/Method"]:

@@ -1,1 +1,1 @@
-"""What the protocols share: HTTP and gRPC plumbing, request bodies and tensor codecs."""
+"""What the protocols share: their descriptor, HTTP and gRPC plumbing, body fields and tensor codecs."""

@@ -6,9 +6,10 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import Response
 
-from phalanx_router.api.common.http import BaseExchange, too_large
+from phalanx_router.api.common.exchange import BaseExchange
+from phalanx_router.api.common.http import too_large
 from phalanx_router.errors import InvalidRequestError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -16,7 +17,8 @@ _FASTEST = 1
 _COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
 
 
-async def read_decompressed(raw_request: Request, exchange: BaseExchange[Any]) -> bytes:
+async def read_decompressed(exchange: BaseExchange[Any]) -> bytes:
+    raw_request = exchange.raw_request
     body, encoding = await exchange.read_bytes(), raw_request.headers.get("content-encoding", "identity").lower()
     if encoding == "identity":
         return body

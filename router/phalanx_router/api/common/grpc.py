@@ -1,4 +1,4 @@
-"""What the gRPC services share: reading a call, writing to a stream, and ending with a status."""
+"""gRPC method handlers: parsing messages, writing to a stream, and mapping errors to status codes."""
 
 import asyncio
 from collections.abc import Callable, Iterator

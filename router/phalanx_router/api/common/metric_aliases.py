@@ -1,4 +1,4 @@
-"""Reading our metrics, to serve them again under other servers' names. Nothing is measured twice."""
+"""Metric aliases: our Prometheus series again under other servers' names. Nothing is measured twice."""
 
 from collections.abc import Callable, Mapping
 

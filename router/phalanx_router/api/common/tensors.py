@@ -1,4 +1,4 @@
-"""What the tensor protocols share: arrays from raw bytes, protobuf lists and JSON, and back to JSON.
+"""Tensor codecs: arrays from raw bytes, protobuf lists and JSON, and back to JSON.
 
 A protocol first declares an input, which checks its type and shape against the model and the limits. Only then does
 it decode, so no size that a caller merely claims is ever allocated.

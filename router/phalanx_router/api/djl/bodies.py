@@ -1,12 +1,12 @@
 """LMI's request body: TGI's shape and names, around the sampling fields that OpenAI's routes take."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from phalanx_router.api.openai.bodies import Fields, SamplingFields
-from phalanx_router.api.openai.shared import submit_sampled
-from phalanx_router.api.tgi.bodies import TgiGrammar
+from phalanx_router.api.common.fields import Fields, Strings
+from phalanx_router.api.common.grammar_fields import TgiGrammar
+from phalanx_router.api.common.sampling_fields import SamplingFields, submit_sampled
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import InvalidRequestError
@@ -14,14 +14,12 @@ from phalanx_router.errors import InvalidRequestError
 _FIELD_NAMES = {"text": "inputs", "prompts": "inputs", "top_logprobs": "top_n_tokens", "adapter": "adapters"}
 _DEFAULT_NEW_TOKENS = 30
 
-_Strings = Annotated[list[str], Field(fail_fast=True)]
-
 
 class LmiParameters(SamplingFields):
     max_new_tokens: int | None = Field(default=None, gt=0, description=f"Unset: {_DEFAULT_NEW_TOKENS}.")
     max_tokens: int | None = Field(default=None, gt=0, description="The same as max_new_tokens.")
     do_sample: bool | None = Field(default=None, description="Unset: implied by a temperature or a filter.")
-    stop_sequences: _Strings = Field(default=[], description="Added to `stop`.")
+    stop_sequences: Strings = Field(default=[], description="Added to `stop`.")
     include_stop_str_in_output: bool | None = None
     ignore_eos_token: bool = False
     truncate: int | None = Field(default=None, description="Keeps the input's last tokens.")
@@ -47,10 +45,10 @@ class LmiParameters(SamplingFields):
 
 
 class LmiBody(Fields):
-    inputs: str | _Strings = Field(examples=["The capital of France is"])
+    inputs: str | Strings = Field(examples=["The capital of France is"])
     parameters: LmiParameters = LmiParameters()
     stream: bool = False
-    adapters: str | _Strings = Field(default=[], description="A name from --lora-adapters, the same for all inputs.")
+    adapters: str | Strings = Field(default=[], description="A name from --lora-adapters, the same for all inputs.")
 
     @property
     def prompts(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Handlers stream server-sent events. These turn such a stream into JSON lines, or into AWS's event stream."""
+"""Reframes a stream of server-sent events as JSON lines, or as AWS's event stream."""
 
 import struct
 from collections.abc import Callable

@@ -6,8 +6,9 @@ from typing import Any
 from fastapi import Response
 
 from phalanx_router import errors
+from phalanx_router.api.common import token_details
 from phalanx_router.api.common.http import json_response
-from phalanx_router.api.tgi import replies as tgi
+from phalanx_router.api.common.token_details import TokenSpeller
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Delta
 
@@ -21,12 +22,21 @@ _STATUS_AND_TYPE = {
 }
 
 
+class _LmiSpeller(TokenSpeller):
+    logprob_key = "log_prob"
+
+    def mark(self, is_special: bool) -> dict[str, bool]:
+        return {"special_token": True} if is_special else {}
+
+
 def results(
     request: GenerationRequest, prompts: Sequence[str], full_text: bool, with_details: bool, as_tgi: bool
 ) -> list[Any]:
     replies = []
     for index, inputs in enumerate(prompts):
-        reply = tgi.result(request, inputs if full_text else "", with_details, index, as_lmi=not as_tgi)
+        reply = token_details.result(
+            request, inputs if full_text else "", with_details, index, TokenSpeller if as_tgi else _LmiSpeller
+        )
         if with_details:
             reply["details"]["inputs"] = inputs
         replies.append(reply)
@@ -36,7 +46,9 @@ def results(
 def line(
     request: GenerationRequest, index: int, delta: Delta, inputs: str, full_text: bool, with_details: bool, as_tgi: bool
 ) -> Any:
-    reply = tgi.stream_event(request, index, delta, inputs if full_text else "", with_details, as_lmi=not as_tgi)
+    reply = token_details.stream_event(
+        request, index, delta, inputs if full_text else "", with_details, TokenSpeller if as_tgi else _LmiSpeller
+    )
     if reply["details"]:
         reply["details"]["inputs"] = inputs
     # LMI's clients know the last line by its keys.

@@ -2,35 +2,25 @@
 
 import asyncio
 import re
-from functools import partial
+from functools import cache, partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
-from phalanx_router.api.common.http import Dialect, Exchange, event, json_response, registry_of, takes
+from phalanx_router.api.common.exchange import Exchange
+from phalanx_router.api.common.http import event, json_response, registry_of, takes
+from phalanx_router.api.common.protocol import BodyHandler, protocols_of
 from phalanx_router.api.djl import framing, management, replies
 from phalanx_router.api.djl.bodies import LmiBody, submit
-from phalanx_router.api.openai import chat, completions
-from phalanx_router.api.openai.bodies import ChatBody, CompletionBody
-from phalanx_router.api.tgi import routes as tgi
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.lifecycle.registry import Registry
 
-Body = TypeVar("Body", ChatBody, CompletionBody)
+_INPUTS = "inputs"  # the key of both LMI's and TGI's bodies, so it cannot tell them apart
 
-DIALECT = Dialect("djl", replies.error_response, replies.failed_line)
-BODIES = (LmiBody, management.LoadBody)
 router = APIRouter(tags=["DJL Serving and SageMaker"])
 router.include_router(management.router)
-
-
-class _Kind(BaseModel):
-    """The keys that make a body OpenAI's."""
-
-    messages: Any = None
-    prompt: Any = None
 
 
 @router.post("/invocations", openapi_extra=takes(LmiBody))
@@ -40,7 +30,8 @@ async def invoke(raw_request: Request) -> Response:
     name = raw_request.query_params.get("model_name", "")
     if raw_request.app.state.dialect.startswith("djl"):
         return await predict(raw_request, name)
-    return Exchange(raw_request, tgi.DIALECT, partial(_answer, raw_request=raw_request, name=name, is_lmi=False))
+    protocol = protocols_of(raw_request).of_body_key[_INPUTS]
+    return Exchange(raw_request, partial(_answer, name, protocol.body_handlers[_INPUTS]), protocol)
 
 
 @router.post("/endpoints/{endpoint}/invocations-response-stream", include_in_schema=False)
@@ -52,7 +43,7 @@ async def invoke_with_response_stream(raw_request: Request) -> Response:
 @router.post("/models/{name:path}/invoke", include_in_schema=False)
 async def predict(raw_request: Request, name: str) -> Response:
     """Generate an answer, whole or as JSON lines. A body with `messages` or `prompt` is OpenAI's."""
-    exchange = Exchange(raw_request, DIALECT, partial(_answer, raw_request=raw_request, name=name, is_lmi=True))
+    exchange = Exchange(raw_request, partial(_answer, name, _generate))
     return exchange if _replies_as_tgi(raw_request) else framing.as_json_lines(exchange)
 
 
@@ -112,28 +103,24 @@ def _adapter_beside_the_body(raw_request: Request) -> str:
     return named or (attribute[1].strip() if attribute else "")
 
 
-async def _answer(exchange: Exchange, raw_request: Request, name: str, is_lmi: bool) -> Response | None:
-    kind = await exchange.read(_Kind)
+async def _answer(name: str, otherwise: BodyHandler, exchange: Exchange) -> Response | None:
+    """A key that only one protocol's bodies have hands the request to that protocol."""
+    protocols = protocols_of(exchange.raw_request).of_body_key
+    keys = await exchange.read(_body_with(*(key for key in protocols if key != _INPUTS)))
+    handler = next((protocols[key].body_handlers[key] for key, value in keys if value is not None), otherwise)
     model, adapter = _find(exchange.registry, name)
-    adapter = adapter or _adapter_beside_the_body(raw_request)
-    if kind.messages is not None:
-        return await chat.answer(exchange, _addressed(await exchange.read(ChatBody), model, adapter))
-    if kind.prompt is not None:
-        return await completions.answer(exchange, _addressed(await exchange.read(CompletionBody), model, adapter))
-    if is_lmi:
-        return await _generate(exchange, model, adapter, _replies_as_tgi(raw_request))
-    return await tgi.answer(exchange, stream=None, adapter=adapter)
+    return await handler(exchange, model, adapter or _adapter_beside_the_body(exchange.raw_request))
 
 
-def _addressed(body: Body, model: LanguageModel, adapter: str) -> Body:
-    """The route has chosen the model. The body's `model`, which is often an endpoint's name, can choose an adapter."""
-    is_adapter = body.model in model.info.adapters
-    return body.model_copy(update={"model": adapter or (body.model if is_adapter else model.info.model)})
+@cache
+def _body_with(*keys: str) -> type[BaseModel]:
+    fields: dict[str, Any] = dict.fromkeys(keys, (Any, None))
+    return create_model("Keys", **fields)
 
 
-async def _generate(exchange: Exchange, model: LanguageModel, adapter: str, as_tgi: bool) -> Response | None:
+async def _generate(exchange: Exchange, model: LanguageModel, adapter: str) -> Response | None:
     body, request = await exchange.read(LmiBody), exchange.request
-    given = body.parameters
+    given, as_tgi = body.parameters, _replies_as_tgi(exchange.raw_request)
     with_details = given.decoder_input_details or (as_tgi if given.details is None else given.details)
     form = (given.return_full_text, with_details, as_tgi)
     await submit(request, model, body, adapter, as_tgi)

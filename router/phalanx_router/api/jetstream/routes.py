@@ -1,18 +1,18 @@
-"""JetStream's HTTP routes."""
+"""JetStream's HTTP routes, bodies and errors."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from google.protobuf.json_format import MessageToJson
-from prometheus_client import REGISTRY
 from pydantic import Field
 
 from phalanx.internal import jetstream_pb2 as pb
 from phalanx_router import errors
-from phalanx_router.api.common.http import Dialect, Exchange, json_response, registry_of, status_of, takes
+from phalanx_router.api.common.error_format import status_of
+from phalanx_router.api.common.exchange import Exchange
+from phalanx_router.api.common.fields import Fields
+from phalanx_router.api.common.http import json_response, registry_of, takes
 from phalanx_router.api.jetstream import decoding
-from phalanx_router.api.jetstream.metrics import JetStreamMetrics
-from phalanx_router.api.openai.bodies import Fields
 
 _Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 
@@ -36,7 +36,7 @@ class DecodeBody(Fields):
     metadata: DecodeMetadata | None = None
 
 
-def _error_response(error: errors.RequestError) -> Response:
+def error_response(error: errors.RequestError) -> Response:
     """In FastAPI's two shapes, which are JetStream's."""
     if isinstance(error, errors.InvalidRequestError):
         place = ["body"] if error.field == "body" else ["body", *error.field.split(".")]
@@ -44,16 +44,13 @@ def _error_response(error: errors.RequestError) -> Response:
     return json_response({"detail": str(error)}, status_of(error))
 
 
-DIALECT = Dialect("jetstream", _error_response, frame=bytes)
-BODIES = (DecodeBody,)
 router = APIRouter(prefix="/v1", tags=["JetStream"])
-REGISTRY.register(JetStreamMetrics())
 
 
 @router.post("/generate", openapi_extra=takes(DecodeBody))
 async def decode(raw_request: Request) -> Response:
     """A stream with one JSON object in each HTTP chunk. Despite its content type, these are not server-sent events."""
-    return Exchange(raw_request, DIALECT, _decode)
+    return Exchange(raw_request, _decode)
 
 
 async def _decode(exchange: Exchange) -> None:

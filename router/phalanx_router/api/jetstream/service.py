@@ -9,6 +9,9 @@ from phalanx_router.api.common.grpc import Context, Methods, generation_request,
 from phalanx_router.api.jetstream import decoding
 from phalanx_router.lifecycle.registry import Registry
 
+API_NAME = "jetstream"
+SERVICE = "jetstream_proto.Orchestrator"
+
 
 class OrchestratorService:
     def __init__(self, registry: Registry) -> None:
@@ -19,7 +22,7 @@ class OrchestratorService:
         }
 
     async def _decode(self, message: pb.DecodeRequest, context: Context) -> None:
-        with generation_request("jetstream", context) as request:
+        with generation_request(API_NAME, context) as request:
             await decoding.submit(request, self._registry.find(), message)
             await decoding.stream(request, message, partial(write, context))
 

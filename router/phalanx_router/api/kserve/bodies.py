@@ -1,4 +1,4 @@
-"""The HTTP bodies that carry tensors: JSON, perhaps followed by raw bytes."""
+"""KServe v2's HTTP inference bodies: JSON, perhaps followed by binary tensor data."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
@@ -9,10 +9,10 @@ from pydantic import Field
 
 from phalanx.internal.tensors import Arrays
 from phalanx_router.api.common.compression import compressed_response
+from phalanx_router.api.common.fields import Fields
 from phalanx_router.api.common.http import parse
 from phalanx_router.api.common.tensors import MAX_NAMES, distinct
 from phalanx_router.api.kserve.tensors import Sent, described, to_json, to_raw
-from phalanx_router.api.openai.bodies import Fields
 from phalanx_router.errors import InvalidRequestError, quoted
 
 _JSON_LENGTH = "inference-header-content-length"

@@ -1,4 +1,4 @@
-"""Finding and describing models. The descriptions' keys are the same in JSON and in the gRPC messages."""
+"""KServe v2's server and model metadata, whose keys are the same in JSON and in the gRPC messages."""
 
 from typing import Any, NamedTuple
 

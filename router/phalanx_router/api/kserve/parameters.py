@@ -1,4 +1,4 @@
-"""The parameters of a request to a tensor model."""
+"""KServe v2's request parameters for a tensor model."""
 
 from collections.abc import Mapping
 from typing import Any

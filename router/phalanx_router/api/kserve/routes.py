@@ -1,4 +1,4 @@
-"""The protocol's HTTP routes."""
+"""KServe v2's HTTP routes, with Triton's generate extension."""
 
 import re
 from functools import partial
@@ -9,17 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from phalanx.internal.tensors import Arrays
 from phalanx_router.api.common.compression import read_decompressed
-from phalanx_router.api.common.http import (
-    Dialect,
-    Exchange,
-    TensorExchange,
-    event,
-    json_response,
-    parse,
-    plain_error,
-    registry_of,
-    takes,
-)
+from phalanx_router.api.common.exchange import Exchange, TensorExchange
+from phalanx_router.api.common.http import event, json_response, parse, registry_of, takes
 from phalanx_router.api.common.tensors import aside_if_large, size_of
 from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.bodies import InferBody, Inference
@@ -50,8 +41,6 @@ def _head(request_id: str | None, name: str, version: str = ONLY_VERSION) -> dic
     return {**({"id": request_id} if request_id else {}), "model_name": name, "model_version": version}
 
 
-DIALECT = Dialect("kserve", plain_error)
-BODIES = (InferBody, TritonGenerateBody)
 router = APIRouter(prefix="/v2", tags=["KServe v2 and Triton"])
 
 
@@ -95,29 +84,29 @@ async def infer(raw_request: Request, name: _NameAndVersion) -> Response:
     """Run a tensor model or generate a whole answer. Tensors are JSON, or in Triton's binary extension."""
     name, version = _name_and_version(name)
     if name in registry_of(raw_request).tensors:
-        return TensorExchange(raw_request, DIALECT, partial(_infer_tensors, raw_request, name, version))
-    return Exchange(raw_request, DIALECT, partial(_infer_text, raw_request, name, version))
+        return TensorExchange(raw_request, partial(_infer_tensors, name, version))
+    return Exchange(raw_request, partial(_infer_text, name, version))
 
 
 @router.post("/models/{name:path}/generate", openapi_extra=takes(TritonGenerateBody))
 async def generate_text(raw_request: Request, name: _NameAndVersion) -> Response:
     """Generate a whole answer, with each input and output as a plain JSON value."""
-    return Exchange(raw_request, DIALECT, partial(_generate, raw_request, name, False))
+    return Exchange(raw_request, partial(_generate, name, False))
 
 
 @router.post("/models/{name:path}/generate_stream", openapi_extra=takes(TritonGenerateBody))
 async def generate_text_stream(raw_request: Request, name: _NameAndVersion) -> Response:
     """The same as server-sent events: the text's pieces if `stream` is true, and otherwise one event."""
-    return Exchange(raw_request, DIALECT, partial(_generate, raw_request, name, True))
+    return Exchange(raw_request, partial(_generate, name, True))
 
 
-async def _read_inference(raw_request: Request, exchange: Exchange | TensorExchange) -> tuple[Inference, int]:
-    content = await read_decompressed(raw_request, exchange)
-    return await aside_if_large(len(content), Inference, content, raw_request.headers), len(content)
+async def _read_inference(exchange: Exchange | TensorExchange) -> tuple[Inference, int]:
+    content = await read_decompressed(exchange)
+    return await aside_if_large(len(content), Inference, content, exchange.raw_request.headers), len(content)
 
 
-async def _infer_tensors(raw_request: Request, name: str, version: str | None, exchange: TensorExchange) -> Response:
-    inference, size = await _read_inference(raw_request, exchange)
+async def _infer_tensors(name: str, version: str | None, exchange: TensorExchange) -> Response:
+    inference, size = await _read_inference(exchange)
     request = exchange.request
     head = _head(inference.body.id, name, str(request.use(exchange.registry.tensors, name, version).number))
     apply_parameters(request, inference.parameters)
@@ -126,8 +115,8 @@ async def _infer_tensors(raw_request: Request, name: str, version: str | None, e
     return await aside_if_large(size_of(outputs), inference.response, head, outputs)
 
 
-async def _infer_text(raw_request: Request, name: str, version: str | None, exchange: Exchange) -> Response:
-    inference, _ = await _read_inference(raw_request, exchange)
+async def _infer_text(name: str, version: str | None, exchange: Exchange) -> Response:
+    inference, _ = await _read_inference(exchange)
     model, adapter = metadata.find(exchange.registry, name, version)
     asked = text.read(text.values_of(inference.inputs()), inference.parameters, may_stream=False)
     generation = text.Generation(exchange.request, asked, inference.output_names)
@@ -136,8 +125,8 @@ async def _infer_text(raw_request: Request, name: str, version: str | None, exch
     return await aside_if_large(size_of(outputs), inference.response, _head(inference.body.id, name), outputs)
 
 
-async def _generate(raw_request: Request, path: str, as_events: bool, exchange: Exchange) -> Response | None:
-    body = parse(TritonGenerateBody, await read_decompressed(raw_request, exchange))
+async def _generate(path: str, as_events: bool, exchange: Exchange) -> Response | None:
+    body = parse(TritonGenerateBody, await read_decompressed(exchange))
     name, version = _name_and_version(path)
     model, adapter = metadata.find(exchange.registry, name, version)
     asked = text.read({"text_input": body.text_input, **(body.model_extra or {})}, body.parameters or {}, as_events)

@@ -1,4 +1,4 @@
-"""The protocol's gRPC service."""
+"""KServe v2's gRPC service, with Triton's streaming inference."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -8,16 +8,18 @@ import grpc
 
 from phalanx.internal import kserve_pb2 as pb
 from phalanx.internal.tensors import Arrays
+from phalanx_router.api.common.fields import MAX_FIELDS
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, tensor_request, write
 from phalanx_router.api.common.tensors import aside_if_large, distinct, size_of
 from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.parameters import apply_parameters
 from phalanx_router.api.kserve.tensors import DATATYPES, Sent, decode, described, refuse_parameters, to_raw
-from phalanx_router.api.openai.bodies import MAX_FIELDS
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError, quoted
 from phalanx_router.lifecycle.registry import ONLY_VERSION, Registry
 
+API_NAME = "kserve"
+SERVICE = "inference.GRPCInferenceService"
 _IS_FINAL = "triton_final_response"
 _WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
 
@@ -60,12 +62,12 @@ class InferenceService:
     async def _infer(self, message: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
         if message.model_name in self._registry.tensors:
             return await self._infer_tensors(message, context)
-        with generation_request("kserve", context) as request:
+        with generation_request(API_NAME, context) as request:
             generation = await self._submit(request, message, may_stream=False)
             return _response(message, await generation.whole())
 
     async def _infer_tensors(self, message: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
-        with tensor_request("kserve", context) as request:
+        with tensor_request(API_NAME, context) as request:
             version = request.use(self._registry.tensors, message.model_name, message.model_version)
             apply_parameters(request, _parameters(message))
             inputs = await aside_if_large(message.ByteSize(), decode, _inputs(message), request.declare)
@@ -115,7 +117,7 @@ class InferenceService:
                 await send(generation.tensors([]))
 
         try:
-            with generation_request("kserve", stream.context) as request:
+            with generation_request(API_NAME, stream.context) as request:
                 generation = await self._submit(request, message, may_stream=True)
                 await generation.stream(send, keep_alive)
         except CallerLeftError:

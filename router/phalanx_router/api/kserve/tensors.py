@@ -1,4 +1,4 @@
-"""Tensors as the protocol carries them, whatever they mean to a model."""
+"""KServe v2's datatypes, and its tensors to and from arrays."""
 
 import struct
 from collections.abc import Iterable, Sequence

@@ -9,9 +9,8 @@ from pydantic import Field, field_validator
 
 from phalanx.internal.tensors import DTYPES, FREE, Arrays, DType, TensorSpec, ranges_of
 from phalanx_router.api.common.http import check_json_size, parse
+from phalanx_router.api.common.sampling_fields import FINISH_REASONS, SamplingFields, submit_sampled
 from phalanx_router.api.kserve.tensors import Sent, decode
-from phalanx_router.api.openai import shared as openai
-from phalanx_router.api.openai.bodies import SamplingFields
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Delta, FinishReason
@@ -125,7 +124,7 @@ class Generation:
         body = self._body
         if adapter and body.lora_name not in ("", adapter):
             raise InvalidRequestError("lora_name", f"cannot be combined with the model {adapter}, another adapter")
-        await openai.submit_sampled(
+        await submit_sampled(
             self._request,
             model,
             body,
@@ -163,7 +162,7 @@ class Generation:
             if token is not None:
                 counts[index] += 1
                 self._logprobs[index] = self._logprobs.get(index, 0.0) + (token.logprob or 0.0)
-        reasons = [openai.FINISH_REASONS[self._reasons.get(index)] for index in choices]
+        reasons = [FINISH_REASONS[self._reasons.get(index)] for index in choices]
         values: dict[str, Sequence[Any]] = {
             "text_output": ["".join(pieces).encode() for pieces in texts],
             "finish_reason": [(reason or "None").encode() for reason in reasons],

@@ -6,11 +6,17 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2 as pb
+from grpc_health.v1 import health_pb2_grpc
 
 from phalanx_router.lifecycle.registry import Registry
 
+SERVICE = pb.DESCRIPTOR.services_by_name["Health"].full_name
 _WATCH_INTERVAL_SECONDS = 0.25
 _Reply = pb.HealthCheckResponse
+
+
+def add_to_server(server: grpc.aio.Server, registry: Registry, service_names: Collection[str]) -> None:
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(registry, service_names), server)  # type: ignore[arg-type]
 
 
 class HealthService:

@@ -1,29 +1,22 @@
-"""The routes that belong to no dialect: probes, metrics and the playground."""
+"""The HTTP liveness and readiness probes, and /metrics."""
 
-from importlib import resources
-
-import prometheus_client
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse
+from prometheus_client import generate_latest
 
 from phalanx_router.api.common.http import json_response, registry_of
+from phalanx_router.api.common.protocol import protocols_of
 
-_PLAYGROUND_POLICY = (
-    "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
-)
-
-monitoring = APIRouter(tags=["Server"])
-pages = APIRouter(tags=["Server"])
+router = APIRouter(tags=["Server"])
 
 
-@monitoring.get("/livez", response_class=Response)
+@router.get("/livez", response_class=Response)
 async def livez() -> Response:
     """200 as long as the router answers, also while it loads, is full, recovers or drains."""
     return Response()
 
 
-@monitoring.get("/readyz")
-@monitoring.get("/health")
+@router.get("/readyz")
+@router.get("/health")
 async def readyz(raw_request: Request) -> Response:
     """200 if the server takes requests and its shards pass the liveness check, otherwise 503."""
     if await registry_of(raw_request).is_ready():
@@ -31,28 +24,23 @@ async def readyz(raw_request: Request) -> Response:
     return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
 
-@monitoring.get("/ping")
+@router.get("/ping")
 async def ping(raw_request: Request) -> Response:
     """As /readyz, with DJL Serving's body. It needs no key, so it calls any model `model`."""
     readiness = await readyz(raw_request)
     return json_response({"model": {"status": "Healthy"}}) if readiness.status_code == 200 else readiness
 
 
-@monitoring.get("/", include_in_schema=False)
+@router.get("/", include_in_schema=False)
 async def root(raw_request: Request) -> Response:
-    if raw_request.app.state.dialect == "jetstream":
-        return json_response({"message": "JetStream HTTP Server"})
+    for protocol in protocols_of(raw_request):
+        if protocol.name == raw_request.app.state.dialect and protocol.root_reply is not None:
+            return json_response(protocol.root_reply)
     return await readyz(raw_request)
 
 
-@monitoring.get("/metrics", response_class=Response)
-async def metrics() -> Response:
+@router.get("/metrics", response_class=Response)
+async def metrics(raw_request: Request) -> Response:
     """Prometheus metrics, under Phalanx's names, TGI's and JetStream's."""
-    return Response(prometheus_client.generate_latest(), media_type="text/plain; version=0.0.4")
-
-
-@pages.get("/playground", response_class=HTMLResponse)
-def playground() -> Response:
-    """A page for trying the model in a browser."""
-    page = resources.files(__package__).joinpath("playground.html").read_bytes()
-    return HTMLResponse(page, headers={"content-security-policy": _PLAYGROUND_POLICY})
+    content = generate_latest() + generate_latest(protocols_of(raw_request))
+    return Response(content, media_type="text/plain; version=0.0.4")

@@ -29,6 +29,8 @@ from phalanx_router.engine.types import (
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.text.tokenizer import Tokenizer
 
+API_NAME = "grpc"
+SERVICE = pb.DESCRIPTOR.services_by_name["TextGeneration"].full_name
 _FINISH_REASONS = {
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
     FinishReason.EOS_TOKEN: pb.FINISH_REASON_EOS_TOKEN,
@@ -48,14 +50,14 @@ class TextGenerationService:
         }
 
     async def _generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        with generation_request("grpc", context) as request:
+        with generation_request(API_NAME, context) as request:
             model = self._registry.find(message.model)
             await request.submit(model, _translate(message, model, stream=False))
             await request.finish()
             return await asyncio.to_thread(_whole_reply, request)  # with alternatives it can be very large
 
     async def _stream(self, message: pb.GenerateRequest, context: Context) -> None:
-        with generation_request("grpc", context) as request:
+        with generation_request(API_NAME, context) as request:
             model = self._registry.find(message.model)
             await request.submit(model, _translate(message, model, stream=True))
             async for deltas in request.stream(lambda: write(context, pb.GenerateStreamResponse())):

@@ -1,1 +1,15 @@
-"""OpenAI's completions and chat completions."""
+"""The OpenAI-compatible API: completions, chat completions, embeddings and models."""
+
+from phalanx_router.api.common.protocol import ApiProtocol
+from phalanx_router.api.openai import chat, completions, routes
+from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
+from phalanx_router.api.openai.errors import ERRORS
+
+PROTOCOL = ApiProtocol(
+    name="openai",
+    router=routes.router,
+    bodies=(CompletionBody, ChatBody, EmbeddingBody),
+    errors=ERRORS,
+    claimed_paths="(?s)/v1.*",
+    body_handlers={"messages": chat.invoke, "prompt": completions.invoke},
+)

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""OpenAI's Chat Completions, with tool calls and reasoning."""
 
 import asyncio
 import secrets
@@ -11,10 +11,12 @@ from typing import Any
 import pydantic_core
 from fastapi import Response
 
-from phalanx_router.api.common.http import Exchange, json_response
-from phalanx_router.api.openai import shared
+from phalanx_router.api.common.exchange import Exchange
+from phalanx_router.api.common.http import Json, json_response
+from phalanx_router.api.common.sampling_fields import FINISH_REASONS
+from phalanx_router.api.openai import replies, submission
 from phalanx_router.api.openai.bodies import ChatBody, Message, NamedToolChoice, ToolCall
-from phalanx_router.api.openai.shared import Json
+from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Chat, Delta, FinishReason, FunctionCalls, Token
@@ -27,11 +29,15 @@ _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$s
 
 
 async def complete(exchange: Exchange) -> Response | None:
-    return await answer(exchange, await exchange.read(ChatBody))
+    return await _answer(exchange, await exchange.read(ChatBody))
 
 
-async def answer(exchange: Exchange, body: ChatBody) -> Response | None:
-    request, model = exchange.request, shared.find_model(exchange.registry, body.model)
+async def invoke(exchange: Exchange, model: LanguageModel, adapter: str) -> Response | None:
+    return await _answer(exchange, submission.addressed(await exchange.read(ChatBody), model, adapter))
+
+
+async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
+    request, model = exchange.request, submission.find_model(exchange.registry, body.model)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
     tools, forced = [] if body.tool_choice == "none" else body.tools, _forced_calls(body)
@@ -42,7 +48,7 @@ async def answer(exchange: Exchange, body: ChatBody) -> Response | None:
         [{"type": "function", "function": tool.function.model_dump(exclude_unset=True)} for tool in tools],
         body.chat_template_kwargs,
     )
-    await shared.submit(
+    await submission.submit(
         request,
         model,
         body,
@@ -64,14 +70,14 @@ async def answer(exchange: Exchange, body: ChatBody) -> Response | None:
         parser = ForcedCallParser() if forced else free_parser if tools and is_free else None
         writers.append(_Writer(request, choice, body.logprobs, splitter, parser))
     if body.stream:
-        head = shared.envelope(request, "chatcmpl", "chat.completion.chunk")
+        head = replies.envelope(request, "chatcmpl", "chat.completion.chunk")
         openings = iter([_opening(choice) for choice in request.choices])  # used up by the first delta
-        await shared.stream(exchange, body, head, lambda delta: chain(openings, writers[delta.choice].chunks(delta)))
+        await replies.stream(exchange, body, head, lambda delta: chain(openings, writers[delta.choice].chunks(delta)))
         return None
     await request.finish()
     choices = await asyncio.to_thread(list, (writer.whole() for writer in writers))
-    head = shared.envelope(request, "chatcmpl", "chat.completion")
-    return json_response({**head, "choices": choices, "usage": shared.usage(request)})
+    head = replies.envelope(request, "chatcmpl", "chat.completion")
+    return json_response({**head, "choices": choices, "usage": replies.usage(request)})
 
 
 def _forced_calls(body: ChatBody) -> FunctionCalls | None:
@@ -158,7 +164,7 @@ class _Writer:
             change["reasoning_content"] = thought
         if calls:
             change["tool_calls"] = self._call_deltas(calls)
-        reason = shared.FINISH_REASONS[delta.finish_reason]
+        reason = FINISH_REASONS[delta.finish_reason]
         if self._num_calls and delta.finish_reason is FinishReason.EOS_TOKEN:
             reason = "tool_calls"
         logprobs = self._logprobs(delta) if self._with_logprobs else None
@@ -209,4 +215,4 @@ class _Writer:
 
     def _entry(self, token: Token) -> Json:
         raw = self._tokenizer.token_bytes(token.id)
-        return {"token": shared.token_label(raw), "logprob": token.logprob, "bytes": list(raw)}
+        return {"token": replies.token_label(raw), "logprob": token.logprob, "bytes": list(raw)}

@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""OpenAI's Completions, with echo and logprobs."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from typing import cast
 
 from fastapi import Response
 
-from phalanx_router.api.common.http import Exchange, json_response
-from phalanx_router.api.openai import shared
+from phalanx_router.api.common.exchange import Exchange
+from phalanx_router.api.common.http import Json, json_response
+from phalanx_router.api.common.sampling_fields import FINISH_REASONS
+from phalanx_router.api.openai import replies, submission
 from phalanx_router.api.openai.bodies import CompletionBody
-from phalanx_router.api.openai.shared import Json
+from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Delta, Token
@@ -20,16 +22,20 @@ _FIELD_NAMES |= dict.fromkeys(["text", "token_ids", "prompts"], "prompt")
 
 
 async def complete(exchange: Exchange) -> Response | None:
-    return await answer(exchange, await exchange.read(CompletionBody))
+    return await _answer(exchange, await exchange.read(CompletionBody))
 
 
-async def answer(exchange: Exchange, body: CompletionBody) -> Response | None:
+async def invoke(exchange: Exchange, model: LanguageModel, adapter: str) -> Response | None:
+    return await _answer(exchange, submission.addressed(await exchange.read(CompletionBody), model, adapter))
+
+
+async def _answer(exchange: Exchange, body: CompletionBody) -> Response | None:
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
     request = exchange.request
-    await shared.submit(
+    await submission.submit(
         request,
-        shared.find_model(exchange.registry, body.model),
+        submission.find_model(exchange.registry, body.model),
         body,
         _FIELD_NAMES,
         prompts=prompts,
@@ -38,10 +44,10 @@ async def answer(exchange: Exchange, body: CompletionBody) -> Response | None:
         top_logprobs=body.logprobs or 0,
         prompt_logprobs=body.echo and body.logprobs is not None,
     )
-    head = shared.envelope(request, "cmpl", "text_completion")
+    head = replies.envelope(request, "cmpl", "text_completion")
     writers = {choice: _Writer(request, choice, body, prompts[choice.valid.prompt_index]) for choice in request.choices}
     if body.stream:
-        await shared.stream(
+        await replies.stream(
             exchange, body, head, lambda delta: [writers[request.choices[delta.choice]].write(delta.choice, [delta])]
         )
         return None
@@ -53,7 +59,7 @@ async def answer(exchange: Exchange, body: CompletionBody) -> Response | None:
     choices = await asyncio.to_thread(
         list, (writers[choice].write(index, choice.deltas) for index, choice in enumerate(kept))
     )
-    return json_response({**head, "choices": choices, "usage": shared.usage(request)})
+    return json_response({**head, "choices": choices, "usage": replies.usage(request)})
 
 
 class _Writer:
@@ -78,7 +84,7 @@ class _Writer:
             "index": index,
             "text": text,
             "logprobs": self._logprobs(tokens) if self._with_logprobs else None,
-            "finish_reason": shared.FINISH_REASONS[deltas[-1].finish_reason],
+            "finish_reason": FINISH_REASONS[deltas[-1].finish_reason],
         }
 
     def _logprobs(self, tokens: list[Token]) -> Json:
@@ -101,4 +107,4 @@ class _Writer:
         return top
 
     def _label(self, token: Token) -> str:
-        return shared.token_label(self._tokenizer.token_bytes(token.id))
+        return replies.token_label(self._tokenizer.token_bytes(token.id))

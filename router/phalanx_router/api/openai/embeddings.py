@@ -8,9 +8,10 @@ from fastapi import Response
 from pydantic_core import to_json
 
 from phalanx.internal.tensors import Array
-from phalanx_router.api.common.http import TensorExchange
+from phalanx_router.api.common.exchange import TensorExchange
+from phalanx_router.api.common.http import Json
 from phalanx_router.api.openai.bodies import EmbeddingBody
-from phalanx_router.api.openai.shared import PLACEHOLDER_MODELS, Json
+from phalanx_router.api.openai.submission import PLACEHOLDER_MODELS
 from phalanx_router.errors import InvalidRequestError, UnavailableError, UnknownModelError
 from phalanx_router.tensor_models.repository import Repository
 from phalanx_router.text.embedding_inputs import Tokens

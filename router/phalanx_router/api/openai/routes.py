@@ -1,62 +1,41 @@
-"""OpenAI's routes and errors."""
+"""OpenAI's HTTP routes, and its descriptions of models."""
 
 import time
 
 from fastapi import APIRouter, Request, Response
 
 from phalanx_router import errors
-from phalanx_router.api.common.http import Dialect, Exchange, TensorExchange, json_response, registry_of, takes
+from phalanx_router.api.common.exchange import Exchange, TensorExchange
+from phalanx_router.api.common.http import Json, json_response, registry_of, takes
+from phalanx_router.api.common.protocol import protocols_of
 from phalanx_router.api.openai import chat, completions, embeddings
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
-from phalanx_router.api.openai.shared import Json, find_model
-from phalanx_router.api.tfserving import routes as tfserving
+from phalanx_router.api.openai.submission import find_model
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.lifecycle.registry import Registry
 
-_INVALID = "invalid_request_error"
-_STATUS_TYPE_AND_CODE = {
-    errors.InvalidRequestError: (400, _INVALID, None),
-    errors.TooLargeError: (413, _INVALID, "request_too_large"),
-    errors.UnknownModelError: (404, _INVALID, "model_not_found"),
-    errors.OverloadedError: (429, "rate_limit_error", "overloaded"),
-    errors.UnavailableError: (503, "server_error", "unavailable"),
-}
 _STARTED = int(time.time())
 
 
-def error_body(message: str, kind: str = _INVALID, param: str | None = None, code: str | None = None) -> Json:
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def _error_response(error: errors.RequestError) -> Response:
-    status, kind, code = errors.look_up(_STATUS_TYPE_AND_CODE, error, (500, "server_error", "generation_failed"))
-    param = error.field if isinstance(error, errors.InvalidRequestError) else None
-    # The SDK would otherwise send a request that has failed by itself twice more.
-    headers = {"x-should-retry": "false"} if status == 500 else None
-    return json_response(error_body(str(error), kind, param, code), status, headers)
-
-
-DIALECT = Dialect("openai", _error_response)
-BODIES = (CompletionBody, ChatBody, EmbeddingBody)
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
 @router.post("/completions", openapi_extra=takes(CompletionBody))
 async def create_completion(raw_request: Request) -> Response:
     """Continue one or more prompts, given as text or token ids."""
-    return Exchange(raw_request, DIALECT, completions.complete)
+    return Exchange(raw_request, completions.complete)
 
 
 @router.post("/chat/completions", openapi_extra=takes(ChatBody))
 async def create_chat_completion(raw_request: Request) -> Response:
     """Answer a conversation, perhaps with tool calls."""
-    return Exchange(raw_request, DIALECT, chat.complete)
+    return Exchange(raw_request, chat.complete)
 
 
 @router.post("/embeddings", openapi_extra=takes(EmbeddingBody))
 async def create_embeddings(raw_request: Request) -> Response:
     """Turn one or more inputs, given as text or token ids, into vectors."""
-    return TensorExchange(raw_request, DIALECT, embeddings.embed)
+    return TensorExchange(raw_request, embeddings.embed)
 
 
 @router.get("/models")
@@ -74,10 +53,18 @@ async def list_models(raw_request: Request) -> Response:
 @router.get("/models/{name:path}")
 async def describe_model(raw_request: Request, name: str) -> Response:
     """For a tensor model, this is also TF-Serving's route for the status of its versions."""
-    registry = registry_of(raw_request)
+    registry, protocols = registry_of(raw_request), protocols_of(raw_request)
+    try:
+        return json_response(_model_card(registry, name) | protocols.model_fields(registry, name))
+    except errors.RequestError as error:
+        # A name may have slashes, so this route also matches paths that are another protocol's.
+        return protocols.errors_of_path(raw_request).response(error)
+
+
+def _model_card(registry: Registry, name: str) -> Json:
     if name in registry.tensors:
-        return json_response(_embedding_cards(registry).get(name, {}) | tfserving.status(registry, name))
-    return json_response(_language_card(find_model(registry, name), name))
+        return _embedding_cards(registry).get(name, {})
+    return _language_card(find_model(registry, name), name)
 
 
 def _language_card(model: LanguageModel, name: str) -> Json:

@@ -1,4 +1,4 @@
-"""The REST bodies, and their way to and from arrays."""
+"""TF-Serving's REST bodies, to and from arrays."""
 
 from typing import Annotated, Any
 
@@ -6,7 +6,7 @@ from pydantic import Field
 
 from phalanx.internal.tensors import Array, Arrays
 from phalanx_router.api.common import tensors
-from phalanx_router.api.openai.bodies import Fields
+from phalanx_router.api.common.fields import Fields
 from phalanx_router.api.tfserving import examples, values
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.tensor_models.request import TensorRequest

@@ -1,4 +1,4 @@
-"""Choosing a version, and describing models."""
+"""TF-Serving's model specs, version statuses and signatures."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""The REST routes. `GET /v1/models/NAME` is OpenAI's too, so that route calls `status` from here."""
+"""TF-Serving's REST routes. `GET /v1/models/NAME` is shared, and gets its part from `model_fields`."""
 
 import re
 from functools import partial
@@ -11,15 +11,8 @@ from google.protobuf.json_format import MessageToDict
 from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import Arrays
 from phalanx_router.api.common.compression import compressed_response, read_decompressed
-from phalanx_router.api.common.http import (
-    Dialect,
-    TensorExchange,
-    json_response,
-    parse,
-    plain_error,
-    registry_of,
-    takes,
-)
+from phalanx_router.api.common.exchange import TensorExchange
+from phalanx_router.api.common.http import Json, json_response, parse, registry_of, takes
 from phalanx_router.api.common.tensors import aside_if_large, size_of
 from phalanx_router.api.tfserving import models
 from phalanx_router.api.tfserving.bodies import ClassifyBody, PredictBody, RegressBody
@@ -29,38 +22,36 @@ from phalanx_router.tensor_models.scan import version_number
 
 _Model = Annotated[str, Path(description="A tensor model, perhaps followed by `/versions/N`.")]
 _CHOSEN = re.compile(r"(.*)/(versions|labels)/([^/]+)")
-_OWN_PATH = re.compile(r"/v1/models/.*(:(predict|classify|regress)|/metadata|/(versions|labels)/[^/]+)")
 _as_json = partial(MessageToDict, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
 
-DIALECT = Dialect("tfserving", plain_error)
-BODIES = (PredictBody, ClassifyBody, RegressBody)
 router = APIRouter(prefix="/v1/models", tags=["TF-Serving"])
 
 
-def owns(path: str) -> bool:
-    return _OWN_PATH.fullmatch(path) is not None
+def model_fields(registry: Registry, name: str) -> Json:
+    """The status of a tensor model's versions."""
+    return _status(registry, name) if name in registry.tensors else {}
 
 
-def status(registry: Registry, path: str) -> dict[str, Any]:
+def _status(registry: Registry, path: str) -> dict[str, Any]:
     return _as_json(models.status(registry.tensors, *_name_and_version(path)))
 
 
 @router.post("/{name:path}:predict", openapi_extra=takes(PredictBody))
 async def predict(raw_request: Request, name: _Model) -> Response:
     """Run a model on rows or columns. Binary strings are `{"b64": ...}`."""
-    return TensorExchange(raw_request, DIALECT, partial(_run, raw_request, name, PredictBody))
+    return TensorExchange(raw_request, partial(_run, name, PredictBody))
 
 
 @router.post("/{name:path}:classify", openapi_extra=takes(ClassifyBody))
 async def classify(raw_request: Request, name: _Model) -> Response:
     """Give each example its labels and scores."""
-    return TensorExchange(raw_request, DIALECT, partial(_run, raw_request, name, ClassifyBody))
+    return TensorExchange(raw_request, partial(_run, name, ClassifyBody))
 
 
 @router.post("/{name:path}:regress", openapi_extra=takes(RegressBody))
 async def regress(raw_request: Request, name: _Model) -> Response:
     """Give each example one value."""
-    return TensorExchange(raw_request, DIALECT, partial(_run, raw_request, name, RegressBody))
+    return TensorExchange(raw_request, partial(_run, name, RegressBody))
 
 
 @router.get("/{name:path}/metadata")
@@ -72,12 +63,12 @@ async def model_signatures(raw_request: Request, name: _Model) -> Response:
 
 @router.get("/{name}/versions/{version}")
 async def version_status(raw_request: Request, name: str, version: str) -> Response:
-    return json_response(status(registry_of(raw_request), f"{name}/versions/{version}"))
+    return json_response(_status(registry_of(raw_request), f"{name}/versions/{version}"))
 
 
 @router.get("/{name}/labels/{label}", include_in_schema=False)
 async def label_status(raw_request: Request, name: str, label: str) -> Response:
-    return json_response(status(registry_of(raw_request), f"{name}/labels/{label}"))
+    return json_response(_status(registry_of(raw_request), f"{name}/labels/{label}"))
 
 
 def _name_and_version(path: str) -> tuple[str, int | None]:
@@ -92,14 +83,12 @@ def _name_and_version(path: str) -> tuple[str, int | None]:
     return models.name_and_version(spec)
 
 
-async def _run(
-    raw_request: Request, path: str, kind: type[PredictBody | ClassifyBody | RegressBody], exchange: TensorExchange
-) -> Response:
+async def _run(path: str, kind: type[PredictBody | ClassifyBody | RegressBody], exchange: TensorExchange) -> Response:
     def respond(outputs: Arrays) -> Response:
         json = pydantic_core.to_json(body.reply(request, outputs))
-        return compressed_response(raw_request.headers, json, "application/json")
+        return compressed_response(exchange.raw_request.headers, json, "application/json")
 
-    request, content = exchange.request, await read_decompressed(raw_request, exchange)
+    request, content = exchange.request, await read_decompressed(exchange)
     request.use(exchange.registry.tensors, *_name_and_version(path))
     body = await aside_if_large(len(content), parse, kind, content)
     models.check_signature_name(body.signature_name)

@@ -1,4 +1,4 @@
-"""The gRPC services."""
+"""TF-Serving's gRPC services: PredictionService and ModelService."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +14,8 @@ from phalanx_router.errors import InvalidRequestError, UnknownModelError, Unknow
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.request import TensorRequest
 from phalanx_router.tensor_models.version import TensorModelVersion
+
+API_NAME = "tfserving"
 
 # As in Navi. TF-Serving has NOT_FOUND for both, so a caller could not tell them apart.
 _STATUSES = STATUS_OF_ERROR | {
@@ -44,7 +46,7 @@ class ServingServices:
         }
 
     async def _predict(self, message: pb.PredictRequest, context: Context) -> pb.PredictResponse:
-        with tensor_request("tfserving", context) as request:
+        with tensor_request(API_NAME, context) as request:
             version = request.use(self._repository, *models.name_and_version(message.model_spec))
             _refuse_options(message)
             inputs = await aside_if_large(message.ByteSize(), tensors.decode, message.inputs, request.declare)
@@ -52,17 +54,17 @@ class ServingServices:
             return await aside_if_large(size_of(outputs), _prediction, version, outputs)
 
     async def _classify(self, message: pb.ExamplesRequest, context: Context) -> pb.ClassificationResponse:
-        with tensor_request("tfserving", context) as request:
+        with tensor_request(API_NAME, context) as request:
             [result] = await self._run_examples(request, message.model_spec, message.input, [_CLASSIFY])
             return pb.ClassificationResponse(result=result.classification_result, model_spec=result.model_spec)
 
     async def _regress(self, message: pb.ExamplesRequest, context: Context) -> pb.RegressionResponse:
-        with tensor_request("tfserving", context) as request:
+        with tensor_request(API_NAME, context) as request:
             [result] = await self._run_examples(request, message.model_spec, message.input, [_REGRESS])
             return pb.RegressionResponse(result=result.regression_result, model_spec=result.model_spec)
 
     async def _multi_inference(self, message: pb.MultiInferenceRequest, context: Context) -> pb.MultiInferenceResponse:
-        with tensor_request("tfserving", context) as request:
+        with tensor_request(API_NAME, context) as request:
             methods = distinct("tasks", (task.method_name for task in message.tasks))
             if not methods or not {_CLASSIFY, _REGRESS}.issuperset(methods):
                 raise InvalidRequestError("tasks", f"must have the method {_CLASSIFY}, or {_REGRESS}, or one of each")

@@ -1,4 +1,4 @@
-"""TensorFlow's tensor messages."""
+"""TensorFlow's TensorProto, to and from arrays."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

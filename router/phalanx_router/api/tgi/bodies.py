@@ -1,29 +1,16 @@
 """TGI's request bodies, with the rules that are TGI's own. As there, unknown keys are ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from phalanx_router.engine.types import GenerationInput, Grammar, JsonSchema, Regex, Sampling
+from phalanx_router.api.common.grammar_fields import TgiGrammar
+from phalanx_router.engine.types import GenerationInput, Sampling
 from phalanx_router.errors import InvalidRequestError
 
 FIELD_NAMES = {"text": "inputs", "adapter": "adapter_id", "top_logprobs": "top_n_tokens"}
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
-
-
-class TgiGrammar(BaseModel):
-    type: Literal["json", "json_object", "json_schema", "regex"]
-    value: dict[str, Any] | str
-
-    def translated(self) -> Grammar:
-        if self.type == "regex":
-            if not isinstance(self.value, str):
-                raise InvalidRequestError("grammar", "of type regex needs a string as its value")
-            return Regex(self.value)
-        if self.type == "json_schema" and isinstance(self.value, dict):
-            return JsonSchema(self.value.get("schema", self.value))
-        return JsonSchema(self.value)
 
 
 class Parameters(BaseModel):

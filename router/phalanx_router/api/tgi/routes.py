@@ -1,4 +1,4 @@
-"""TGI's routes."""
+"""TGI's HTTP routes and errors."""
 
 import asyncio
 from dataclasses import asdict
@@ -6,14 +6,15 @@ from functools import partial
 from itertools import count
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import REGISTRY
 
 from phalanx import __version__
 from phalanx_router import errors
-from phalanx_router.api.common.http import Dialect, Exchange, event, json_response, read_body, registry_of, takes
-from phalanx_router.api.tgi import replies
+from phalanx_router.api.common import token_details
+from phalanx_router.api.common.exchange import Exchange
+from phalanx_router.api.common.http import event, json_response, read_body, registry_of, takes
 from phalanx_router.api.tgi.bodies import FIELD_NAMES, CompatBody, GenerateBody, Parameters, translate
-from phalanx_router.api.tgi.metrics import TgiMetrics
+from phalanx_router.api.tgi.headers import result_headers, stream_headers
+from phalanx_router.engine.language_model import LanguageModel
 
 _STATUS_AND_TYPE = {
     errors.InvalidRequestError: (422, "validation"),
@@ -24,7 +25,7 @@ _STATUS_AND_TYPE = {
 }
 
 
-def _error_response(error: errors.RequestError) -> Response:
+def error_response(error: errors.RequestError) -> Response:
     status, kind = _STATUS_AND_TYPE.get(type(error), (424, "generation"))
     message = str(error)
     if isinstance(error, errors.InvalidRequestError):
@@ -32,31 +33,32 @@ def _error_response(error: errors.RequestError) -> Response:
     return json_response({"error": message, "error_type": kind}, status)
 
 
-DIALECT = Dialect("tgi", _error_response)
-BODIES = (GenerateBody, CompatBody)
 router = APIRouter(tags=["Text Generation Inference"])
-REGISTRY.register(TgiMetrics())
 
 
 @router.post("/generate", openapi_extra=takes(GenerateBody))
 async def generate(raw_request: Request) -> Response:
     """Generate a whole answer."""
-    return Exchange(raw_request, DIALECT, partial(answer, stream=False))
+    return Exchange(raw_request, partial(_answer, stream=False))
 
 
 @router.post("/generate_stream", openapi_extra=takes(GenerateBody))
 async def generate_stream(raw_request: Request) -> Response:
     """Generate an answer as server-sent events, one per token."""
-    return Exchange(raw_request, DIALECT, partial(answer, stream=True))
+    return Exchange(raw_request, partial(_answer, stream=True))
 
 
 @router.post("/", openapi_extra=takes(CompatBody))
 async def generate_or_stream(raw_request: Request) -> Response:
     """A stream, or an array of one result. For a text-generation model, return_full_text defaults to true."""
-    return Exchange(raw_request, DIALECT, partial(answer, stream=None))
+    return Exchange(raw_request, partial(_answer, stream=None))
 
 
-async def answer(exchange: Exchange, stream: bool | None, adapter: str = "") -> Response | None:
+async def invoke(exchange: Exchange, model: LanguageModel, adapter: str) -> Response | None:
+    return await _answer(exchange, stream=None, adapter=adapter)
+
+
+async def _answer(exchange: Exchange, stream: bool | None, adapter: str = "") -> Response | None:
     """With `stream` None, the body decides, as on POST /."""
     body = await exchange.read(CompatBody if stream is None else GenerateBody)
     request, model, given = exchange.request, exchange.registry.find(), body.parameters or Parameters()
@@ -69,16 +71,17 @@ async def answer(exchange: Exchange, stream: bool | None, adapter: str = "") -> 
     await request.submit(model, translate(body.inputs, given, bool(stream)))
 
     if stream:
-        await exchange.start_stream(replies.stream_headers(request, body.inputs))
+        await exchange.start_stream(stream_headers(request, body.inputs))
         indices = count(1)
         async for deltas in request.stream(exchange.keep_alive):
             await exchange.write(
-                event(replies.stream_event(request, next(indices), delta, prefix, with_details)) for delta in deltas
+                event(token_details.stream_event(request, next(indices), delta, prefix, with_details))
+                for delta in deltas
             )
         return None
     await request.finish()
-    result = await asyncio.to_thread(replies.result, request, prefix, with_details)
-    headers = replies.result_headers(request, body.inputs)
+    result = await asyncio.to_thread(token_details.result, request, prefix, with_details)
+    headers = result_headers(request, body.inputs)
     return json_response([result] if isinstance(body, CompatBody) else result, headers=headers)
 
 

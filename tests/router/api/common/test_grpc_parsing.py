@@ -6,7 +6,7 @@ from phalanx.v1 import generation_pb2
 from phalanx_router.api.common import grpc_parsing
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.lifecycle.registry import Registry
-from phalanx_router.serving.listeners import other_servers_services
+from phalanx_router.serving.protocols import PROTOCOLS
 from tests.support.fake_shard import continuation, fake_router, ids_of, start
 
 TOO_MANY = "`request` holds more than 2097152 messages and strings"
@@ -43,7 +43,7 @@ async def test_millions_of_empty_parts_are_refused_beside_a_stream(tokenizer_dir
 
 
 async def test_every_method_names_a_message_that_it_cannot_parse(router):
-    services = other_servers_services(Registry(), router.model.options)
+    services = PROTOCOLS.grpc_services(Registry(), router.model.options)
     own = generation_pb2.DESCRIPTOR.services_by_name["TextGeneration"]
     for service, methods in (services | {own.full_name: own.methods_by_name}).items():
         for name in methods:

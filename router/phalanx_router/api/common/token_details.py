@@ -1,4 +1,4 @@
-"""TGI's results, events and headers. `as_lmi` spells the tokens as DJL Serving does."""
+"""Results and stream events with `generated_text` and per-token `details`: TGI's shape, which DJL Serving copies."""
 
 from typing import Any
 
@@ -8,18 +8,22 @@ from phalanx_router.engine.types import Delta, Token
 from phalanx_router.text.tokenizer import Tokenizer
 
 
-class _Speller:
-    def __init__(self, tokenizer: Tokenizer, as_lmi: bool) -> None:
-        self._tokenizer, self._as_lmi = tokenizer, as_lmi
+class TokenSpeller:
+    """Writes tokens as TGI does."""
+
+    logprob_key = "logprob"
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
 
     def plain(self, token: Token) -> dict[str, Any]:
-        key = "log_prob" if self._as_lmi else "logprob"
-        return {"id": token.id, "text": self._tokenizer.token_text(token.id), key: token.logprob}
+        return {"id": token.id, "text": self._tokenizer.token_text(token.id), self.logprob_key: token.logprob}
 
     def marked(self, token: Token) -> dict[str, Any]:
-        special = token.id in self._tokenizer.special_ids
-        mark = {"special": special} if not self._as_lmi else {"special_token": True} if special else {}
-        return self.plain(token) | mark
+        return self.plain(token) | self.mark(token.id in self._tokenizer.special_ids)
+
+    def mark(self, is_special: bool) -> dict[str, bool]:
+        return {"special": is_special}
 
     def generated(self, delta: Delta) -> dict[str, Any]:
         """Clients join these texts, so they are the stream's own pieces. TGI's clients skip the special ones."""
@@ -33,9 +37,13 @@ class _Speller:
 
 
 def result(
-    request: GenerationRequest, prefix: str, with_details: bool, prompt_index: int = 0, as_lmi: bool = False
+    request: GenerationRequest,
+    prefix: str,
+    with_details: bool,
+    prompt_index: int = 0,
+    spelling: type[TokenSpeller] = TokenSpeller,
 ) -> dict[str, Any]:
-    speller = _Speller(request.model.tokenizer, as_lmi)
+    speller = spelling(request.model.tokenizer)
     best, *others = request.ranked(prompt_index)
     reply: dict[str, Any] = {"generated_text": prefix + best.text}
     if with_details:
@@ -47,9 +55,14 @@ def result(
 
 
 def stream_event(
-    request: GenerationRequest, index: int, delta: Delta, prefix: str, with_details: bool, as_lmi: bool = False
+    request: GenerationRequest,
+    index: int,
+    delta: Delta,
+    prefix: str,
+    with_details: bool,
+    spelling: type[TokenSpeller] = TokenSpeller,
 ) -> dict[str, Any]:
-    speller, choice = _Speller(request.model.tokenizer, as_lmi), request.choices[0]
+    speller, choice = spelling(request.model.tokenizer), request.choices[0]
     reply = {"index": index, "token": speller.generated(delta), "generated_text": None, "details": None}
     if choice.valid.sampling.top_logprobs:
         reply["top_tokens"] = speller.alternatives(delta)
@@ -58,30 +71,6 @@ def stream_event(
         if with_details:
             reply["details"] = {**_ending(choice), "input_length": len(choice.valid.prompt_ids)}
     return reply
-
-
-def stream_headers(request: GenerationRequest, inputs: str) -> dict[str, str]:
-    info = request.model.info
-    return {"x-compute-type": f"{info.num_shards}-{info.device}", "x-compute-characters": str(len(inputs))}
-
-
-def result_headers(request: GenerationRequest, inputs: str) -> dict[str, str]:
-    timings, generated = request.timings, request.ranked()[0].num_output_tokens
-    inference = timings.prefill + timings.decode
-    seconds = {
-        "x-total-time": timings.total,
-        "x-validation-time": timings.validate,
-        "x-queue-time": timings.queue,
-        "x-inference-time": inference,
-        "x-time-per-token": inference / generated,
-    }
-    return {
-        **stream_headers(request, inputs),
-        **{name: str(int(1000 * value)) for name, value in seconds.items()},
-        "x-compute-time": f"{timings.total:.6f}",
-        "x-prompt-tokens": str(request.usage.input_tokens),
-        "x-generated-tokens": str(generated),
-    }
 
 
 def _ending(choice: Choice) -> dict[str, Any]:
@@ -93,7 +82,7 @@ def _ending(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _details(choice: Choice, speller: _Speller) -> dict[str, Any]:
+def _details(choice: Choice, speller: TokenSpeller) -> dict[str, Any]:
     details = {
         **_ending(choice),
         "prefill": [speller.plain(token) for token in choice.prompt_tokens],

@@ -1,0 +1,29 @@
+"""The base class and field types of JSON bodies that refuse unknown fields."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+# Or a long list of wrong items would be reported item by item.
+FAIL_FAST = Field(fail_fast=True)
+Strings = Annotated[list[str], FAIL_FAST]
+TokenIds = Annotated[list[StrictInt], FAIL_FAST]
+MAX_FIELDS = 100
+
+
+def check_count(count: int, most: int, things: str) -> None:
+    """Bodies are validated on the event loop, at microseconds per object or error, so these are counted first."""
+    if count > most:
+        raise ValueError(f"it has more than {most} {things}")
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        check_count(len(given), MAX_FIELDS, "fields")
+        return {key: value for key, value in given.items() if value is not None}

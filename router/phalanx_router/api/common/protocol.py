@@ -1,0 +1,89 @@
+"""The descriptor that each protocol's package offers, and the lookups across all of them."""
+
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import iter_route_contexts
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+from pydantic import BaseModel
+
+from phalanx_router.api.common.error_format import PLAIN_ERRORS, ErrorFormat
+from phalanx_router.api.common.grpc import Methods
+from phalanx_router.api.common.http import Json
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.options import RouterOptions
+
+# Takes an Exchange, and the model and the adapter (or "") that the route has chosen.
+BodyHandler = Callable[[Any, LanguageModel, str], Awaitable[Response | None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiProtocol:
+    """All that the server knows of a protocol."""
+
+    name: str  # the `api` label of its requests in metrics, logs and spans
+
+    router: APIRouter = field(default_factory=APIRouter)
+    bodies: tuple[type[BaseModel], ...] = ()  # for OpenAPI: those that its routes name with `takes`
+    errors: ErrorFormat = PLAIN_ERRORS
+    claimed_paths: str | None = None  # a regex of the paths that get its errors even if none of its routes matches
+    open_paths: tuple[str, ...] = ()  # GET needs no API key on these
+    is_on_prometheus_port: bool = False  # as well as on the main one
+
+    grpc_services: Callable[[Registry, RouterOptions], Mapping[str, Methods]] = lambda registry, options: {}
+    # For a generated servicer, which adds itself. It is told the names of every protocol's `grpc_services`.
+    add_servicer: Callable[[grpc.aio.Server, Registry, Collection[str]], None] | None = None
+    reflected_services: tuple[str, ...] = ()
+    open_methods: tuple[str, ...] = ()  # /SERVICE/METHOD; these need no API key
+
+    collectors: tuple[Collector, ...] = ()  # more for /metrics
+
+    # What it adds to the routes that several protocols share.
+    body_handlers: Mapping[str, BodyHandler] = field(default_factory=dict)  # /invocations, by the body's telling key
+    model_fields: Callable[[Registry, str], Json] = lambda registry, name: {}  # GET /v1/models/NAME
+    root_reply: Json | None = None  # GET /, if --dialect names it
+
+
+class Protocols(Collector):
+    """A server's protocols. Where two have a route for a path, or claim it, the earlier one wins."""
+
+    def __init__(self, *protocols: ApiProtocol) -> None:
+        self._protocols = protocols
+        self._of_endpoint = {route.endpoint: each for each in self for route in iter_route_contexts(each.router.routes)}
+        self.open_paths = frozenset(path for each in self for path in each.open_paths)
+        self.open_methods = frozenset(method for each in self for method in each.open_methods)
+        self.of_body_key = {key: each for each in self for key in each.body_handlers}
+
+    def __iter__(self) -> Iterator[ApiProtocol]:
+        return iter(self._protocols)
+
+    def of_route(self, raw_request: Request) -> ApiProtocol:
+        """The one whose route has matched."""
+        return self._of_endpoint[raw_request.scope["endpoint"]]
+
+    def errors_of_path(self, raw_request: Request) -> ErrorFormat:
+        """For when no route says whose the request is."""
+        for each in self:
+            if each.claimed_paths and re.fullmatch(each.claimed_paths, raw_request.scope["path"]):
+                return each.errors
+        return PLAIN_ERRORS
+
+    def model_fields(self, registry: Registry, name: str) -> Json:
+        return {key: value for each in self for key, value in each.model_fields(registry, name).items()}
+
+    def grpc_services(self, registry: Registry, options: RouterOptions) -> dict[str, Methods]:
+        return {name: methods for each in self for name, methods in each.grpc_services(registry, options).items()}
+
+    def collect(self) -> Iterator[Metric]:
+        return (family for each in self for collector in each.collectors for family in collector.collect())
+
+
+def protocols_of(raw_request: Request) -> Protocols:
+    protocols: Protocols = raw_request.app.state.protocols
+    return protocols

@@ -1,0 +1,62 @@
+"""What the replies to completions and chat completions share: the envelope, usage, streaming and token labels."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from phalanx import __version__
+from phalanx_router.api.common.exchange import Exchange
+from phalanx_router.api.common.http import Json, event
+from phalanx_router.api.openai.bodies import SharedBody
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.engine.types import (
+    Delta,
+)
+
+
+def envelope(request: GenerationRequest, id_prefix: str, kind: str) -> Json:
+    info = request.model.info
+    return {
+        "id": f"{id_prefix}-{request.id}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": request.model_name,
+        # What a seed's answer depends on, besides the request.
+        "system_fingerprint": f"phalanx-{__version__}-{info.num_shards}x{info.device}-{info.kernels}-"
+        f"{info.dtype}-{info.compute_dtype}-{info.kv_cache_dtype}",
+    }
+
+
+def usage(request: GenerationRequest, output_tokens: int | None = None) -> Json:
+    counts = request.usage
+    completion = counts.output_tokens if output_tokens is None else output_tokens
+    return {
+        "prompt_tokens": counts.input_tokens,
+        "completion_tokens": completion,
+        "total_tokens": counts.input_tokens + completion,
+        "prompt_tokens_details": {"cached_tokens": counts.cached_input_tokens},
+    }
+
+
+async def stream(
+    exchange: Exchange, body: SharedBody, head: Json, choices_of: Callable[[Delta], Iterable[Json]]
+) -> None:
+    """Send a chunk for each of the choices that a delta turns into."""
+    request, options, sent_tokens = exchange.request, body.stream_options, 0
+    await exchange.start_stream()
+    async for deltas in request.stream(exchange.keep_alive):
+        events = []
+        for delta in deltas:
+            sent_tokens += delta.token is not None
+            tail = {"usage": usage(request, sent_tokens)} if options.continuous_usage_stats else {}
+            events += [event({**head, "choices": [choice], **tail}) for choice in choices_of(delta)]
+        await exchange.write(events)
+    closing = [event({**head, "choices": [], "usage": usage(request)})] if options.include_usage else []
+    await exchange.write([*closing, b"data: [DONE]\n\n"])
+
+
+def token_label(raw: bytes) -> str:
+    """OpenAI's way to keep apart the tokens that are only part of a character."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)

@@ -1,0 +1,16 @@
+"""The list of protocols that the server speaks. A new one is a package in `api` and an entry here."""
+
+from phalanx_router.api import djl, jetstream, kserve, monitoring, native, openai, playground, tfserving, tgi
+from phalanx_router.api.common.protocol import Protocols
+
+PROTOCOLS = Protocols(
+    monitoring.PROTOCOL,
+    native.PROTOCOL,
+    tgi.PROTOCOL,
+    tfserving.PROTOCOL,
+    openai.PROTOCOL,  # it claims all of /v1, and its /v1/models/NAME would match TF-Serving's routes
+    djl.PROTOCOL,
+    jetstream.PROTOCOL,
+    kserve.PROTOCOL,
+    playground.PROTOCOL,
+)
