@@ -58,7 +58,7 @@ async def test_only_the_probes_are_open_over_http(guarded):
                 assert reply.status_code != 401
     assert opened == {
         *(("GET", path, 200) for path in ("/", "/health", "/livez", "/ping", "/readyz")),
-        # The port for metrics has no dialects.
+        # The port for metrics has no other protocol's routes.
         *(("GET", path, status) for path in DIALECTS_PROBES for status in (200, 404)),
     }
 
@@ -69,8 +69,8 @@ async def test_only_health_is_open_over_grpc(guarded):
         *reflection_pb2.DESCRIPTOR.services_by_name.values(),
     ]
     names = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
-    others = PROTOCOLS.grpc_services(Registry(), guarded.model.options)
-    names += [f"/{service}/{method}" for service, methods in others.items() for method in methods]
+    listed = PROTOCOLS.grpc_services(Registry(), guarded.model.options)
+    names += [f"/{service}/{method}" for service, methods in listed.items() for method in methods]
     opened = set()
     for name in [*names, "/not.a/Method"]:
         for value in WRONG:

@@ -43,9 +43,7 @@ async def test_millions_of_empty_parts_are_refused_beside_a_stream(tokenizer_dir
 
 
 async def test_every_method_names_a_message_that_it_cannot_parse(router):
-    services = PROTOCOLS.grpc_services(Registry(), router.model.options)
-    own = generation_pb2.DESCRIPTOR.services_by_name["TextGeneration"]
-    for service, methods in (services | {own.full_name: own.methods_by_name}).items():
+    for service, methods in PROTOCOLS.grpc_services(Registry(), router.model.options).items():
         for name in methods:
             call = router.channel.unary_unary(f"/{service}/{name}")(b"\x0a\x7f")
             assert await call.code() == grpc.StatusCode.INVALID_ARGUMENT, name
