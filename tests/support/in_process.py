@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.model_files import WEIGHT_INDEX
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
+from phalanx.internal.sampling_params import GREEDY
 from phalanx_launcher.config.settings import SETTINGS, options_from
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.distributed.rendezvous import Rendezvous
@@ -34,7 +35,6 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 500000.0,
 }
-GREEDY = {"top_p": 1, "typical_p": 1, "repetition_penalty": 1}
 _TENSORS_PER_FILE = 32
 
 
@@ -87,7 +87,7 @@ class Streams:
             wanted = blocks_for(len(prompt) + new_tokens)
             if len(blocks := list(islice(self._free_blocks, wanted))) < wanted:
                 raise MemoryError("the KV cache is too small for these sequences")
-            settings = pb.Sampling(**GREEDY | sampling)
+            settings = GREEDY.to_proto(**sampling)
             admitted.append(
                 pb.Admission(
                     id=next(self._numbers),

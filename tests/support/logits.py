@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.sampling_params import GREEDY
 from tests.support import checkpoints
 
 PROMPT = random.Random(0).choices(range(3, 280), k=200)
@@ -13,7 +14,7 @@ PROMPT = random.Random(0).choices(range(3, 280), k=200)
 
 def prompt_logprobs(runner, token_counts=(131, 1, 68)):
     """[positions, vocabulary]: the whole distribution after each token but the last."""
-    sampling = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1, top_logprobs=runner.info.vocab_size)
+    sampling = GREEDY.to_proto(top_logprobs=runner.info.vocab_size)
     admission = pb.Admission(
         id=1, token_ids=PROMPT, prompt_tokens=200, blocks=range(9, 2, -1), sampling=sampling, prompt_logprobs=True
     )

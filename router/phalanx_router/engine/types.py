@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+from phalanx.internal.sampling_params import GREEDY, SamplingParams
+
 MAX_MESSAGES = 10_000
 
 
@@ -16,25 +18,6 @@ class Chat:
 
 
 Prompt = str | Sequence[int] | Chat
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The defaults are greedy, with everything off. generation.proto gives each field's meaning."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    watermark: bool = False
-    relative_frequency: bool = False  # these two are as shard.proto describes them
-    processed_logprobs: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +50,7 @@ ANY_OBJECT = JsonSchema({"type": "object"})
 @dataclass(frozen=True)
 class GenerationInput:
     prompts: Sequence[Prompt]
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = GREEDY
     adapter: str = ""  # by name; empty is the base model
     max_new_tokens: int | None = None
     stop: Sequence[str] = ()

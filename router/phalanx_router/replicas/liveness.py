@@ -10,13 +10,13 @@ import time
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import PROBE_ADMISSION, PROBE_BLOCKS, TOKENS_PER_BLOCK
+from phalanx.internal.sampling_params import GREEDY
 from phalanx_router.replicas.shard_client import ShardClient
 from phalanx_router.telemetry import metrics
 
 # Into a second block, since a shorter prompt would not exercise paging.
 _PROMPT_TOKENS = TOKENS_PER_BLOCK + 4
 _LOGPROB_TOLERANCE = 0.01
-_GREEDY = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
 
 
 class ProbeReference:
@@ -29,7 +29,7 @@ class ProbeReference:
             token_ids=[(101 + 7919 * index) % vocab_size for index in range(length)],
             prompt_tokens=length,
             blocks=PROBE_BLOCKS,
-            sampling=_GREEDY,
+            sampling=GREEDY.to_proto(),
             prompt_logprobs=True,
         )
         self._first_logprobs: list[float] | None = None

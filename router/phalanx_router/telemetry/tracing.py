@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from opentelemetry import context, propagate, trace
@@ -104,17 +104,14 @@ class RequestTrace:
             "request.model": model,
             "response.model": model,
             "request.max_tokens": choices[0].valid.max_new_tokens,
-            "request.temperature": request.sampling.temperature,
-            "request.top_p": request.sampling.top_p,
-            "request.top_k": sampling.top_k,
-            "request.frequency_penalty": request.sampling.frequency_penalty,
-            "request.presence_penalty": request.sampling.presence_penalty,
             "request.choice.count": len(choices),
             "request.stream": request.stream,
         }
         if sampling.temperature:  # OTLP's integers are signed
             attributes["request.seed"] = sampling.seed if sampling.seed < 2**63 else sampling.seed - 2**64
         self._span.set_attributes({f"gen_ai.{name}": value for name, value in attributes.items()})
+        # A caller's top_k has no upper limit, and the one that is applied fits an attribute.
+        self._span.set_attributes(replace(request.sampling, top_k=sampling.top_k).span_attributes())
 
     def end(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> None:
         self.end_replay()

@@ -9,8 +9,9 @@ from typing import Any
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
+from phalanx.internal.sampling_params import SPECS, Range, SamplingParams
 from phalanx_router.engine.limits import Limits
-from phalanx_router.engine.types import MAX_MESSAGES, Chat, GenerationInput, Grammar, Prompt, Sampling
+from phalanx_router.engine.types import MAX_MESSAGES, Chat, GenerationInput, Grammar, Prompt
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.options import RouterOptions
 from phalanx_router.text.generation_defaults import GenerationDefaults
@@ -21,7 +22,6 @@ MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids
 MAX_TOKENIZED_TOKENS = 1 << 17
 _GREEDY_BELOW = 1e-5
-_MAX_TEMPERATURE = 1e6
 _MAX_PRIORITY = 100
 
 
@@ -167,38 +167,29 @@ class Validator:
         _check_range("stop_token_ids length", len(request.stop_token_ids), 0, MAX_LISTED_TOKENS)
         self._check_ids("stop_token_ids", request.stop_token_ids)
 
-    def _check_sampling(self, sampling: Sampling, top_logprobs: int) -> pb.Sampling:
-        _check_range("temperature", sampling.temperature, 0, _MAX_TEMPERATURE)
-        _check_range("top_k", sampling.top_k, 0, math.inf)
-        for name, value in (("top_p", sampling.top_p), ("typical_p", sampling.typical_p)):
-            if not 0 < value <= 1:
-                raise InvalidRequestError(name, f"must be above 0 and at most 1, not {value}")
-        _check_range("min_p", sampling.min_p, 0, 1)
-        _check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
-        _check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
-        _check_range("presence_penalty", sampling.presence_penalty, -2, 2)
-        _check_range("seed", sampling.seed, 0, 2**64 - 1)
+    def _check_sampling(self, sampling: SamplingParams, top_logprobs: int) -> pb.Sampling:
+        """The message has no seed yet, since each choice gets its own."""
+        for name, spec in SPECS.items():
+            if spec.range and not spec.is_per_token:
+                _check_range(name, getattr(sampling, name), *spec.range)
         _check_range("top_logprobs", top_logprobs, 0, min(self._options.max_top_n_tokens, self._vocab_size))
-        _check_range("logit_bias length", len(sampling.logit_bias), 0, MAX_LISTED_TOKENS)
-        self._check_ids("logit_bias", sampling.logit_bias)
-        for bias in sampling.logit_bias.values():
-            _check_range("logit_bias values", bias, -100, 100)
+        for name, spec in SPECS.items():
+            if spec.range and spec.is_per_token:
+                self._check_per_token(name, getattr(sampling, name), spec.range)
         watermark = pb.Watermark(gamma=self._options.watermark_gamma, delta=self._options.watermark_delta)
-        return pb.Sampling(
+        return sampling.to_proto(
             temperature=0 if sampling.temperature < _GREEDY_BELOW else sampling.temperature,
             top_k=sampling.top_k if sampling.top_k < self._vocab_size else 0,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            typical_p=sampling.typical_p,
-            repetition_penalty=sampling.repetition_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            presence_penalty=sampling.presence_penalty,
-            logit_bias=sampling.logit_bias,
-            relative_frequency=sampling.relative_frequency,
-            processed_logprobs=sampling.processed_logprobs,
+            seed=None,
             watermark=watermark if sampling.watermark else None,
             top_logprobs=top_logprobs,
         )
+
+    def _check_per_token(self, field: str, values: Mapping[int, float], valid: Range) -> None:
+        _check_range(f"{field} length", len(values), 0, MAX_LISTED_TOKENS)
+        self._check_ids(field, values)
+        for value in values.values():
+            _check_range(f"{field} values", value, *valid)
 
     def _check_ids(self, field: str, ids: Collection[int]) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
@@ -217,12 +208,16 @@ def _seed_of_choice(seed: int, index: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=6).digest())
 
 
-def _check_range(subject: str, value: float | None, low: float, high: float) -> None:
+def _check_range(subject: str, value: float | None, low: float, high: float, excludes_low: bool = False) -> None:
     """The subject is a field's name, perhaps followed by what is measured of it. NaN is in no range."""
-    if value is not None and not low <= value <= high:
-        field, _, measure = subject.partition(" ")
-        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InvalidRequestError(field, f"{measure} must be {bounds}, not {value}".lstrip())
+    if value is None or (low <= value <= high and not (excludes_low and value == low)):
+        return
+    if high == math.inf:
+        bounds = f"above {low}" if excludes_low else f"at least {low}"
+    else:
+        bounds = f"above {low} and at most {high}" if excludes_low else f"from {low} to {high}"
+    field, _, measure = subject.partition(" ")
+    raise InvalidRequestError(field, f"{measure} must be {bounds}, not {value}".lstrip())
 
 
 def _check_unicode(field: str, value: Any) -> None:

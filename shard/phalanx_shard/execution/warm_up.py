@@ -10,6 +10,7 @@ import torch
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
+from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.execution.cuda_graphs import DecodeGraphs, default_sizes
 from phalanx_shard.execution.model_runner import ModelRunner
 from phalanx_shard.layers.network import Network
@@ -123,7 +124,7 @@ class WarmUp:
 
 def _costly(row: int) -> pb.Sampling:
     """Every feature that takes memory. A grammar's mask takes what a watermark's does."""
-    return pb.Sampling(
+    return GREEDY.to_proto(
         temperature=1,
         top_k=2,
         top_p=0.9,

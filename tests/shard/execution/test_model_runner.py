@@ -1,6 +1,7 @@
 import torch
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.execution.sequence import SequenceState
 from phalanx_shard.sampling import sampler
 from phalanx_shard.sampling.adjust import Adjustments
@@ -8,7 +9,7 @@ from phalanx_shard.sampling.grammar import Grammars
 
 
 def settings(**changes):
-    return pb.Sampling(**{"top_p": 1, "typical_p": 1, "repetition_penalty": 1} | changes)
+    return GREEDY.to_proto(**changes)
 
 
 def first_step(*samplings):

@@ -11,11 +11,11 @@ from torch.testing import assert_close
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
+from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from tests.support import adapters, checkpoints
-from tests.support.in_process import GREEDY
 from tests.support.options import options
 from tests.support.ranks import Ranks
 
@@ -24,7 +24,7 @@ PROMPT = random.Random(0).choices(range(3, 280), k=90)
 
 def logprobs_by_adapter(runner, numbers, chunks=(70, 1, 19)):
     """Run the prompt once for each of these adapters, all in the same steps."""
-    common = {"token_ids": PROMPT, "prompt_tokens": 90, "sampling": pb.Sampling(**GREEDY), "prompt_logprobs": True}
+    common = {"token_ids": PROMPT, "prompt_tokens": 90, "sampling": GREEDY.to_proto(), "prompt_logprobs": True}
     admitted = [pb.Admission(id=n, adapter=n, blocks=range(3 * n + 3, 3 * n + 6), **common) for n in numbers]
     results = [
         runner.step(pb.Step(admitted=[] if index else admitted, admissions=numbers, token_counts=[size] * len(numbers)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from phalanx.internal.sampling_params import SPECS
 from phalanx_router.api.common.fields import Fields, Strings, TokenIds, check_count
 from phalanx_router.api.common.grammar_fields import ResponseFormat, StructuredOutputs
 from phalanx_router.api.common.http import Json
@@ -21,8 +22,6 @@ FINISH_REASONS = {
     FinishReason.EOS_TOKEN: "stop",
     FinishReason.STOP_SEQUENCE: "stop",
 }
-_SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "logit_bias"}
-_SAMPLING_FIELDS |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
 class SamplingFields(Fields):
@@ -62,6 +61,15 @@ class SamplingFields(Fields):
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
+    def given_sampling_params(self) -> dict[str, Any]:
+        """The fields that the caller has set and that are named like a sampling parameter."""
+        given = self.model_dump(include=set(SPECS), exclude_unset=True)
+        if self.top_k == -1:
+            given["top_k"] = 0
+        if self.seed is not None and -(2**63) <= self.seed < 0:  # OpenAI's seeds are signed
+            given["seed"] += 2**64
+        return given
+
 
 async def submit_sampled(
     request: GenerationRequest, model: LanguageModel, body: SamplingFields, names: dict[str, str], **fields: Any
@@ -73,14 +81,9 @@ async def submit_sampled(
     if len(grammars) > 1:
         first, second, *_ = grammars
         raise InvalidRequestError(first, f"cannot be combined with `{second}`, which also constrains the answer")
-    # OpenAI's seeds are signed.
-    seed = body.seed + 2**64 if body.seed is not None and -(2**63) <= body.seed < 0 else body.seed
-    given = body.model_dump(include=_SAMPLING_FIELDS, exclude_unset=True)
-    if body.top_k == -1:
-        given["top_k"] = 0
     translated = GenerationInput(
         prompts=(),
-        sampling=model.defaults.sampling(given | {"seed": seed}, temperature=body.temperature),
+        sampling=model.defaults.sampling(body.given_sampling_params(), temperature=body.temperature),
         stop=body.stop_strings,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from phalanx.internal.sampling_params import FILTERS, GREEDY
 from phalanx_router.api.common.fields import Fields, Strings
 from phalanx_router.api.common.grammar_fields import TgiGrammar
 from phalanx_router.api.common.sampling_fields import SamplingFields, submit_sampled
@@ -40,8 +41,8 @@ class LmiParameters(SamplingFields):
     def is_sampled(self) -> bool:
         if self.do_sample is not None:
             return self.do_sample
-        is_filtered = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or self.typical_p < 1
-        return is_filtered or "temperature" in self.model_fields_set
+        given = self.given_sampling_params()
+        return "temperature" in given or any(given[name] != getattr(GREEDY, name) for name in FILTERS & given.keys())
 
 
 class LmiBody(Fields):

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import grpc
 
 from phalanx import __version__
+from phalanx.internal.sampling_params import FILTERS
 from phalanx.v1 import generation_pb2 as pb
 from phalanx_router import errors
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
@@ -36,7 +37,6 @@ _FINISH_REASONS = {
     FinishReason.EOS_TOKEN: pb.FINISH_REASON_EOS_TOKEN,
     FinishReason.STOP_SEQUENCE: pb.FINISH_REASON_STOP_SEQUENCE,
 }
-_FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
 
 
 class TextGenerationService:
@@ -91,7 +91,7 @@ def _translate(message: pb.GenerateRequest, model: LanguageModel, stream: bool) 
     given = {field.name: value for field, value in message.sampling.ListFields()}
     return GenerationInput(
         prompts=[_prompt(message)],
-        sampling=model.defaults.sampling(given, temperature=1.0 if _FILTERS & given.keys() else 0.0),
+        sampling=model.defaults.sampling(given, temperature=1.0 if FILTERS & given.keys() else 0.0),
         adapter=message.adapter,
         max_new_tokens=message.max_new_tokens if message.HasField("max_new_tokens") else None,
         stop=message.stop,

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from phalanx.internal.sampling_params import FILTERS, SPECS, SamplingParams
 from phalanx_router.api.common.grammar_fields import TgiGrammar
-from phalanx_router.engine.types import GenerationInput, Sampling
+from phalanx_router.engine.types import GenerationInput
 from phalanx_router.errors import InvalidRequestError
 
 FIELD_NAMES = {"text": "inputs", "adapter": "adapter_id", "top_logprobs": "top_n_tokens"}
@@ -54,16 +55,14 @@ def translate(inputs: str, given: Parameters, stream: bool) -> GenerationInput:
         raise InvalidRequestError("decoder_input_details", "cannot be streamed")
     if given.seed is not None and (given.best_of or 1) > 1:
         raise InvalidRequestError("seed", "cannot be set when `best_of` is above 1")
-    sampled = given.do_sample or given.temperature not in (None, 1) or given.top_k or given.top_p or given.typical_p
-    shared = {"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "seed", "watermark"}
+    params = given.model_dump(include=set(SPECS), exclude_none=True)
+    if given.do_sample or given.temperature not in (None, 1) or FILTERS & params.keys():
+        params.setdefault("temperature", 1.0)
+    else:
+        params["temperature"] = 0.0
     return GenerationInput(
         prompts=[inputs],
-        sampling=Sampling(
-            temperature=(given.temperature or 1.0) if sampled else 0.0,
-            relative_frequency=True,
-            processed_logprobs=True,
-            **given.model_dump(include=shared, exclude_none=True),
-        ),
+        sampling=SamplingParams(**params, relative_frequency=True, processed_logprobs=True),
         adapter=given.adapter_id or "",
         max_new_tokens=given.max_new_tokens,
         stop=given.stop or (),
