@@ -5,6 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import phalanx_router
 from phalanx.internal import shard_pb2 as pb
@@ -14,6 +17,7 @@ from phalanx_router.api.common.sampling_fields import SamplingFields
 from phalanx_router.api.tgi.bodies import Parameters
 from phalanx_router.engine.types import GenerationInput
 from phalanx_router.errors import InvalidRequestError
+from phalanx_router.telemetry import tracing
 from phalanx_router.text.generation_defaults import GenerationDefaults
 from tests.support.fake_shard import last_admission
 
@@ -71,6 +75,16 @@ def test_generation_config_sets_only_those_that_it_may(tmp_path, do_sample):
     for name in NUMBERS:
         counts = {"never": False, "with_do_sample": do_sample, "always": True}[SPECS[name].from_config]
         assert getattr(sampling, name) == (active(name) if counts else getattr(GREEDY, name))
+
+
+async def test_the_span_has_those_with_an_attribute(router, monkeypatch):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(tracing, "tracer", provider.get_tracer("test"))
+    await router.http.post("/v1/completions", json={"prompt": "a", "temperature": 0.7, "top_p": 0.9, "top_k": 2**70})
+    [span] = [each for each in exporter.get_finished_spans() if each.name == "request"]
+    expected = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "frequency_penalty": 0, "presence_penalty": 0}
+    assert {name: span.attributes[f"gen_ai.request.{name}"] for name in expected} == expected
 
 
 def test_outside_the_protocols_the_router_names_only_those_that_it_adjusts():
