@@ -1,4 +1,4 @@
-"""The ways a request can end without an answer. Each API maps these to its own statuses."""
+"""The errors that end a request without an answer. Each API maps these to its own statuses."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -6,6 +6,9 @@ from typing import TypeVar
 _Answer = TypeVar("_Answer")
 
 RETRY_AFTER_SECONDS = 1  # for callers that meet an OverloadedError or an UnavailableError
+
+
+OK, CANCELLED = "ok", "cancelled"  # the outcomes that are no fault
 
 
 class RequestError(Exception):
@@ -32,7 +35,7 @@ class TooLargeError(RequestError):
 
 
 class CallerLeftError(RequestError):
-    outcome = "cancelled"
+    outcome = CANCELLED
 
 
 class UnknownModelError(RequestError):

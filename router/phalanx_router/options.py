@@ -1,65 +1,57 @@
-"""What the router is told to be."""
+"""The router's configuration: the settings, and what the launcher has resolved."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.settings.models import REQUESTS_PER_REPLICA, LanguageModelSettings, RepositorySettings
+from phalanx.internal.settings.server import ServerSettings
 
 
-@dataclass(frozen=True)
-class RouterOptions:
-    """See the launcher's settings of the same names."""
-
-    tokenizer_path: Path | None
-    tokenizer_config_path: Path | None
-    chat_template: Path | None
-    ignore_generation_config: bool
-    served_model_name: str | None
-    hostname: str
-    port: int
-    dialect: str
-    cors_allow_origin: list[str]
-    grpc_port: int
-    grpc_gzip: bool
-    prometheus_port: int | None
-    api_key: list[str]  # those of --api-key-file included
-    tls_cert: Path | None
-    tls_key: Path | None
-    tls_client_ca: Path | None
-    ssl_dir: Path | None
-    payload_limit: int
-    validation_workers: int
-    max_concurrent_requests: int
-    max_queued_tokens: int
-    max_queue_time: float
-    max_best_of: int
-    max_client_batch_size: int
-    disable_grammar_support: bool
-    max_stop_sequences: int
-    max_top_n_tokens: int
-    max_input_length: int | None
-    max_total_tokens: int | None
-    max_batch_size: int
-    max_batch_prefill_tokens: int | None
-    max_batch_total_tokens: int | None
-    max_waiting_tokens: int
-    prefix_cache_tokens: int | None
-    speculate: int
-    run_ahead: str
-    replica_routing: str
-    watermark_gamma: float
-    watermark_delta: float
-    liveness_interval: float
-    step_timeout: float
-    recovery_timeout: float
-    graceful_termination_timeout: float
-    model_path: Path | None = None  # the launcher's copy; without one, the shards say where theirs is
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelOptions(LanguageModelSettings):
+    key: str = ""  # in control messages
+    max_concurrent_requests: int = REQUESTS_PER_REPLICA
+    tokenizer_path: Path | None = None  # that of --tokenizer-name
     shard_secret: str = ""
+    # A router on its own learns these from the shards.
+    names: tuple[str, ...] = ()
+    adapter_names: tuple[str, ...] = ()
+    model_path: Path | None = None
 
 
-def model_names(options: RouterOptions, model_id: str, adapters: list[str]) -> list[str]:
+@dataclass(frozen=True, kw_only=True)
+class RepositoryOptions(RepositorySettings):
+    model_repository: str
+    private_directory: Path  # outlives the router
+
+    @property
+    def directory(self) -> Path:
+        return Path(self.model_repository)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterOptions(ServerSettings):
+    """`api_key` includes the keys of --api-key-file."""
+
+    language_models: tuple[LanguageModelOptions, ...] = ()  # the first is the default
+    repository: RepositoryOptions | None = None
+    prints_welcome: bool = False
+    # Of the routers before this one.
+    restarts: int = 0
+    has_served: bool = False
+
+    @property
+    def max_requests_per_stream(self) -> int:
+        """As many as any model admits at once."""
+        models = [*self.language_models, *filter(None, [self.repository])]
+        return max(filter(None, (each.max_concurrent_requests for each in models)), default=REQUESTS_PER_REPLICA)
+
+
+def model_names(settings: LanguageModelSettings, model_id: str, adapters: Sequence[str]) -> tuple[str, ...]:
     """Replies use the first. Raises FatalError if one is an adapter's too, since OpenAI's `model` takes both."""
-    names = [*(name.strip() for name in (options.served_model_name or "").split(",") if name.strip()), model_id]
+    names = (*(name.strip() for name in (settings.served_model_name or "").split(",") if name.strip()), model_id)
     if taken := [name for name in adapters if name in names]:
         raise FatalError(f"--lora-adapters: {taken[0]} is already a name of the model")
     return names

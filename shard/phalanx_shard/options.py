@@ -1,40 +1,21 @@
-"""What one shard is told to be. Imports no torch."""
+"""One shard's configuration: its model's settings, and what the launcher has resolved. Imports no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, socket_address
+from phalanx.internal.settings.models import LanguageModelSettings
 
 
-@dataclass(frozen=True)
-class ShardOptions:
-    """See the launcher's settings of the same names."""
+@dataclass(frozen=True, kw_only=True)
+class ShardOptions(LanguageModelSettings):
+    """`device` is no longer auto, and `revision` is the Hub's commit, or empty."""
 
     model_path: Path
-    model_id: str
-    revision: str
-    trust_remote_code: bool
-    rank: int
-    num_shard: int
-    shard_uds_path: Path
-    device: str
-    kernels: str
-    dtype: str
-    quantize: str | None
-    lora_adapters: Sequence[tuple[str, str]]  # each one's name and directory
-    compute_dtype: str
-    kv_cache_dtype: str
-    shard_threads: int | None
-    cuda_memory_fraction: float
-    cuda_graphs: list[int] | None
-    max_batch_size: int
-    max_batch_prefill_tokens: int | None
-    max_batch_total_tokens: int | None
-    max_total_tokens: int | None
-    speculate: int
+    adapters: Sequence[tuple[str, Path]] = ()  # each one's name and directory
+    num_shard: int = 1
     replica: int = 0
-    num_replicas: int = 1
     # Only in a cluster, where a shard has no Unix socket.
     tcp_addresses: Sequence[str] = ()  # every rank's host:port
     ranks_on_host: Sequence[int] = ()  # this one included

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -12,10 +13,11 @@ import pytest
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import credentials
 from phalanx.internal.shard_pb2_grpc import ShardStub
+from phalanx_launcher.config.settings import of_one_model
+from phalanx_shard.options import ShardOptions
 from tests.cluster.hosts import ip
 from tests.end_to_end.test_real_models import assert_greedy_matches_transformers
 from tests.support.hub import COMMIT, STALLED
-from tests.support.options import DEFAULTS
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
 
 API_KEY = "key-for-the-router-alone"
@@ -126,9 +128,11 @@ def test_what_shards_are_told(cluster):
         find_neighbours,
     )
 
-    sent = str(RayPlacement(DEFAULTS | {"api_key": [API_KEY], "shard_secret": "for-shards"})._values)
+    settings = of_one_model({"api_key": [API_KEY]})
+    options = ShardOptions(**vars(settings.language_models[0]), model_path="", shard_secret="for-shards")
+    sent = str(vars(RayPlacement(options, {}, settings.telemetry, "")))
     assert "for-shards" in sent and API_KEY not in sent
-    keepers = [{"node": node, "gpus": [gpu]} for node, gpu in (("a", "5"), ("b", "0"), ("a", "2"))]
+    keepers = [SimpleNamespace(node=node, gpus=[gpu]) for node, gpu in (("a", "5"), ("b", "0"), ("a", "2"))]
     assert [find_neighbours(rank, keepers) for rank in range(3)] == [([0, 2], "5,2"), ([1], "0"), ([0, 2], "5,2")]
 
 

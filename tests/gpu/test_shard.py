@@ -81,7 +81,7 @@ def test_experts_and_an_adapter_generate_the_references_tokens(tmp_path):
     tensors = {f"model.layers.0.self_attn.{name}.weight": noise(*shape, scale=0.2) for name, shape in shapes.items()}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    adapters = {"lora_adapters": [("tuned", tmp_path)]}
+    adapters = {"adapters": [("tuned", tmp_path)]}
     shard = load(tmp_path, **adapters)
     results, expected = play(shard, DECODES), reference_results(tmp_path, **adapters)
     assert shard.info.cuda_graphs and tokens_of(results) == tokens_of(expected)

@@ -9,10 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from phalanx_launcher.commands import cli
 from phalanx_launcher.config import model_store
+from phalanx_launcher.config.flags import given_values
+from phalanx_launcher.config.settings import of_one_model
 from phalanx_launcher.supervision import restarts
 from phalanx_launcher.supervision.child_process import GRACE_SECONDS
 from tests.support.checkpoints import write_tokenizer
 from tests.support.fake_shard import eventually, fake_router
+from tests.support.options import flat
 
 ROOT = Path(__file__).parents[2]
 OBJECTS = {each["kind"]: each for each in yaml.safe_load_all((ROOT / "docs/kubernetes.yaml").read_text())}
@@ -29,7 +32,7 @@ def settings(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path) if name == "MODEL_STORE" else value)
     command, *flags = CONTAINER["args"]
     context = cli.main.commands[command].make_context(command, flags)
-    return model_store.apply(context.params, lambda name: context.get_parameter_source(name).name != "DEFAULT")
+    return flat(of_one_model(model_store.apply(given_values(context, context.params))))
 
 
 @pytest.mark.parametrize("version", ["1.30", kubernetes_validate.utils.latest_version()])
@@ -58,7 +61,7 @@ def test_the_arguments_go_with_the_rest_of_the_pod(settings):
         each for each in TEMPLATE["spec"]["volumes"] if each.get("secret") == {"secretName": scraper_key["name"]}
     ]
     [mount] = [each for each in CONTAINER["volumeMounts"] if each["name"] == volume["name"]]
-    assert settings["api_key_file"] == f"{mount['mountPath']}/{scraper_key['key']}"
+    assert str(settings["api_key_file"]) == f"{mount['mountPath']}/{scraper_key['key']}"
 
     stopping = CONTAINER["lifecycle"]["preStop"]["sleep"]["seconds"] + settings["graceful_termination_timeout"]
     assert TEMPLATE["spec"]["terminationGracePeriodSeconds"] > stopping + 2 * GRACE_SECONDS
@@ -92,5 +95,5 @@ async def test_a_router_with_a_key_answers_the_probes_and_the_scraper(tmp_path):
         await router.shard_servers[1].stop(0)
         await eventually(lambda: router.supervision.causes)
         assert await statuses() == [503, 503, 200]
-        await router.model.door.drain()
+        await router.registry.drain()
         assert await statuses() == [503, 503, 200]

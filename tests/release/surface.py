@@ -31,7 +31,6 @@ from phalanx_router.serving.http_app import new_app
 from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.tensor_models.config import CONFIG_FILE, TensorModelConfig
 from tests.support import checkpoints, tensor_models
-from tests.support.options import options
 from tests.support.servers import Server
 
 RECORDS = Path(__file__).parent / "records"
@@ -63,7 +62,7 @@ def container_settings():
 
 
 def routes():
-    app = new_app(Registry(), ApiKeys([]), options(RouterOptions))
+    app = new_app(Registry(), ApiKeys([]), RouterOptions())
     for route in iter_route_contexts(app.routes):
         yield from (f"route {method} {re.sub(r'{[^}]*}', '{}', route.path)}" for method in route.methods)
     spec = app.openapi()
@@ -71,7 +70,7 @@ def routes():
         if body := methods.get("post", {}).get("requestBody"):
             schema = body["content"]["application/json"]["schema"]
             yield from _fields(f"body {re.sub(r'{[^}]*}', '{}', path)} ", schema, spec["components"]["schemas"])
-    for service, methods in PROTOCOLS.grpc_services(Registry(), options(RouterOptions)).items():
+    for service, methods in PROTOCOLS.grpc_services(Registry(), RouterOptions()).items():
         for name, handler in methods.items():
             yield f"rpc {service}/{name} streams {handler.request_streaming} {handler.response_streaming}"
 

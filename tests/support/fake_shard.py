@@ -1,7 +1,7 @@
 """A router in the test's own event loop, in front of shards that do arithmetic instead of running a model."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import product
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -15,12 +15,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from phalanx import AsyncClient
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal import shard_pb2_grpc
-from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import PROBE_ADMISSION, PROTOCOL_VERSION, TOKENS_PER_BLOCK
+from phalanx.internal.tasks import cancel, first_result
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.lifecycle.registry import Registry
-from phalanx_router.lifecycle.supervision import GroupState, Supervision
-from phalanx_router.options import RouterOptions
+from phalanx_router.lifecycle.supervision import Supervision, UnsupervisedGroup
+from phalanx_router.options import LanguageModelOptions, RouterOptions
 from phalanx_router.serving.listeners import listening
 from tests.support.checkpoints import EOS, SPECIALS, TOKENIZER_SIZE
 from tests.support.options import options
@@ -140,32 +140,46 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
             result.logprobs.append(self.logprob)
 
 
-class PromptSupervision(Supervision):
+class PromptGroup(UnsupervisedGroup):
     """Fake shards are as good as new once they get a new stream."""
 
-    def __init__(self, addresses):
-        super().__init__([GroupState(address=address) for address in addresses])
+    def __init__(self, replica, address, supervision):
+        super().__init__(replica, address)
+        self._supervision = supervision
+
+    def report_explained_crash(self):
+        self._supervision.explained_crashes.append(self.replica)
+
+    async def _replace(self, cause, is_excused):
+        self._supervision.causes.append(cause)
+        await asyncio.sleep(0.01)
+        await self._supervision.gate.wait()
+
+
+class PromptSupervision(Supervision):
+    def __init__(self):
+        super().__init__(launcher=None)
         self.causes = []
         self.explained_crashes = []
         self.gate = asyncio.Event()  # clear it to hold a recovery
         self.gate.set()
 
-    def report_explained_crash(self, replica):
-        self.explained_crashes.append(replica)
-
-    async def replace_shards(self, replica, generation, cause):
-        self.causes.append(cause)
-        await asyncio.sleep(0.01)
-        await self.gate.wait()
+    def groups_of(self, model):
+        return [
+            PromptGroup(replica, f"unix://{path}", self) for replica, path in enumerate(model.master_shard_uds_path)
+        ]
 
 
 @asynccontextmanager
-async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(), num_replicas=1, **settings):
+async def fake_router(
+    directory, num_blocks=200, max_idle_blocks=0, adapters=(), num_replicas=1, model_ids=("fake",), **settings
+):
+    """Each model has shards of its own. `shards` lists them by model, replica and rank."""
     async with AsyncExitStack() as stack:
         sockets = stack.enter_context(TemporaryDirectory())
-        addresses = [[f"unix://{sockets}/{replica}-{rank}" for rank in range(2)] for replica in range(num_replicas)]
         shards, servers = [], []
-        for peers, rank in product(addresses, range(2)):
+        for model_id, replica, rank in product(model_ids, range(num_replicas), range(2)):
+            peers = [f"unix://{sockets}/{model_id}-{replica}-{each}" for each in range(2)]
             info = pb.ShardInfo(
                 protocol_version=PROTOCOL_VERSION,
                 rank=rank,
@@ -176,7 +190,7 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(),
                 context_tokens=1024,
                 vocab_size=1 << 20,
                 model_path=str(directory),
-                model_id="fake",
+                model_id=model_id,
                 device="cpu",
                 adapters=[{"name": name} for name in adapters],
             )
@@ -187,13 +201,15 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(),
             await servers[-1].start()
             stack.push_async_callback(servers[-1].stop, 0)
 
-        chosen = options(RouterOptions, port=0, grpc_port=0, **settings)
-        registry, supervision = Registry(), PromptSupervision([peers[0] for peers in addresses])
-        ports = await stack.enter_async_context(listening(registry, chosen))
-        model, ready = await LanguageModel.load(chosen, supervision), asyncio.Future()
-        running = asyncio.create_task(model.run(lambda: ready.set_result(None)))
-        await next(asyncio.as_completed([ready, running]))
-        registry.add(model)
+        paths = ([f"{sockets}/{model_id}-{replica}-0" for replica in range(num_replicas)] for model_id in model_ids)
+        served = tuple(options(LanguageModelOptions, master_shard_uds_path=each, **settings) for each in paths)
+        chosen = options(RouterOptions, port=0, grpc_port=0, language_models=served, **settings)
+        registry, supervision = Registry(), PromptSupervision()
+        ports = vars(await stack.enter_async_context(listening(registry, chosen)))
+        models = [LanguageModel(each, chosen, registry, supervision) for each in served]
+        model, lives = models[0], [each.life for each in models]
+        stack.push_async_callback(cancel, lives)
+        await first_result([asyncio.create_task(registry.wait_until_started()), *lives])
         address = f"127.0.0.1:{ports['grpc_port']}"
         channel = await stack.enter_async_context(grpc.aio.insecure_channel(address))
 
@@ -218,16 +234,15 @@ async def fake_router(directory, num_blocks=200, max_idle_blocks=0, adapters=(),
                 ports=ports,
                 is_healthy=is_healthy,
                 say=say,
+                registry=registry,
                 model=model,
+                models=models,
                 scheduler=model.replicas.engines[0].scheduler,
-                running=running,
+                running=model.life,
                 supervision=supervision,
                 shard=shards[0],
                 shards=shards,
                 shard_servers=servers,
             )
         finally:
-            model.replicas.end("the test is over")
-            running.cancel()
-            with suppress(asyncio.CancelledError, FatalError):
-                await running
+            await cancel(lives)  # before the clients close

@@ -13,7 +13,6 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.model_files import WEIGHT_INDEX
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
 from phalanx.internal.sampling_params import GREEDY
-from phalanx_launcher.config.settings import SETTINGS, options_from
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.distributed.rendezvous import Rendezvous
 from phalanx_shard.kernels.reference import ReferenceKernels
@@ -63,9 +62,7 @@ def write_checkpoint(directory: Path, config: dict[str, Any], dtype: torch.dtype
 
 
 def load(directory: Path, rendezvous: Rendezvous = Path(), **settings: Any) -> loading.LoadedShard:
-    values = {setting.name: setting.default for section in SETTINGS.values() for setting in section}
-    values |= {"model_path": directory, "revision": "", "num_shard": 1, "shard_uds_path": "unused"}
-    return loading.load(options_from(ShardOptions, values | settings), rendezvous)
+    return loading.load(ShardOptions(**{"model_path": directory} | settings), rendezvous)
 
 
 class Streams:

@@ -1,9 +1,17 @@
-from phalanx_launcher.config.settings import REQUESTS_PER_REPLICA, SETTINGS, options_from
+"""Options from flat keywords, as a command line has them."""
 
-DEFAULTS = {setting.name: setting.default for settings in SETTINGS.values() for setting in settings}
+from dataclasses import fields
+
+from phalanx_launcher.config.settings import SETTINGS
 
 
 def options(kind, **values):
-    return options_from(
-        kind, DEFAULTS | {"tokenizer_path": None, "max_concurrent_requests": REQUESTS_PER_REPLICA} | values
-    )
+    """Leaves out what is another class's setting. A name that is nobody's is an error."""
+    own = {field.name for field in fields(kind)}
+    return kind(**{name: value for name, value in values.items() if name in own or name not in SETTINGS})
+
+
+def flat(settings):
+    """The values of a server with at most one language model, by name."""
+    parts = [settings.server, settings.telemetry, settings.repository, *settings.language_models]
+    return {name: value for part in parts if part for name, value in vars(part).items()}

@@ -1,4 +1,4 @@
-"""A router with a repository, in the test's own loop. Its workers are the real ones, but in threads."""
+"""A router with a repository, in the test's own loop. Its workers and their supervisor are real, but in threads."""
 
 import asyncio
 import threading
@@ -12,21 +12,45 @@ import grpc
 import httpx
 import numpy as np
 
+from phalanx.internal import control
 from phalanx.internal.errors import FatalError
-from phalanx_launcher.supervision.restarts import RestartBudget
+from phalanx.internal.protocol import socket_address
+from phalanx.internal.tasks import running
+from phalanx_launcher.supervision.model_table import ModelTable
+from phalanx_launcher.supervision.placement import Placed
+from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.lifecycle.registry import Registry
-from phalanx_router.options import RouterOptions
+from phalanx_router.lifecycle.supervision import Supervision
+from phalanx_router.options import LanguageModelOptions, RepositoryOptions, RouterOptions
 from phalanx_router.serving.listeners import listening
-from phalanx_router.tensor_models.hosting import Death, Process, RepositoryOptions
+from phalanx_router.tensor_models.repository import Repository
 from phalanx_router.tensor_models.request import TensorRequest
+from phalanx_router.tensor_models.tensor_model import TENSORS
+from phalanx_router.tensor_models.version import Hosting
 from phalanx_shard.tensor_worker import server
 from tests.support.options import options
 
 
-class ThreadHost:
-    def __init__(self, options):
-        self.options = options
-        self.max_restarts = 10
+class ThreadWorker:
+    has_reported = is_frozen = False
+
+    def __init__(self, label):
+        self.name, self.down, self.server, self.loading = f"worker {label}", asyncio.Future(), None, None
+
+    def halt(self):
+        self.loading.cancel()
+        if self.server is not None:
+            self.server.stop(0)
+
+    async def kill(self):
+        self.halt()
+
+    async def stacks(self):
+        return ""
+
+
+class ThreadLauncher:
+    def __init__(self, settings, directory):
         self.started = []  # labels
         self.workers = {}  # the latest of each label
         self.batches = []  # the inputs of each, once it has begun
@@ -35,27 +59,35 @@ class ThreadHost:
         self.crashes_on = lambda inputs: False
         self.may_load.set()
         self.may_run.set()
+        self._directory, news = directory, asyncio.Queue()
+        self.receive = news.get
+        self.models = ModelTable({}, self._place, settings, news.put_nowait)
 
-    def start(self, label, model_file, config):
-        self.started.append(label)
-        path = self.options.private_directory / str(len(self.started))
-        worker = self.workers[label] = SimpleNamespace(death=asyncio.Future(), server=None)
-        worker.loading = asyncio.create_task(self._load(worker, label, model_file, config, path))
-        return Process(path, worker.death, lambda: _stop(worker))
-
-    def new_budget(self):
-        return RestartBudget(self.max_restarts, 600)
+    def send(self, message):
+        self.models.hear_router(control.decode(control.encode(message), control.RouterMessage))
 
     def crash(self, label):
-        self.workers[label].death.set_result(Death("it crashed", False))
-        _stop(self.workers[label])
+        self.workers[label].down.set_result("it crashed")
+        self.workers[label].halt()
 
-    async def _load(self, worker, label, model_file, config, path):
+    def _place(self, message):
+        async def start(replica):
+            self.started.append(label)
+            path = self._directory / str(len(self.started))
+            worker = self.workers[label] = ThreadWorker(label)
+            worker.loading = asyncio.create_task(self._load(worker, message.worker, path))
+            return Placed([worker], socket_address(path))
+
+        label = message.worker.label
+        return SimpleNamespace(group_names=[f"the worker of {label}"], start=start, aclose=lambda: asyncio.sleep(0))
+
+    async def _load(self, worker, worker_options, path):
         await self.may_load.wait()
         try:
-            service = await asyncio.to_thread(server.Service, model_file, config, "cpu")
+            service = await asyncio.to_thread(server.TensorWorkerService, worker_options)
         except FatalError as error:
-            worker.death.set_result(Death(str(error), True))
+            worker.has_reported = True
+            worker.down.set_result(str(error))
             return
         run, loop = service.model.run, asyncio.get_running_loop()
 
@@ -64,57 +96,64 @@ class ThreadHost:
             self.may_run.wait()
             if self.crashes_on(inputs):
                 is_stopped = threading.Event()
-                loop.call_soon_threadsafe(lambda: (self.crash(label), is_stopped.set()))
+                loop.call_soon_threadsafe(lambda: (self.crash(worker_options.label), is_stopped.set()))
                 is_stopped.wait()
+                raise FatalError("a dead worker gives no answer")
             return run(inputs, output_names)
 
         service.model.run = watched_run
         worker.server = server.listen(service, ThreadPoolExecutor(1), path)
 
 
-def _stop(worker):
-    worker.loading.cancel()
-    if worker.server is not None:
-        worker.server.stop(0)
-
-
 @asynccontextmanager
-async def tensor_router(root, memory=None, max_restarts=10, language_model_names=(), **settings):
+async def tensor_router(root, memory=None, language_model_names=(), **settings):
     """It polls only when told to: `await router.poll()` finds what has changed, and waits for it to load or fail."""
     async with AsyncExitStack() as stack:
         private = memory or Path(stack.enter_context(TemporaryDirectory()))
-        settings = {"model_management": False, "repository_poll_interval": 0, "port": 0, "grpc_port": 0, **settings}
-        settings |= {"private_directory": private, "language_model_names": list(language_model_names)}
-        host = ThreadHost(options(RepositoryOptions, model_repository=root, **settings))
-        host.max_restarts = max_restarts
-        registry, chosen = Registry(), options(RouterOptions, master_shard_uds_path=private, **settings)
-        tensors = await stack.enter_async_context(aclosing(registry.tensors))
+        settings = {"repository_poll_interval": 0, "port": 0, "grpc_port": 0, **settings}
+        own = options(
+            RepositoryOptions, model_repository=str(root), private_directory=private, device="cpu", **settings
+        )
+        chosen = options(RouterOptions, repository=own, **settings)
+        registry, host = Registry(), ThreadLauncher(chosen, private)
+        supervision = Supervision(host)
+        stack.push_async_callback(host.models.aclose)
+        await stack.enter_async_context(running(supervision.listen()))
+        for name in language_model_names:  # it never gets shards
+            model = LanguageModel(LanguageModelOptions(names=(name,)), chosen, registry, supervision)
+            await stack.enter_async_context(running(model.life))
+        repository = Repository(Hosting(own, chosen.payload_limit, registry, supervision))
+        await stack.enter_async_context(aclosing(repository))
         stack.callback(host.may_run.set)
-        await tensors.open(host)
-        await tensors.wait_until_started()
-        ports = await stack.enter_async_context(listening(registry, chosen))
+
+        async def poll(times=2, trusted=False):
+            for _ in range(times):
+                await repository.poll(trusted)
+            for model in registry.entries(TENSORS):
+                await repository.wait_until_loaded(model)
+
+        await poll(times=1, trusted=True)
+        if not language_model_names:
+            await registry.wait_until_started()
+        ports = vars(await stack.enter_async_context(listening(registry, chosen, repository)))
         address = f"127.0.0.1:{ports['grpc_port']}"
 
-        async def poll():
-            await tensors.poll()
-            await tensors.poll()
-            for model in tensors:
-                await tensors.wait_until_loaded(model)
-
         async def infer(name, version=None, timeout=None, outputs=(), **inputs):
-            with TensorRequest("test", {}, timeout) as call:
-                signature = call.use(tensors, name, version).signature
+            with TensorRequest("test", {}, timeout) as request:
+                signature = request.use(registry.find(TENSORS, name, version)).signature
                 arrays = {
                     key: np.array(value, signature.inputs[key].dtype) if isinstance(value, list) else value
                     for key, value in inputs.items()
                 }
-                return {key: array.tolist() for key, array in (await call.infer(arrays, outputs)).items()}
+                return {key: array.tolist() for key, array in (await request.infer(arrays, outputs)).items()}
 
         headers = {"authorization": f"Bearer {chosen.api_key[0]}"} if chosen.api_key else {}
         http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{ports['port']}", headers=headers, timeout=60)
         yield SimpleNamespace(
             registry=registry,
-            tensors=tensors,
+            repository=repository,
+            model=lambda name: registry.entry(TENSORS, name),
+            names=lambda: [model.name for model in registry.entries(TENSORS)],
             host=host,
             poll=poll,
             infer=infer,

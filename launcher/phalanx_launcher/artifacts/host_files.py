@@ -1,30 +1,28 @@
 """Getting, on a host of a cluster, the same model and adapters that the launcher found on its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from phalanx import __version__
 from phalanx.internal.errors import FatalError
 from phalanx_launcher.artifacts.adapters import ADAPTER_FILES
 from phalanx_launcher.artifacts.download import ModelSource, Origin, locate, small_files
-from phalanx_launcher.config.settings import Values
+from phalanx_shard.options import ShardOptions
 
 
-def fetch_on_this_host(values: Values) -> Values:
-    """Returns the values with this host's paths in place of the launcher's."""
-    if values["version"] != __version__:
-        raise FatalError(f"this host has Phalanx {__version__}, and the launcher {values['version']}")
+def fetch_on_this_host(options: ShardOptions, origins: Mapping[str, tuple[str, str]]) -> ShardOptions:
+    """Returns the options with this host's paths in place of the launcher's."""
 
-    def find(launchers_path: str, files: Sequence[str]) -> ModelSource:
-        origin = Origin(*values["origins"][launchers_path])
-        if origin.model_id == launchers_path and not Path(launchers_path).is_dir():
+    def find(launchers_path: Path, files: Sequence[str]) -> ModelSource:
+        origin = Origin(*origins[str(launchers_path)])
+        if origin.model_id == str(launchers_path) and not launchers_path.is_dir():
             raise FatalError(f"this host has no directory {launchers_path}; every host needs its own copy there")
-        source = locate(origin.model_id, origin.commit or None, values["huggingface_hub_cache"], files)
-        if source.in_s3 and source.directory.name != Path(launchers_path).name:
+        source = locate(origin.model_id, origin.commit or None, options.huggingface_hub_cache, files)
+        if source.in_s3 and source.directory.name != launchers_path.name:
             raise FatalError(f"{origin.model_id} has changed since the server started")
         return source
 
-    model = find(values["model_path"], small_files(values["trust_remote_code"]))
+    model = find(options.model_path, small_files(options.trust_remote_code))
     model.fetch_weights()
-    adapters = [(name, str(find(path, ADAPTER_FILES).directory)) for name, path in values["lora_adapters"]]
-    return {**values, "model_path": str(model.directory), "lora_adapters": adapters}
+    adapters = [(name, find(path, ADAPTER_FILES).directory) for name, path in options.adapters]
+    return replace(options, model_path=model.directory, adapters=adapters)

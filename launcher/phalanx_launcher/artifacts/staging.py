@@ -10,11 +10,12 @@ import javaproperties
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json, stays_inside, weight_files
+from phalanx.internal.settings.models import LanguageModelSettings
 from phalanx_launcher.artifacts import s3
 from phalanx_launcher.artifacts.download import locate, small_files
 from phalanx_launcher.config import model_store
 from phalanx_launcher.config.model_store import PROPERTIES_FILE, Property
-from phalanx_launcher.config.settings import Values
+from phalanx_launcher.config.settings import build
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.lora.adapter_config import CONFIG_FILE, WEIGHT_FILE
 
@@ -67,10 +68,10 @@ def _upload(model: str, revision: str | None, given: Mapping[str, Property], pre
     present = prefix.objects()
     own = model_store.read_properties(Path(model).expanduser())  # a Hub id has none
     properties = {key: own[key] for key in own if key not in _ABOUT_THE_SOURCE} | dict(given)
-    settings = model_store.to_settings(properties)
-    patterns = small_files(settings.get("trust_remote_code", False))
+    settings = build(LanguageModelSettings, model_store.to_settings(properties))
+    patterns = small_files(settings.trust_remote_code)
     source = locate(model, revision, files=patterns)
-    if settings.get("trust_remote_code"):  # which is for the endpoint to run, and not for this machine
+    if settings.trust_remote_code:  # which is for the endpoint to run, and not for this machine
         read_json(source.directory / "config.json")
     else:
         ModelConfig(source.directory)
@@ -89,12 +90,12 @@ def _upload(model: str, revision: str | None, given: Mapping[str, Property], pre
         prefix.upload(last)
 
 
-def _artifacts(directory: Path, patterns: list[str], settings: Values) -> dict[str, Path]:
+def _artifacts(directory: Path, patterns: list[str], settings: LanguageModelSettings) -> dict[str, Path]:
     """The files that a server would read, by name."""
-    tokenizer, template = settings.get("tokenizer_name", ""), settings.get("chat_template")
+    tokenizer, template = settings.tokenizer_name or "", settings.chat_template
     if not tokenizer and not (directory / "tokenizer.json").exists():
         raise FatalError(f"{directory} has no tokenizer.json; --option tokenizer=ID can name a model that has one")
-    if template and not (stays_inside(template) and (directory / template).is_file()):
+    if template and not (stays_inside(str(template)) and (directory / template).is_file()):
         raise FatalError(f"option.chat_template must be the name of a file in {directory}, to be uploaded with it")
     roots = [directory, directory / tokenizer] if stays_inside(tokenizer) else [directory]
     paths = [path for root in roots for pattern in patterns for path in root.glob(pattern)]

@@ -3,18 +3,20 @@
 import logging
 import signal
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
 from phalanx import __version__
 from phalanx.internal.errors import FatalError
+from phalanx.internal.settings.server import TelemetrySettings
 from phalanx_launcher.commands.bench.command import bench
 from phalanx_launcher.commands.sagemaker import sagemaker
 from phalanx_launcher.commands.terminal import chat, generate
 from phalanx_launcher.config import model_repository, tgi_flags
-from phalanx_launcher.config.flags import SettingsCommand
-from phalanx_launcher.config.settings import Values
+from phalanx_launcher.config.flags import SettingsCommand, given_values
+from phalanx_launcher.config.settings import build
 from phalanx_launcher.telemetry import logs
 
 logger = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ def main() -> None:
 
 
 @main.command(cls=SettingsCommand)
-def serve(**settings: Any) -> None:
+def serve(**parsed: Any) -> None:
     """Download a model, and serve it with a router and its shards. Or serve a repository of tensor models.
 
     \b
@@ -64,25 +66,25 @@ def serve(**settings: Any) -> None:
     phalanx serve --model-id ORG/NAME        on all visible GPUs, or the CPU
     phalanx serve --model-repository DIR     ONNX and torch models
     """
-    _launch("serve", settings)
+    _launch("serve", parsed)
 
 
 @main.command(cls=SettingsCommand)
-def router(**settings: Any) -> None:
+def router(**parsed: Any) -> None:
     """Run only the router, in front of shards that were started separately."""
-    _launch("router", settings)
+    _launch("router", parsed)
 
 
 @main.command(cls=SettingsCommand)
-def shard(**settings: Any) -> None:
+def shard(**parsed: Any) -> None:
     """Run only one shard."""
-    _launch("shard", settings)
+    _launch("shard", parsed)
 
 
 @main.command(cls=SettingsCommand)
-def doctor(**settings: Any) -> None:
+def doctor(**parsed: Any) -> None:
     """Report on this machine, say whether a model fits, and run the self-check."""
-    _launch("doctor", settings)
+    _launch("doctor", parsed)
 
 
 main.add_command(generate)
@@ -91,23 +93,20 @@ main.add_command(bench)
 main.add_command(sagemaker)
 
 
-def _is_given(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT
-
-
-def _launch(command: str, settings: Values) -> None:
+def _launch(command: str, parsed: Mapping[str, Any]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if command == "serve":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are shards to restart
-    logs.configure("launcher" if command == "serve" else command, settings["log_level"], settings["json_output"])
+    given = given_values(click.get_current_context(), parsed)
+    telemetry = build(TelemetrySettings, given)
+    logs.configure("launcher" if command == "serve" else command, telemetry.log_level, telemetry.json_output)
     try:
-        tgi_flags.report(settings)
-        if settings.get("model_store") is not None:
+        tgi_flags.report(given)
+        if "model_store" in given:
             from phalanx_launcher.config import model_store
 
-            settings = model_store.apply(settings, _is_given)
-        if command == "serve":
-            settings = model_repository.apply(settings, _is_given)
+            given = model_store.apply(given)
+        settings = model_repository.settings_for(given)
         from phalanx_launcher.commands import launch  # its imports would slow down the client commands
 
         getattr(launch, command)(settings)

@@ -3,19 +3,20 @@
 What needs torch is asked of a child, which also leaves the command able to report if a driver crashes it.
 """
 
-import json
 import os
 import platform
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import chain
 
 from phalanx import __version__
+from phalanx.internal.control import decode, encode
 from phalanx.internal.errors import FatalError
+from phalanx.internal.settings.server import TelemetrySettings
 from phalanx_launcher.config import devices
-from phalanx_launcher.config.settings import Values, options_from
 from phalanx_launcher.telemetry import logs
 from phalanx_shard.options import ShardOptions
 
@@ -24,7 +25,16 @@ _SHARED_BYTES_FOR_NCCL = 1 << 30
 _FOUND_A_PROBLEM = 3
 
 
-def examine(find_model: Callable[[], Values]) -> bool:
+@dataclass(frozen=True)
+class _Examination:
+    """What the child is asked."""
+
+    gpus: int
+    model: ShardOptions | None
+    telemetry: TelemetrySettings
+
+
+def examine(find_model: Callable[[], ShardOptions], telemetry: TelemetrySettings) -> bool:
     """Print the report, and return whether all is well."""
     gpus, shared_bytes = devices.count_gpus(), shutil.disk_usage("/dev/shm").free
     _say("Phalanx", f"{__version__} on Python {platform.python_version()}, {platform.machine()}")
@@ -34,11 +44,11 @@ def examine(find_model: Callable[[], Values]) -> bool:
     is_cramped = gpus > 1 and shared_bytes < _SHARED_BYTES_FOR_NCCL
     _say("/dev/shm", f"{shared_bytes >> 20:,} MiB free" + "; NCCL may need more: try --shm-size 1g" * is_cramped)
     try:
-        values, refusal = find_model(), None
+        model, refusal = find_model(), None
     except FatalError as error:
-        values, refusal = None, str(error)
-    request = json.dumps({"gpus": gpus, "values": values})
-    status = subprocess.run([sys.executable, "-P", "-m", __name__], input=request, text=True).returncode
+        model, refusal = None, str(error)
+    request = encode(_Examination(gpus, model, telemetry))
+    status = subprocess.run([sys.executable, "-P", "-m", __name__], input=request).returncode
     if status not in (0, _FOUND_A_PROBLEM):
         _say("torch", f"the process that examined it ended with status {status}", is_problem=True)
     if refusal is not None:
@@ -50,14 +60,13 @@ def _say(topic: str, text: str, is_problem: bool = False) -> None:
     print(f"{topic:12}{'PROBLEM: ' * is_problem}{text}", flush=True)
 
 
-def _examine_with_torch(gpus: int, values: Values | None) -> bool:
+def _examine_with_torch(asked: _Examination) -> bool:
     from phalanx_shard.platform import diagnosis
 
-    findings = diagnosis.examine_machine(gpus)
-    if values is not None:
-        logs.configure("doctor", values["log_level"], values["json_output"])
-        options = options_from(ShardOptions, {**values, "rank": 0, "shard_uds_path": "unused"})
-        findings = chain(findings, diagnosis.examine_model(options))
+    findings = diagnosis.examine_machine(asked.gpus)
+    if asked.model is not None:
+        logs.configure("doctor", asked.telemetry.log_level, asked.telemetry.json_output)
+        findings = chain(findings, diagnosis.examine_model(asked.model))
     is_well = True
     try:
         for finding in findings:
@@ -70,4 +79,4 @@ def _examine_with_torch(gpus: int, values: Values | None) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if _examine_with_torch(**json.load(sys.stdin)) else _FOUND_A_PROBLEM)
+    sys.exit(0 if _examine_with_torch(decode(sys.stdin.buffer.read(), _Examination)) else _FOUND_A_PROBLEM)

@@ -1,4 +1,4 @@
-"""`phalanx sagemaker`."""
+"""The `phalanx sagemaker` commands."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Talking to a running server from the terminal."""
+"""The client commands, `phalanx generate` and `phalanx chat`."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator

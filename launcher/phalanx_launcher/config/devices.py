@@ -3,6 +3,7 @@
 import ctypes
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.settings.declaration import Device
 
 
 def count_gpus() -> int:
@@ -28,7 +29,7 @@ def describe_driver() -> str:
     return f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}{trouble}"
 
 
-def place_shards(device: str, num_shards: int | None, num_replicas: int = 1) -> tuple[str, int]:
+def place_shards(device: Device, num_shards: int | None, num_replicas: int = 1) -> tuple[Device, int]:
     gpus = 0 if device == "cpu" else count_gpus()
     if not gpus:
         if device == "cuda":

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import click
 import javaproperties
 
 from phalanx.internal.errors import FatalError
-from phalanx_launcher.config.settings import SETTINGS, Values
+from phalanx_launcher.config.settings import SETTINGS, Given
 
 logger = logging.getLogger(__name__)
 
@@ -79,9 +79,9 @@ _REFUSED = {
 }
 
 
-def apply(values: Values, is_given: Callable[[str], bool]) -> dict[str, Any]:
+def apply(given: Given) -> Given:
     """Fill in the settings that neither a flag nor a variable of Phalanx's own has given."""
-    store = _find_model_directory(Path(values["model_store"]).expanduser().absolute())
+    store = _find_model_directory(Path(given["model_store"]).expanduser().absolute())
     found: dict[str, Any] = {"dialect": "djl", "port": 8080}
     if port := os.environ.get("SAGEMAKER_BIND_TO_PORT"):
         found["port"] = _converted("port", Property(port, "SAGEMAKER_BIND_TO_PORT"))
@@ -89,14 +89,14 @@ def apply(values: Values, is_given: Callable[[str], bool]) -> dict[str, Any]:
     for name in _PATH_SETTINGS:
         if name in found and os.path.exists(store / found[name]):  # noqa: PTH110 - takes names that are too long
             found[name] = str(store / found[name])
-    if not is_given("model_id") and found.get("model_id", str(store)) == str(store):
+    if "model_id" not in given and found.get("model_id", str(store)) == str(store):
         if not (store / "config.json").exists():
             raise FatalError(
                 f"{store} has no config.json, and neither option.model_id nor HF_MODEL_ID names another model"
             )
         found = {"model_id": str(store), "served_model_name": store.name} | found
-    found["lora_adapters"] = [f"{path.name}={path}" for path in adapter_directories(store)]
-    return {**values, **{name: value for name, value in found.items() if not is_given(name)}}
+    found["lora_adapters"] = tuple(f"{path.name}={path}" for path in adapter_directories(store))
+    return {**found, **given}
 
 
 def adapter_directories(store: Path) -> list[Path]:
@@ -147,9 +147,8 @@ def to_settings(properties: Mapping[str, Property]) -> dict[str, Any]:
 def _converted(name: str, given: Property) -> Any:
     if not given.value.isprintable():  # in Java's syntax, C:\new has a line break
         raise FatalError(f"{given.origin} has a control character: {given.value!r}")
-    setting = next(setting for section in SETTINGS.values() for setting in section if setting.name == name)
     try:
-        return setting.type.convert(given.value, None, None)
+        return SETTINGS[name].type.convert(given.value, None, None)
     except click.BadParameter as error:
         raise FatalError(f"{given.origin}: {error.message}") from error
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import click
 
 from phalanx.internal.errors import FatalError
-from phalanx_launcher.config.settings import Values
+from phalanx_launcher.config.settings import Given
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +51,9 @@ def options() -> list[click.Option]:
     ]
 
 
-def report(values: Values) -> None:
+def report(given: Given) -> None:
     for name, flag in FLAGS.items():
-        if not values.get(name):
+        if not given.get(name):
             continue
         if flag.refused:
             raise FatalError(f"{_flag(name)} (or {name.upper()}) is not supported: {flag.reason}")

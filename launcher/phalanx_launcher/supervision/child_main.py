@@ -1,4 +1,4 @@
-"""Being a router or a shard, on its own or as the launcher's child, or the worker of a tensor model."""
+"""The entry point of a router, a shard or a tensor model's worker, as the launcher's child or on its own."""
 
 import gc
 import logging
@@ -9,81 +9,73 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from queue import SimpleQueue
 from typing import NoReturn
 
+from phalanx.internal.control import ChildFailed, decode
 from phalanx.internal.errors import FatalError
-from phalanx_launcher.config.settings import Values, options_from
-from phalanx_launcher.supervision.control_channel import ControlChannel, Inbox
-from phalanx_launcher.supervision.placement import shard_name
+from phalanx_launcher.supervision.control_channel import ControlChannel
+from phalanx_launcher.supervision.start_messages import StartMessage, StartRouter, StartShard, StartTensorWorker
 from phalanx_launcher.telemetry import logs, traces
-from phalanx_router.options import RouterOptions
-from phalanx_shard.options import ShardOptions
 
 logger = logging.getLogger("phalanx_launcher")
 
 
-def run(role: str, values: Values, lifeline: ControlChannel | None = None) -> NoReturn:
-    name = shard_name(values) if role == "shard" else f"{role} {values['label']}" if role == "worker" else role
-    logs.configure(name, values["log_level"], values["json_output"])
+def run(start: StartMessage, channel: ControlChannel | None = None) -> NoReturn:
+    telemetry = start.environment.telemetry
+    logs.configure(start.name, telemetry.log_level, telemetry.json_output)
     # A tensor model's spans are all the router's.
-    flush = (
-        (lambda: None)
-        if role == "worker"
-        else traces.configure(role, values["otlp_endpoint"], values["otlp_service_name"])
-    )
-    inbox: Inbox = SimpleQueue()
-    if lifeline is not None:
-        threading.Thread(
-            target=_listen, args=(lifeline, inbox, values.get("private_directory"), flush), daemon=True
-        ).start()
+    role = {StartRouter: "router", StartShard: "shard"}.get(type(start))
+    flush = traces.configure(role, telemetry.otlp_endpoint, telemetry.otlp_service_name) if role else lambda: None
+    if channel is not None:
+        arguments = (channel, start.environment.private_directory, flush)
+        threading.Thread(target=_leave_when_closed, args=arguments, daemon=True).start()
     try:
-        if role == "router":
-            _run_router(values, lifeline, inbox)
-        elif role == "worker":
-            _run_worker(values)
-        else:
-            _run_shard(values)
+        match start:
+            case StartRouter():
+                _run_router(start, channel)
+            case StartShard():
+                _run_shard(start)
+            case StartTensorWorker():
+                _run_tensor_worker(start)
     except KeyboardInterrupt:
         pass
     except Exception as error:
-        if not (understood := isinstance(error, FatalError)):
+        if not (is_understood := isinstance(error, FatalError)):
             logger.exception("unexpected error")
-        cause = str(error) if understood else f"{type(error).__name__}: {error}"
-        if lifeline is None:
+        cause = str(error) if is_understood else f"{type(error).__name__}: {error}"
+        if channel is None:
             logger.error(cause)
         else:
-            lifeline.send(failure=cause, understood=understood)
+            channel.send(ChildFailed(cause, is_understood))
         _leave(1, flush)
     _leave(0, flush)
 
 
-def _run_router(values: Values, lifeline: ControlChannel | None, inbox: Inbox) -> None:
-    from phalanx_launcher.supervision.router_supervision import Supervised, Unsupervised
+def _run_router(start: StartRouter, channel: ControlChannel | None) -> None:
     from phalanx_router import server
 
-    supervision = Unsupervised(values) if lifeline is None else Supervised(values, lifeline, inbox)
-    server.serve(options_from(RouterOptions, values), supervision)
+    server.serve(start.options, channel)
 
 
-def _run_shard(values: Values) -> None:
-    if "tcp_addresses" in values:
+def _run_shard(start: StartShard) -> None:
+    options = start.options
+    if start.origins is not None:
         from phalanx_launcher.artifacts.host_files import fetch_on_this_host
 
-        values = fetch_on_this_host(values)
+        options = fetch_on_this_host(options, start.origins)
     # Streams wait for a restarting shard, and collecting while torch is imported takes long and frees nothing.
     gc.disable()
     from phalanx_shard import server
 
     gc.freeze()
     gc.enable()
-    server.serve(options_from(ShardOptions, values))
+    server.serve(options)
 
 
-def _run_worker(values: Values) -> None:
+def _run_tensor_worker(start: StartTensorWorker) -> None:
     from phalanx_shard.tensor_worker import server
 
-    server.serve(Path(values["model_file"]), values["config"], values["tensor_device"], Path(values["socket_path"]))
+    server.serve(start.options, start.socket_path)
 
 
 def _leave(status: int, flush: Callable[[], None]) -> NoReturn:
@@ -93,27 +85,24 @@ def _leave(status: int, flush: Callable[[], None]) -> NoReturn:
     os._exit(status)
 
 
-def _listen(
-    lifeline: ControlChannel, inbox: Inbox, private_directory: str | None, flush: Callable[[], None]
-) -> NoReturn:
+def _leave_when_closed(channel: ControlChannel, private_directory: Path | None, flush: Callable[[], None]) -> NoReturn:
     try:
-        for message in lifeline.messages:
-            inbox.put(message)
+        channel.read_until_closed()
     finally:
-        if private_directory is not None:  # a shard in a cluster has none
+        if private_directory is not None:
             shutil.rmtree(private_directory, ignore_errors=True)  # a killed launcher cannot
         _leave(0, flush)
 
 
 def _main() -> NoReturn:
-    role = sys.argv[1]
-    # Service managers signal every process at once, and shards have to outlast the router's draining.
-    signal.signal(signal.SIGTERM, signal.default_int_handler if role == "router" else signal.SIG_IGN)
+    """The arguments are the child's name."""
+    # Service managers signal every process at once, and workers have to outlast the router's draining.
+    signal.signal(signal.SIGTERM, signal.default_int_handler if sys.argv[1] == "router" else signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    lifeline = ControlChannel()
-    if (values := next(lifeline.messages, None)) is None:
+    channel = ControlChannel()
+    if (line := next(channel.lines, None)) is None:
         sys.exit()
-    run(role, values, lifeline)
+    run(decode(line, StartMessage), channel)
 
 
 if __name__ == "__main__":

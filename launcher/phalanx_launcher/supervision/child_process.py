@@ -1,19 +1,17 @@
-"""A child process, as the launcher sees it. `lifeline` describes the child's end."""
+"""A child process, and the launcher's end of its control channel. `control_channel` is the child's end."""
 
 import asyncio
-import json
 import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import psutil
 
-from phalanx_launcher.config.settings import Values
-from phalanx_launcher.supervision.control_channel import DUMP_SIGNAL, encode
+from phalanx.internal.control import ChildFailed, GroupNews, RouterMessage, decode, encode
+from phalanx_launcher.supervision.control_channel import DUMP_SIGNAL
 
 logger = logging.getLogger(__name__)
 
@@ -22,16 +20,14 @@ GRACE_SECONDS = 4.0
 _FROZEN_CHECK_SECONDS = 1.0
 _DUMP_SECONDS = 0.25
 
-Message = Mapping[str, Any]
-
 
 class ChildProcess:
     def __init__(
         self,
         name: str,
         process: asyncio.subprocess.Process,
-        lifeline: tuple[asyncio.StreamReader, asyncio.StreamWriter],
-        on_message: Callable[[Message], None],
+        channel: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        on_message: Callable[[RouterMessage], None],
     ) -> None:
         self.name, self.pid = name, process.pid
         # Done once the child is of no more use, with the cause, or with None if it left because it was asked to.
@@ -40,7 +36,7 @@ class ChildProcess:
         self.gave_up = False  # which was a fault that it understood, and not a bug
         self.is_frozen = False
         self._process = process
-        self._reader, self._writer = lifeline
+        self._reader, self._writer = channel
         self._on_message = on_message
         self._stack_lines: list[str] = []
         self._ended = asyncio.create_task(self._listen())
@@ -48,9 +44,12 @@ class ChildProcess:
 
     @staticmethod
     async def start(
-        name: str, values: Values, on_message: Callable[[Message], None] = lambda _: None, output: int | None = None
+        name: str,
+        start_line: bytes,
+        on_message: Callable[[RouterMessage], None] = lambda _: None,
+        output: int | None = None,
     ) -> "ChildProcess":
-        """`output` is a descriptor for the child to write to, in place of our own."""
+        """The line is an encoded StartMessage. `output` is a descriptor for the child's log, in place of ours."""
         ours, theirs = socket.socketpair()
         with theirs:
             # In a process group of its own, so that Ctrl-C reaches only the launcher, which stops things in order.
@@ -58,12 +57,12 @@ class ChildProcess:
             process = await asyncio.create_subprocess_exec(
                 *command, stdin=theirs.fileno(), stdout=output, stderr=output, process_group=0
             )
-        worker = ChildProcess(name, process, await asyncio.open_unix_connection(sock=ours, limit=1 << 24), on_message)
-        worker.tell(values)
+        child = ChildProcess(name, process, await asyncio.open_unix_connection(sock=ours, limit=1 << 24), on_message)
+        child._writer.write(start_line)
         logger.info(f"started {name}", extra={"pid": process.pid})
-        return worker
+        return child
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: GroupNews) -> None:
         if not self._writer.is_closing():
             self._writer.write(encode(message))
 
@@ -78,7 +77,7 @@ class ChildProcess:
         return "".join(self._stack_lines).strip()
 
     async def stop(self) -> None:
-        """For good: a child whose lifeline closes also clears up after the launcher."""
+        """For good: a child whose channel closes also clears up after the launcher."""
         if not self._writer.is_closing():
             with suppress(OSError):
                 self._writer.write_eof()
@@ -94,9 +93,9 @@ class ChildProcess:
             async for line in self._reader:
                 if not line.startswith(b"{") or not line.endswith(b"}\n"):
                     self._stack_lines.append(line.decode(errors="replace"))
-                elif "failure" in (message := json.loads(line)):
-                    self.has_reported, self.gave_up = True, message["understood"]
-                    self._go_down(f"{self.name} failed: {message['failure']}")
+                elif isinstance(message := decode(line, RouterMessage | ChildFailed), ChildFailed):
+                    self.has_reported, self.gave_up = True, message.is_understood
+                    self._go_down(f"{self.name} failed: {message.cause}")
                 else:
                     self._on_message(message)
         status = await self._process.wait()
@@ -123,10 +122,3 @@ class ChildProcess:
     def _go_down(self, cause: str | None) -> None:
         if not self.down.done():
             self.down.set_result(cause)
-
-
-async def first_of(
-    futures: Iterable[asyncio.Future[Any]], timeout_seconds: float | None = None
-) -> set[asyncio.Future[Any]]:
-    done, _ = await asyncio.wait(futures, timeout=timeout_seconds, return_when=asyncio.FIRST_COMPLETED)
-    return done

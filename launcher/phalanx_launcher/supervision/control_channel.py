@@ -1,38 +1,47 @@
-"""A child's standard input, which is a socket to the launcher that carries lines of JSON.
+"""A child's end of its control channel: its standard input, which is a socket to the launcher.
 
-Down come the child's settings, and up goes its cause of death; a dump of its stacks goes up as plain text. When the
-socket closes, because the launcher wants that or has been killed, the child leaves.
+It carries the messages of `phalanx.internal.control`, and a dump of the child's stacks goes up it as plain text. When
+the socket closes, because the launcher wants that or has been killed, the child leaves.
 """
 
+import asyncio
 import faulthandler
-import json
 import signal
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+
+from phalanx.internal.control import ChildFailed, GroupNews, RouterMessage, decode, encode
 
 DUMP_SIGNAL = signal.SIGUSR1
-
-Inbox = SimpleQueue[dict[str, Any]]  # messages from the launcher that have yet to be acted on
-
-
-def encode(message: Mapping[str, Any]) -> bytes:
-    return json.dumps(message).encode() + b"\n"
 
 
 class ControlChannel:
     def __init__(self) -> None:
         self._socket = socket.socket(fileno=sys.stdin.fileno())
-        self.messages = self._read()
+        self._inbox: SimpleQueue[bytes] = SimpleQueue()
+        self.lines = self._read()
         faulthandler.register(DUMP_SIGNAL, self._socket.fileno())
 
-    def send(self, **message: Any) -> None:
+    def send(self, message: RouterMessage | ChildFailed) -> None:
         with suppress(OSError):  # the launcher is gone, and this process about to follow
             self._socket.sendall(encode(message))
 
-    def _read(self) -> Iterator[dict[str, Any]]:
+    def read_until_closed(self) -> None:
+        """Needs a thread of its own, which notices the end however stuck the others are."""
+        for line in self.lines:
+            self._inbox.put(line)
+
+    async def receive(self) -> GroupNews:
+        try:
+            news: GroupNews = decode(await asyncio.to_thread(self._inbox.get), GroupNews)
+        except asyncio.CancelledError:
+            self._inbox.put(b"")  # releases the thread
+            raise
+        return news
+
+    def _read(self) -> Iterator[bytes]:
         with suppress(OSError):
-            yield from map(json.loads, self._socket.makefile("rb"))
+            yield from self._socket.makefile("rb")

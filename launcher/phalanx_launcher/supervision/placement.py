@@ -1,17 +1,21 @@
-"""Where a replica's shards run. The supervisor treats them alike wherever that is."""
+"""Where a model's workers run. The supervisor treats them alike, whatever the model and wherever that is."""
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from phalanx.internal.control import encode
 from phalanx.internal.protocol import socket_address
-from phalanx_launcher.config.settings import Values
+from phalanx.internal.tensor_options import TensorWorkerOptions
 from phalanx_launcher.supervision.child_process import ChildProcess
+from phalanx_launcher.supervision.start_messages import Environment, StartChild, StartShard, StartTensorWorker
+from phalanx_shard.options import ShardOptions
 
 
-class Shard(Protocol):
-    """As much of a ChildProcess as one on another host has too."""
+class Worker(Protocol):
+    """A shard or a tensor model's worker: as much of a ChildProcess as one on another host has too."""
 
     name: str
     down: asyncio.Future[str | None]
@@ -26,36 +30,72 @@ class Shard(Protocol):
 
 
 class Placed(NamedTuple):
-    workers: Sequence[Shard]  # by rank
+    workers: Sequence[Worker]  # by rank
     address: str | None  # of rank 0's gRPC service; None if a worker is down already
 
 
 class Placement(Protocol):
+    group_names: Sequence[str]  # for logs, by replica
+
     async def start(self, replica: int) -> Placed:
-        """May wait for room. It is called again once the workers that it returned have been killed."""
+        """May wait for room, or raise OSError. It is called again once the last workers have been killed."""
 
     async def aclose(self) -> None:
-        """Called once every worker has been stopped."""
+        """Called once every worker has ended."""
 
 
-def shard_name(values: Values) -> str:
-    replica = f" of replica {values['replica']}" if values.get("num_replicas", 1) > 1 else ""
-    return f"shard {values['rank']}{replica}"
+def shard_name(options: ShardOptions, label: str = "") -> str:
+    """The label names the model, on a server that has several."""
+    return f"shard {options.rank}{_owner(options, options.replica, label)}"
 
 
-class LocalPlacement:
-    """As children of the launcher, behind Unix sockets."""
+def shard_group_names(options: ShardOptions, label: str) -> list[str]:
+    return [f"the shards{_owner(options, replica, label)}" for replica in range(options.num_replicas)]
 
-    def __init__(self, values: Values) -> None:
-        self._values = values
+
+def _owner(options: ShardOptions, replica: int, label: str) -> str:
+    return f" of replica {replica}" * (options.num_replicas > 1) + f" of {label}" * bool(label)
+
+
+class ShardPlacement:
+    """A language model's shards as children of the launcher, behind Unix sockets."""
+
+    def __init__(self, options: ShardOptions, environment: Environment, label: str) -> None:
+        self.group_names: Sequence[str] = shard_group_names(options, label)
+        self._options, self._environment, self._label = options, environment, label
 
     async def start(self, replica: int) -> Placed:
-        path = self._values["shard_uds_path"] + (f"-r{replica}" if replica else "")
-        workers = []
-        for rank in range(self._values["num_shard"]):
-            values = {**self._values, "replica": replica, "rank": rank, "shard_uds_path": path}
-            workers.append(await ChildProcess.start(shard_name(values), values))
-        return Placed(workers, socket_address(Path(f"{path}-0")))
+        path = f"{self._options.shard_uds_path}{f'-r{replica}' if replica else ''}"
+        group = replace(self._options, replica=replica, shard_uds_path=path)
+        ranks = [replace(group, rank=rank) for rank in range(group.num_shard)]
+        starts = [StartShard(shard_name(options, self._label), self._environment, options) for options in ranks]
+        return Placed(await _start_all(starts), group.addresses[0])
 
     async def aclose(self) -> None:
         pass
+
+
+class TensorWorkerPlacement:
+    """A tensor model's one worker, in the same way."""
+
+    def __init__(self, options: TensorWorkerOptions, environment: Environment, socket_path: Path) -> None:
+        self.group_names: Sequence[str] = [f"the worker of {options.label}"]
+        self._start = StartTensorWorker(f"worker {options.label}", environment, options, socket_path)
+
+    async def start(self, replica: int) -> Placed:
+        return Placed(await _start_all([self._start]), socket_address(self._start.socket_path))
+
+    async def aclose(self) -> None:
+        self._start.socket_path.unlink(missing_ok=True)
+
+
+async def _start_all(starts: Sequence[StartChild]) -> list[ChildProcess]:
+    """All or none, since nobody else would know of the others."""
+    children = []
+    try:
+        for start in starts:
+            children.append(await ChildProcess.start(start.name, encode(start)))
+    except BaseException:
+        await asyncio.gather(*(child.kill() for child in children))
+        raise
+    return children

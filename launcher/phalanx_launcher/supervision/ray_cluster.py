@@ -10,6 +10,7 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.settings.declaration import Device
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def connect(address: str) -> None:
     threading.Thread(target=_leave_with_head, args=(ray.get_runtime_context().gcs_address,), daemon=True).start()
 
 
-def place_shards(device: str, num_shards: int | None, num_replicas: int) -> tuple[str, int]:
+def place_shards(device: Device, num_shards: int | None, num_replicas: int) -> tuple[Device, int]:
     """As in `devices`. What does not fit is not refused, since a cluster may grow."""
     import ray
 
@@ -64,7 +65,7 @@ def place_shards(device: str, num_shards: int | None, num_replicas: int) -> tupl
 def _leave_with_head(address: str) -> NoReturn:
     """Ray ends this process if the head refuses it for long. If the head is only silent, calls to Ray never return.
 
-    That includes Ray's own shutdown, so there is no orderly way out. The router follows, by its lifeline.
+    That includes Ray's own shutdown, so there is no orderly way out. The router follows by itself.
     """
     patience_seconds = float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 60))  # noqa: SIM112
     failing_since = None

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from phalanx import __version__
-from phalanx_launcher.config.settings import SETTINGS, Values
-from phalanx_launcher.supervision.child_process import Message
-from phalanx_launcher.supervision.placement import Placed, shard_name
-from phalanx_launcher.supervision.ray_shards import RemoteShard, ShardActor
+from phalanx.internal.settings.server import TelemetrySettings
+from phalanx_launcher.artifacts.download import Origin
+from phalanx_launcher.supervision.placement import Placed, shard_group_names, shard_name
+from phalanx_launcher.supervision.ray_shards import ActorInfo, RemoteShard, ShardActor
+from phalanx_launcher.supervision.start_messages import Environment, StartShard
 from phalanx_shard.options import ShardOptions
 
 logger = logging.getLogger(__name__)
@@ -27,47 +28,48 @@ logger = logging.getLogger(__name__)
 _ONE_HOST_SECONDS = 3.0
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 5.0, 60.0
 _POLL_SECONDS = 0.1
-# All that leaves this host. API keys do not.
-_FOR_SHARDS = {
-    *(setting.name for section in SETTINGS.values() for setting in section if "shard" in setting.commands.split()),
-    *(field.name for field in fields(ShardOptions)),
-    "origins",
-}
+
+Node = Mapping[str, Any]  # as Ray describes one
 
 
 class RayPlacement:
-    def __init__(self, values: Values) -> None:
-        threads = values["shard_threads"] or 1
-        self._values = {name: values[name] for name in _FOR_SHARDS & values.keys()}
-        self._values |= {"shard_threads": threads, "shard_uds_path": "", "version": __version__}
-        self._bundle = {"CPU": threads} | ({"GPU": 1} if values["device"] == "cuda" else {})
+    def __init__(
+        self, options: ShardOptions, origins: Mapping[str, Origin], telemetry: TelemetrySettings, label: str
+    ) -> None:
+        """These are all that leaves this host. API keys do not."""
+        threads = options.shard_threads or 1
+        self.group_names: Sequence[str] = shard_group_names(options, label)
+        self._options = replace(options, shard_threads=threads, shard_uds_path="")
+        self._origins, self._environment, self._label = origins, Environment(telemetry), label
+        self._bundle = {"CPU": threads} | ({"GPU": 1} if options.device == "cuda" else {})
         self._groups: dict[int, Any] = {}  # Ray's placement group, by replica
         self._silent: dict[str, asyncio.Task[None]] = {}  # by node id
         self._actor_class = ray.remote(ShardActor)
 
     async def start(self, replica: int) -> Placed:
         nodes = await self._reserve(replica)
-        ranks = [{**self._values, "replica": replica, "rank": rank} for rank in range(len(nodes))]
-        workers = [self._new_worker(values, node) for values, node in zip(ranks, nodes, strict=True)]
-        actors = [each for each in await asyncio.gather(*(worker.describe() for worker in workers)) if each]
-        if len(actors) < len(workers):
-            return Placed(workers, None)
-        addresses = [actor["address"] for actor in actors]
+        ranks = [replace(self._options, replica=replica, rank=rank) for rank in range(len(nodes))]
+        shards = [self._new_shard(options, node) for options, node in zip(ranks, nodes, strict=True)]
+        actors = [each for each in await asyncio.gather(*(shard.describe() for shard in shards)) if each]
+        if len(actors) < len(shards):
+            return Placed(shards, None)
+        addresses = [actor.address for actor in actors]
         starts = []
-        for worker, values, node in zip(workers, ranks, nodes, strict=True):
-            neighbours, visible_gpus = find_neighbours(values["rank"], actors)
-            most_shards = min(_capacity(node, self._bundle), len(nodes) * values["num_replicas"])
-            values |= {"tcp_addresses": addresses, "ranks_on_host": neighbours, "most_shards_on_host": most_shards}
-            starts.append(worker.start(values, visible_gpus))
+        for shard, options, node in zip(shards, ranks, nodes, strict=True):
+            neighbours, visible_gpus = find_neighbours(options.rank, actors)
+            most = min(_capacity(node, self._bundle), len(nodes) * options.num_replicas)
+            options = replace(options, tcp_addresses=addresses, ranks_on_host=neighbours, most_shards_on_host=most)
+            message = StartShard(shard_name(options, self._label), self._environment, options, self._origins)
+            starts.append(shard.start(message, visible_gpus))
         await asyncio.gather(*starts)
-        return Placed(workers, addresses[0])
+        return Placed(shards, addresses[0])
 
     async def aclose(self) -> None:
         ray.shutdown()  # whereupon Ray removes the actors and placement groups, as it does if we are killed
 
-    async def _reserve(self, replica: int) -> list[Message]:
-        """Returns each rank's node, as Ray describes it."""
-        size, notice_at = self._values["num_shard"], time.monotonic() + _FIRST_NOTICE_SECONDS
+    async def _reserve(self, replica: int) -> list[Node]:
+        """Returns each rank's node."""
+        size, notice_at = self._options.num_shard, time.monotonic() + _FIRST_NOTICE_SECONDS
         strategy = "STRICT_PACK" if size > 1 and any(map(self._could_hold_all, await _nodes())) else "PACK"
         while True:
             avoided = set(self._silent)
@@ -91,7 +93,7 @@ class RayPlacement:
     async def _request(self, replica: int, strategy: str, avoided: set[str]) -> Any:
         if replica in self._groups:
             await asyncio.to_thread(ray.util.remove_placement_group, self._groups[replica])
-        size, selector = self._values["num_shard"], {"ray.io/node-id": f"!in({','.join(avoided)})"}
+        size, selector = self._options.num_shard, {"ray.io/node-id": f"!in({','.join(avoided)})"}
         self._groups[replica] = await asyncio.to_thread(
             ray.util.placement_group,
             [self._bundle] * size,
@@ -100,20 +102,20 @@ class RayPlacement:
         )
         return self._groups[replica]
 
-    def _could_hold_all(self, node: Message) -> bool:
-        return bool(node["Alive"]) and _capacity(node, self._bundle) >= self._values["num_shard"]
+    def _could_hold_all(self, node: Node) -> bool:
+        return bool(node["Alive"]) and _capacity(node, self._bundle) >= self._options.num_shard
 
-    def _new_worker(self, values: Values, node: Message) -> RemoteShard:
+    def _new_shard(self, options: ShardOptions, node: Node) -> RemoteShard:
         actor = self._actor_class.options(
             num_cpus=self._bundle["CPU"],
             num_gpus=self._bundle.get("GPU", 0),
             max_concurrency=8,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[values["replica"]], values["rank"]),
-        ).remote()
-        name = f"{shard_name(values)} on {node['NodeManagerAddress']}"
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[options.replica], options.rank),
+        ).remote(__version__)
+        name = f"{shard_name(options, self._label)} on {node['NodeManagerAddress']}"
         return RemoteShard(name, actor, partial(self._avoid, node))
 
-    def _avoid(self, node: Message) -> None:
+    def _avoid(self, node: Node) -> None:
         """Ray would place groups on a silent node until it finds that dead, and wait for it meanwhile."""
         if node["NodeID"] not in self._silent:
             logger.warning(f"{node['NodeManagerAddress']} does not answer, and gets no shards until it does")
@@ -128,20 +130,20 @@ class RayPlacement:
         del self._silent[node_id]
 
 
-def find_neighbours(rank: int, actors: Sequence[Message]) -> tuple[list[int], str]:
+def find_neighbours(rank: int, actors: Sequence[ActorInfo]) -> tuple[list[int], str]:
     """The ranks on a rank's host, and their GPUs in that order, as CUDA_VISIBLE_DEVICES.
 
     Ray shows an actor only its own GPU, but NCCL does best between GPUs that each of the processes can see.
     """
-    neighbours = [other for other, actor in enumerate(actors) if actor["node"] == actors[rank]["node"]]
-    return neighbours, ",".join(gpu for other in neighbours for gpu in actors[other]["gpus"])
+    neighbours = [other for other, actor in enumerate(actors) if actor.node == actors[rank].node]
+    return neighbours, ",".join(gpu for other in neighbours for gpu in actors[other].gpus)
 
 
-def _capacity(node: Message, bundle: dict[str, int]) -> int:
+def _capacity(node: Node, bundle: dict[str, int]) -> int:
     return min(int(node["Resources"].get(kind, 0)) // count for kind, count in bundle.items())
 
 
-async def _nodes() -> list[Message]:
+async def _nodes() -> list[Node]:
     return list(await asyncio.to_thread(ray.nodes))
 
 

@@ -1,4 +1,4 @@
-"""How often, and how soon, children may be restarted."""
+"""The restart budget: how often the router or a worker group may be restarted, with exponential backoff."""
 
 import asyncio
 import logging

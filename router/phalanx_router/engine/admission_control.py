@@ -1,10 +1,9 @@
-"""Refusing work at once when there is too much of it, and keeping one caller from taking all the room."""
+"""Admission control: refuses requests at once under overload, and keeps one API key from taking all the capacity."""
 
-import asyncio
 from collections import Counter
 
-from phalanx_router.errors import OverloadedError, UnavailableError
-from phalanx_router.options import RouterOptions
+from phalanx_router.errors import OverloadedError
+from phalanx_router.options import LanguageModelOptions
 from phalanx_router.scheduling.queue import Queue
 
 # A caller may hold this many times what it leaves free: 80% of the room alone, and 44% each if two push.
@@ -12,40 +11,25 @@ _HELD_PER_FREE = 4
 
 
 class AdmissionControl:
-    def __init__(self, queues: list[Queue], options: RouterOptions, has_several_callers: bool) -> None:
+    def __init__(self, queues: list[Queue], options: LanguageModelOptions, has_several_callers: bool) -> None:
         self._queues = queues
         self._max_permits, self._max_queued_tokens = options.max_concurrent_requests, options.max_queued_tokens
         self._has_several_callers = has_several_callers
         self._permits: Counter[int] = Counter()  # by caller
-        self._drained: asyncio.Event | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._drained is None
 
     def acquire(self, caller: int, count: int) -> None:
         """A request holds a permit for each of its choices, from before validation until it ends."""
-        if self._drained is not None:
-            raise UnavailableError("the server is shutting down")
         self._check(self._permits, caller, count, self._max_permits, "requests (--max-concurrent-requests)")
         self._permits[caller] += count
 
     def release(self, caller: int, count: int) -> None:
         self._permits[caller] -= count
-        if self._drained is not None and not self._permits.total():
-            self._drained.set()
 
     def check_queue(self, caller: int, num_tokens: int) -> None:
         """An empty queue takes any request, or a long one could never be served."""
         if any(self._queues):
             held = sum((queue.tokens for queue in self._queues), Counter[int]())
             self._check(held, caller, num_tokens, self._max_queued_tokens, "queued tokens (--max-queued-tokens)")
-
-    async def drain(self) -> None:
-        """Refuse new requests, and wait for the others to end."""
-        self._drained = asyncio.Event()
-        if self._permits.total():
-            await self._drained.wait()
 
     def _check(self, held: Counter[int], caller: int, wanted: int, limit: int, what: str) -> None:
         if (free := limit - held.total() - wanted) < 0:

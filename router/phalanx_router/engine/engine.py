@@ -1,4 +1,4 @@
-"""The loop that drives one group of shards: check liveness, plan a step, run it, hand out its tokens."""
+"""The continuous batching loop of one replica: check liveness, schedule a step, run it, and deliver its tokens."""
 
 import asyncio
 import itertools
@@ -15,12 +15,14 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx_router.engine.output_processor import Choice, as_tokens
 from phalanx_router.engine.types import Token
 from phalanx_router.errors import GenerationError, RequestError, UnavailableError
+from phalanx_router.options import LanguageModelOptions
 from phalanx_router.replicas.liveness import Liveness
 from phalanx_router.replicas.shard_client import ShardClient
 from phalanx_router.scheduling.scheduler import Plan, Scheduler
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.scheduling.suspects import Suspects
 from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry.model_metrics import ModelMetrics
 
 tracer = trace.get_tracer("phalanx.router")
 
@@ -49,15 +51,16 @@ class Engine:
         liveness: Liveness,
         suspects: Suspects,
         opening: pb.Open,
-        step_timeout: float,
-        run_ahead: str,
+        options: LanguageModelOptions,
+        model_metrics: ModelMetrics,
     ) -> None:
         self.scheduler = scheduler
         self.shards = shards
         self.liveness = liveness
+        self.metrics = model_metrics
         self._opening = opening
-        self._step_timeout = step_timeout
-        self._run_ahead = run_ahead
+        self._step_timeout = options.step_timeout
+        self._run_ahead = options.run_ahead
         self._choices: dict[Sequence, Choice] = {}
         self._suspects = suspects
         self._step_ids = itertools.count(1)
@@ -103,11 +106,11 @@ class Engine:
                 span.end()
         guilty = self._suspects.blame(dict.fromkeys(in_flight), self.shards.replica) if is_crash else {}
         for sequence, crashes in guilty.items():
-            metrics.POISONOUS_REQUESTS.inc()
+            self.metrics(metrics.POISONOUS_REQUESTS).inc()
             problem = f"this request crashed the shards {len(crashes)} times, also when it ran alone: {cause}"
             self._fail(self._choices[sequence], GenerationError(problem))
         for sequence in self.scheduler.requeue_all():
-            metrics.REPLAYS.inc()
+            self.metrics(metrics.REPLAYS).inc()
             self._choices[sequence].listener.on_replay(cause)
         return [replica for crashes in guilty.values() for replica in crashes]
 
@@ -166,7 +169,7 @@ class Engine:
         started = time.perf_counter()
         plan = self.scheduler.plan(only=self._suspects.isolated(self._choices))
         for sequence in plan.preempted:
-            metrics.PREEMPTIONS.inc()
+            self.metrics(metrics.PREEMPTIONS).inc()
             self._choices[sequence].listener.on_preempted()
         if not plan.work:
             return False
@@ -191,7 +194,8 @@ class Engine:
                 self.liveness.doubt()
             for admission in failed:
                 self._fail(recipients[admission], GenerationError(result.errors[admission]))
-            finished = _deliver(result, self._recipients(plan) if failed else recipients)  # its siblings left too
+            recipients = self._recipients(plan) if failed else recipients  # a failed one's siblings have left too
+            finished = self._deliver(result, recipients)
             delivered = time.perf_counter()
             self.scheduler.settle_drafts(plan, {admission: draft.right for admission, draft in result.drafts.items()})
             if result.finite:
@@ -199,7 +203,7 @@ class Engine:
             for choice in finished:
                 self.remove(choice)
             phase_seconds = (plan_seconds, received - started, delivered - received, time.perf_counter() - delivered)
-            metrics.observe_step(plan, result, bool(failed), phase_seconds)
+            metrics.observe_step(self.metrics, plan, result, bool(failed), phase_seconds)
 
     def _recipients(self, plan: Plan) -> dict[int, Choice]:
         """By admission. What has left the batch since the step was sent gets nothing."""
@@ -254,20 +258,21 @@ class Engine:
         self.remove(choice)
         choice.listener.on_error(error)
 
-
-def _deliver(result: pb.StepResult, recipients: dict[int, Choice]) -> list[Choice]:
-    """Returns the choices that finished."""
-    for admission, scored in result.prompt_logprobs.items():
-        if choice := recipients.get(admission):
-            choice.add_prompt_logprobs(scored)
-    alternatives, emitted = dict(result.alternatives), 0
-    finished: list[Choice] = []
-    tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
-    for index, (admission, token_id, logprob) in enumerate(tokens):
-        if (choice := recipients.get(admission)) and choice.finish_reason is None:
-            choice.add_token(Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ()))
-            emitted += choice.deltas[-1].token is not None
-            if choice.finish_reason is not None:
-                finished.append(choice)
-    metrics.OUTPUT_TOKENS.inc(emitted)
-    return finished
+    def _deliver(self, result: pb.StepResult, recipients: dict[int, Choice]) -> list[Choice]:
+        """Returns the choices that finished."""
+        for admission, scored in result.prompt_logprobs.items():
+            if choice := recipients.get(admission):
+                choice.add_prompt_logprobs(scored)
+        alternatives, emitted = dict(result.alternatives), 0
+        finished: list[Choice] = []
+        tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
+        for index, (admission, token_id, logprob) in enumerate(tokens):
+            if (choice := recipients.get(admission)) and choice.finish_reason is None:
+                choice.add_token(
+                    Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ())
+                )
+                emitted += choice.deltas[-1].token is not None
+                if choice.finish_reason is not None:
+                    finished.append(choice)
+        self.metrics(metrics.OUTPUT_TOKENS).inc(emitted)
+        return finished

@@ -1,11 +1,11 @@
-"""A served model: its tokenizer, its limits and its replicas, put together from what the shards report."""
+"""A served language model: its tokenizer, its limits and its replicas, put together from what the shards report."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
@@ -19,14 +19,20 @@ from phalanx_router.engine.model_card import pipeline_tag
 from phalanx_router.engine.model_info import ModelInfo
 from phalanx_router.engine.stream_throttle import StreamThrottle
 from phalanx_router.engine.types import GenerationInput, Prompt
+from phalanx_router.errors import RequestError, UnavailableError, UnknownModelError, UnknownVersionError
+from phalanx_router.lifecycle.registry import Registry, Task
+from phalanx_router.lifecycle.served_model import ServedModel
 from phalanx_router.lifecycle.supervision import Supervision
-from phalanx_router.options import RouterOptions, model_names
+from phalanx_router.options import LanguageModelOptions, RouterOptions, model_names
 from phalanx_router.replicas.liveness import Liveness, ProbeReference
 from phalanx_router.replicas.pool import ReplicaPool
 from phalanx_router.replicas.replica import Replica, first_loaded
 from phalanx_router.replicas.shard_client import ShardClient
 from phalanx_router.scheduling.suspects import Suspects
 from phalanx_router.serving.auth import ApiKeys
+from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry.gauges import watching
+from phalanx_router.telemetry.model_metrics import ModelMetrics
 from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_router.text.grammar_checker import GrammarChecker
 from phalanx_router.text.tokenizer import Tokenizer
@@ -34,65 +40,107 @@ from phalanx_router.text.validation import ValidatedChoice, Validator
 
 Result = TypeVar("Result")
 
-_TOKENIZING_CALLER = -1  # all calls that only tokenize have one share of the permits between them
+ONLY_VERSION = 1
+_STILL_LOADING = "the model is still loading"
+_TOKENIZING_CALLER = -1  # all requests that only tokenize have one share of the permits between them
 
 
-class LanguageModel:
+class LanguageModel(ServedModel):
+    """It has one version, and so is its own entry in the registry."""
+
+    is_configured = True
+    # These are set once it is available.
+    tokenizer: Tokenizer
+    info: ModelInfo
+    pipeline_tag: str
+    defaults: GenerationDefaults
+    replicas: ReplicaPool
+    admission: AdmissionControl
+
     def __init__(
-        self, shards: ShardClient, tokenizer: Tokenizer, options: RouterOptions, supervision: Supervision
+        self, options: LanguageModelOptions, server: RouterOptions, registry: Registry, supervision: Supervision
     ) -> None:
-        """`shards` are any one replica's. The others have to be like them."""
-        shard = shards.info
-        limits = resolve_limits(options, shard.context_tokens, sure_cache_tokens(shards, options))
-        self._is_first_start = supervision.is_first_start
-        self.tokenizer = tokenizer
+        super().__init__(next(iter(options.names), ""), ONLY_VERSION, registry)
         self.options = options
+        self.names, self.adapter_names, self.tasks = options.names, options.adapter_names, (GENERATE,)
+        self.keys = ApiKeys(server.api_key)
         self.throttle = StreamThrottle()
-        self._adapters = list(shard.adapters)
-        self.names = model_names(options, shard.model_id, [adapter.name for adapter in shard.adapters])
-        directory = _model_directory(shard, options)
+        self._is_first_start = not server.has_served
+        for group in supervision.groups_of(options):
+            self._add_group(group)
+        registry.add(self)
+
+    @property
+    def is_loading(self) -> bool:
+        return not self.has_loaded
+
+    def find(self, version: int | str | None = None) -> Self:
+        if self.is_loading:
+            raise UnavailableError(_STILL_LOADING)
+        if version and str(version) != str(self.version):
+            raise UnknownVersionError(f"{self.name} has only version {self.version}")
+        return self
+
+    async def is_ready(self, version: int | str | None = None) -> bool:
+        return not self._registry.is_draining and await self.find(version).replicas.is_alive()
+
+    async def _serve(self) -> None:
+        """A first start waits for every replica. A router that follows a dead one serves as soon as it can."""
+        options = self.options
+        shards = await first_loaded(self.groups, options.shard_secret, self._is_first_start)
+        directory = options.model_path or Path(shards.info.model_path)
+        paths = (options.tokenizer_path or directory, directory, options.tokenizer_config_path, options.chat_template)
+        self.tokenizer = await asyncio.to_thread(Tokenizer, *paths)
+        self._assemble(shards, directory)
+        with watching(self.replicas.engines, shards.size, self.metrics):
+            async with aclosing(self._grammars):
+                await self.replicas.run(len(self.groups) if self._is_first_start else 1, self._note_available)
+
+    def _assemble(self, shards: ShardClient, directory: Path) -> None:
+        """`shards` are any one replica's. The others have to be like them."""
+        options, tokenizer = self.options, self.tokenizer
+        limits = resolve_limits(options, shards.info.context_tokens, sure_cache_tokens(shards, options))
+        self._take_names(shards.info)
         self.pipeline_tag = pipeline_tag(directory)
-        self.info = ModelInfo.of(self.names[0], shards, len(supervision.groups), tokenizer, limits, options)
-        opening = pb.Open(
-            vocab_size=self.info.vocab_size,
-            tokenizer_json=None if options.disable_grammar_support else read_tokenizer(tokenizer.path),
-            eos_ids=sorted(tokenizer.eos_ids),
-        )
-        reference, suspects = ProbeReference(self.info.vocab_size, shard.context_tokens), Suspects()
-        replicas = []
-        for number in range(self.info.num_replicas):
-            group, scheduler = ShardClient(number, options.shard_secret), new_scheduler(shards, options)
-            liveness = Liveness(group, reference, options.liveness_interval)
-            engine = Engine(group, scheduler, liveness, suspects, opening, options.step_timeout, options.run_ahead)
-            replicas.append(Replica(engine, supervision, options.recovery_timeout, self._adopt_new_shards))
-        self.replicas = ReplicaPool(replicas, options)
+        self.info = ModelInfo.of(self.name, shards, len(self.groups), tokenizer, limits, options)
+        self.replicas = ReplicaPool(self._new_replicas(shards), options)
         ignores = options.ignore_generation_config
         self.defaults = GenerationDefaults() if ignores else GenerationDefaults.read(directory)
         self._validator = Validator(tokenizer, self.info.vocab_size, limits, options, self.info.adapters, self.defaults)
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, self.replicas, options.validation_workers)
-        self.keys = ApiKeys(options.api_key)
         queues = [engine.scheduler.waiting for engine in self.replicas.engines]
         self.admission = AdmissionControl(queues, options, has_several_callers=len(self.keys) > 1)
 
-    @staticmethod
-    async def load(options: RouterOptions, supervision: Supervision) -> "LanguageModel":
-        shards = await first_loaded(supervision, options.shard_secret)
-        directory = _model_directory(shards.info, options)
-        tokenizer = await asyncio.to_thread(
-            Tokenizer,
-            options.tokenizer_path or directory,
-            directory,
-            options.tokenizer_config_path,
-            options.chat_template,
-        )
-        return LanguageModel(shards, tokenizer, options, supervision)
+    def _take_names(self, shard: pb.ShardInfo) -> None:
+        """A router on its own has had none so far."""
+        self._adapters = list(shard.adapters)
+        self.adapter_names = tuple(adapter.name for adapter in shard.adapters)
+        self.names = model_names(self.options, shard.model_id, self.adapter_names)
+        if not self.name:
+            self.metrics.close()
+            self.name, self.metrics = self.names[0], ModelMetrics(self.names[0])
+        self._registry.add(self)
+        for counter in metrics.LANGUAGE_MODEL_COUNTERS:
+            self.metrics.own(counter)
 
-    async def run(self, on_ready: Callable[[], None]) -> None:
-        """A first start waits for every replica. A router that follows a dead one serves as soon as it can."""
-        needed = self.info.num_replicas if self._is_first_start else 1
-        async with aclosing(self._grammars):
-            await self.replicas.run(needed, on_ready)
+    def _new_replicas(self, like: ShardClient) -> list[Replica]:
+        options, tokenizer = self.options, self.tokenizer
+        opening = pb.Open(
+            vocab_size=self.info.vocab_size,
+            tokenizer_json=None if options.disable_grammar_support else read_tokenizer(tokenizer.path),
+            eos_ids=sorted(tokenizer.eos_ids),
+        )
+        reference, suspects = ProbeReference(self.info.vocab_size, like.info.context_tokens), Suspects()
+        replicas = []
+        for group in self.groups:
+            shards = ShardClient(group.replica, options.shard_secret)
+            liveness = Liveness(shards, reference, options.liveness_interval, self.metrics)
+            engine = Engine(shards, new_scheduler(like, options), liveness, suspects, opening, options, self.metrics)
+            replicas.append(
+                Replica(engine, self.groups, self._is_first_start, options.recovery_timeout, self._adopt_new_shards)
+            )
+        return replicas
 
     def _adopt_new_shards(self, engine: Engine) -> None:
         """The probe shows whether they compute the same model."""
@@ -111,8 +159,14 @@ class LanguageModel:
         engine.scheduler.pool.reset(blocks)
         self.info = self.info.with_new_shards(shards, self.options)
 
-    async def is_ready(self) -> bool:
-        return self.admission.is_open and await self.replicas.is_alive()
+    def _count_restarts(self, count: int) -> None:
+        if count:
+            metrics.RESTARTS.labels("shards").inc(count)
+        if self.name:
+            super()._count_restarts(count)
+
+    def _fail_requests(self, cause: str) -> None:
+        self.replicas.end(cause)
 
     async def validate(self, request: GenerationInput) -> list[ValidatedChoice]:
         choices = await self._in_worker(lambda: self._validator.validate(request))
@@ -127,15 +181,36 @@ class LanguageModel:
         return await self._with_permit(lambda: self._validator.tokenize_with_offsets(text))
 
     async def _with_permit(self, job: Callable[[], Result]) -> Result:
-        self.admission.acquire(_TOKENIZING_CALLER, 1)
+        self.hold()
         try:
-            return await self._in_worker(job)
+            self.admission.acquire(_TOKENIZING_CALLER, 1)
+            try:
+                return await self._in_worker(job)
+            finally:
+                self.admission.release(_TOKENIZING_CALLER, 1)
         finally:
-            self.admission.release(_TOKENIZING_CALLER, 1)
+            self.release()
 
     async def _in_worker(self, job: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._workers, job)
 
 
-def _model_directory(shard: pb.ShardInfo, options: RouterOptions) -> Path:
-    return options.model_path or Path(shard.model_path)
+def _explain_missing(registry: Registry, name: str) -> RequestError:
+    models = registry.entries(GENERATE)
+    others = [entry.name for entry in registry if GENERATE not in entry.tasks]
+    if name in others:
+        return UnknownModelError(f"{name} is a tensor model, and this needs a language model")
+    if not models:
+        served = ", ".join(others) or "none"
+        return UnknownModelError(f"this server has no language model (see --model-id); its tensor models: {served}")
+    if any(model.is_loading for model in models):
+        return UnavailableError(_STILL_LOADING)
+    served = ", ".join(model.name for model in models)
+    if adapters := ", ".join(adapter for model in models for adapter in model.adapter_names):
+        served += f", with the adapters {adapters}"
+    if others:
+        served += f", and the tensor models {', '.join(others)}"
+    return UnknownModelError(f"no such model; this server has {served} (see --served-model-name)")
+
+
+GENERATE: Task[LanguageModel, LanguageModel] = Task("generate", _explain_missing, has_default=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS
-from phalanx_router.options import RouterOptions
+from phalanx_router.options import LanguageModelOptions
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Limits:
     max_total_tokens: int
 
 
-def resolve_limits(options: RouterOptions, context_tokens: int, cache_tokens: int | None) -> Limits:
+def resolve_limits(options: LanguageModelOptions, context_tokens: int, cache_tokens: int | None) -> Limits:
     """The launcher also calls this before anything is loaded, when the cache's size may be unknown."""
     ceilings = {"the model's context": context_tokens}
     if cache_tokens is not None:
@@ -32,7 +32,7 @@ def resolve_limits(options: RouterOptions, context_tokens: int, cache_tokens: in
     return Limits(options.max_input_length or max_total - 1, max_total)
 
 
-def check_step_limits(options: RouterOptions, sized_for: Mapping[str, int]) -> None:
+def check_step_limits(options: LanguageModelOptions, sized_for: Mapping[str, int]) -> None:
     """A GPU has kept only the memory that its own settings need, and a router that runs apart may have others."""
     planned = {
         "--max-batch-size": options.max_batch_size,

@@ -1,4 +1,4 @@
-"""What a model's README says about it."""
+"""Reading the pipeline tag from a model card."""
 
 from pathlib import Path
 

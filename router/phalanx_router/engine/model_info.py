@@ -1,10 +1,10 @@
-"""What a served language model is, and its limits, as callers are told."""
+"""A language model's description and limits, as the info routes report them."""
 
 from dataclasses import dataclass, replace
 
 from phalanx_router.engine.capacity import cache_tokens
 from phalanx_router.engine.limits import Limits
-from phalanx_router.options import RouterOptions
+from phalanx_router.options import LanguageModelOptions
 from phalanx_router.replicas.shard_client import ShardClient
 from phalanx_router.text.tokenizer import Tokenizer
 
@@ -39,7 +39,12 @@ class ModelInfo:
 
     @staticmethod
     def of(
-        name: str, shards: ShardClient, num_replicas: int, tokenizer: Tokenizer, limits: Limits, options: RouterOptions
+        name: str,
+        shards: ShardClient,
+        num_replicas: int,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        options: LanguageModelOptions,
     ) -> "ModelInfo":
         shard = shards.info
         return ModelInfo(
@@ -68,7 +73,7 @@ class ModelInfo:
             max_top_logprobs=options.max_top_n_tokens,
         )
 
-    def with_new_shards(self, shards: ShardClient, options: RouterOptions) -> "ModelInfo":
+    def with_new_shards(self, shards: ShardClient, options: LanguageModelOptions) -> "ModelInfo":
         """These are all that a restart may change."""
         return replace(
             self,

@@ -1,4 +1,4 @@
-"""One answer in the making: the sequence that the scheduler runs, and the text that it turns into."""
+"""Turns one sequence's tokens into text deltas: detokenizing, stop strings and logprobs."""
 
 from collections.abc import Iterable
 from typing import Protocol

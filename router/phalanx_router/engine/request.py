@@ -1,18 +1,16 @@
-"""The life of one generation request, whichever API it came through.
+"""A generation request, from validation through queueing to its stream of deltas, whichever API it came through.
 
-    with GenerationRequest("grpc", headers) as call:
-        await call.submit(registry.find(name), request)
-        async for deltas in call.stream(keep_alive): ...
+    with GenerationRequest("grpc", headers) as request:
+        await request.submit(registry.find(GENERATE, name), given)
+        async for deltas in request.stream(keep_alive): ...
 
 However the block is left, the request's choices leave the engine and exactly one outcome is recorded.
 """
 
 import asyncio
 import time
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from opentelemetry.trace import Span
 
@@ -20,7 +18,8 @@ from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.types import Delta, GenerationInput, Timings, Usage
 from phalanx_router.errors import OverloadedError, RequestError
-from phalanx_router.telemetry.tracing import CANCELLED, OK, RequestTrace
+from phalanx_router.lifecycle.request import ActiveRequest
+from phalanx_router.telemetry.tracing import RequestTrace
 
 # The batch never waits for a reader. One that takes nothing for so long, or falls so far behind, is cancelled.
 STALL_SECONDS = 60.0
@@ -28,47 +27,23 @@ MAX_UNREAD_TOKENS = 1 << 15
 KEEP_ALIVE_SECONDS = 5.0
 
 
-class GenerationRequest:
+class GenerationRequest(ActiveRequest):
     model: LanguageModel
     model_name: str  # for replies: the adapter's, if the request has one
 
     def __init__(self, api: str, headers: Mapping[str, str]) -> None:
-        self.id = uuid.uuid4().hex
+        super().__init__(api, headers)
         self.choices: list[Choice] = []
-        self._trace = RequestTrace(self.id, api, headers)
+        self._trace = RequestTrace(self._span)
         self._headers = headers
         self._caller = self._permits = 0
         self._unfinished = 0
         self._unread: list[Delta] = []
-        self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self._writing_since: float | None = None
         self._is_quiet = self._is_keep_alive_due = False
         self._queue_timer: asyncio.TimerHandle | None = None
         self._stream_timer: asyncio.TimerHandle | None = None
-        self.has_stalled = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._leave_engine()
-        for timer in (self._queue_timer, self._stream_timer):
-            if timer is not None:
-                timer.cancel()
-        if self._permits:
-            self.model.admission.release(self._caller, self._permits)
-        if isinstance(error, Exception):
-            outcome = error.outcome if isinstance(error, RequestError) else RequestError.outcome
-        else:
-            outcome = OK if self.is_finished and not self.has_stalled else CANCELLED
-        self._trace.end(outcome, self.usage, self.choices)
-        # Without these cycles the call is freed at once, and not at the next full collection.
-        self._error = self._queue_timer = self._stream_timer = None
-        for choice in self.choices:
-            del choice.listener
 
     @property
     def is_finished(self) -> bool:
@@ -97,8 +72,9 @@ class GenerationRequest:
         """Validate the request and queue it, or raise a RequestError."""
         self.model, self.model_name = model, request.adapter or model.info.model
         caller = model.keys.caller(self._headers)
-        assert caller is not None, "the guards let nobody else through"
+        assert caller is not None, "authentication lets nobody else through"
         self._caller = caller
+        self._hold(model)
         self._acquire_permits(1)
         valid_choices = await model.validate(request)
         if self._error is not None:
@@ -111,7 +87,7 @@ class GenerationRequest:
         ]
         self._unfinished = len(self.choices)
         self._trace.describe(self.model_name, request, self.choices)
-        self._trace.enter("queue")
+        self._trace.enter_queue(model.metrics)
         for choice in self.choices:
             model.replicas.add(choice)
         self._queue_timer = asyncio.get_running_loop().call_later(model.options.max_queue_time, self._end_waiting)
@@ -172,9 +148,28 @@ class GenerationRequest:
         self._unread.append(delta)
 
     def on_error(self, error: RequestError) -> None:
-        self._error = self._error or error
-        self._leave_engine()
+        super().on_error(error)
+        self._leave_queue()
         self._changed.set()
+
+    def _is_answered(self, was_interrupted: bool) -> bool:
+        return self.is_finished and not self.has_stalled
+
+    def _seconds(self) -> float:
+        return self.timings.total
+
+    def _end(self, outcome: str) -> dict[str, Any]:
+        for timer in (self._queue_timer, self._stream_timer):
+            if timer is not None:
+                timer.cancel()
+        if self._permits:
+            self.model.admission.release(self._caller, self._permits)
+        self._trace.end(outcome, usage := self.usage, self.choices)
+        # Without these cycles the request is freed at once, and not at the next full collection.
+        self._queue_timer = self._stream_timer = None
+        for choice in self.choices:
+            del choice.listener
+        return usage._asdict()
 
     def _end_waiting(self) -> None:
         if self._trace.phase == "queue":
@@ -182,7 +177,7 @@ class GenerationRequest:
             self.on_error(OverloadedError(f"the request did not start within {seconds:g} s (--max-queue-time)"))
 
     def _tend_stream(self, task: asyncio.Task[Any] | None) -> None:
-        """One slow timer per call, since one for each write would be a cost on every token."""
+        """One slow timer per request, since one for each write would be a cost on every token."""
         if task and self._writing_since is not None:
             if time.monotonic() - self._writing_since > STALL_SECONDS or len(self._unread) > MAX_UNREAD_TOKENS:
                 self.has_stalled = task.cancel()
@@ -197,6 +192,6 @@ class GenerationRequest:
         self.model.admission.acquire(self._caller, count)
         self._permits += count
 
-    def _leave_engine(self) -> None:
+    def _leave_queue(self) -> None:
         for choice in self.choices:
             self.model.replicas.remove(choice)

@@ -1,4 +1,4 @@
-"""Waking streams a few at a time, so that the engine's next step never queues behind hundreds of writes.
+"""Throttles stream writes, so that the engine's next step never queues behind hundreds of them.
 
 Writing a token costs the router several times more than producing it, so writes get at most half of its time. When
 they fall behind, tokens wait in their streams and share a write, and the cost per token drops just when it has to.

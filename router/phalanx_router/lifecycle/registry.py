@@ -1,60 +1,133 @@
-"""Where API modules find models."""
+"""The model registry: API modules ask it for a name and a task. It also answers for the server's readiness."""
 
-from collections.abc import Iterator
+from bisect import insort
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar, cast
 
-from phalanx_router.engine.language_model import LanguageModel
-from phalanx_router.errors import UnavailableError, UnknownModelError
-from phalanx_router.tensor_models.repository import Repository
+from phalanx.internal.tasks import ChangeNotifier
+from phalanx_router.errors import RequestError, UnavailableError
 
-ONLY_VERSION = "1"
+_Version = TypeVar("_Version", covariant=True)
+_Entry = TypeVar("_Entry")
+
+SHUTTING_DOWN = "the server is shutting down"
+
+
+class Entry(Protocol[_Version]):
+    """A model under its names, with the versions that it has."""
+
+    name: str
+    is_configured: bool  # by a setting, so the server is not ready without it. Otherwise it was found in a directory.
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    @property
+    def adapter_names(self) -> Sequence[str]: ...
+
+    @property
+    def tasks(self) -> Collection["Task[Any, Any]"]: ...
+
+    @property
+    def is_loading(self) -> bool: ...
+
+    def find(self, version: int | str | None = None) -> _Version:
+        """The default version, or that one. Raises a RequestError that says why it cannot be used."""
+
+    async def is_ready(self, version: int | str | None = None) -> bool: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Task(Generic[_Entry, _Version]):
+    """What a request wants done. The parameters are the classes of the entries that do it, and of their versions."""
+
+    name: str
+    explain_missing: Callable[["Registry", str], RequestError]  # given the name that found nothing
+    has_default: bool = False  # a request that names no model gets the first
 
 
 class Registry:
-    """Iterates over the language models: none while they load, and the first is the default."""
+    """Iterates over the configured models in their order, and then over the others by name."""
 
     def __init__(self) -> None:
-        self._models: list[LanguageModel] = []
-        self.tensors = Repository()
+        self.has_started = False  # every model that was there at first has loaded or failed
+        self.is_draining = False
+        self.changes = ChangeNotifier()  # of any model's state
+        self._entries: list[Entry[Any]] = []
+        self._by_name: dict[str, Entry[Any]] = {}
+        self._requests = 0
 
-    @property
-    def expects_language_model(self) -> bool:
-        return not self.tensors.is_open or bool(self.tensors.options.language_model_names)
+    def __iter__(self) -> Iterator[Entry[Any]]:
+        return iter(self._entries)
 
-    def __iter__(self) -> Iterator[LanguageModel]:
-        return iter(self._models)
+    def add(self, entry: Entry[Any]) -> None:
+        """May be repeated, for an entry that has learnt its names."""
+        if entry not in self._entries:
+            insort(self._entries, entry, key=lambda each: "" if each.is_configured else each.name)
+        for name in (*entry.names, *entry.adapter_names):
+            self._by_name.setdefault(name, entry)
 
-    def add(self, model: LanguageModel) -> None:
-        self._models.append(model)
+    def remove(self, entry: Entry[Any]) -> None:
+        if entry in self._entries:
+            self._entries.remove(entry)
+            self._by_name = {name: each for name, each in self._by_name.items() if each is not entry}
 
-    def find(self, name: str | None = None, version: str | None = None) -> LanguageModel:
-        if name in self.tensors:
-            raise UnknownModelError(f"{name} is a tensor model, and this needs a language model")
-        if not self.expects_language_model:
-            served = ", ".join(model.name for model in self.tensors) or "none"
-            raise UnknownModelError(f"this server has no language model (see --model-id); its tensor models: {served}")
-        if not self._models:
-            raise UnavailableError("the model is still loading")
-        model = next((model for model in self if not name or name in model.names), None)
-        if model is None:
-            served = ", ".join(model.info.model for model in self)
-            if adapters := ", ".join(adapter for model in self for adapter in model.info.adapters):
-                served += f", with the adapters {adapters}"
-            if tensor_models := ", ".join(model.name for model in self.tensors):
-                served += f", and the tensor models {tensor_models}"
-            raise UnknownModelError(f"no such model; this server has {served} (see --served-model-name)")
-        if version and version != ONLY_VERSION:
-            raise UnknownModelError(f"{model.info.model} has only version {ONLY_VERSION}")
-        return model
+    def owner_of(self, name: str) -> Entry[Any] | None:
+        """The entry that has this name, or an adapter with it."""
+        return self._by_name.get(name)
 
-    def find_with_adapter(self, name: str, version: str | None = None) -> tuple[LanguageModel, str]:
+    def entries(self, task: Task[_Entry, Any]) -> list[_Entry]:
+        return [cast(_Entry, entry) for entry in self if task in entry.tasks]
+
+    def has(self, task: Task[Any, Any], name: str) -> bool:
+        entry = self.owner_of(name)
+        return entry is not None and task in entry.tasks and name in entry.names
+
+    def entry(self, task: Task[_Entry, Any], name: str = "") -> _Entry:
+        if self.has(task, name):
+            return cast(_Entry, self._by_name[name])
+        if not name and task.has_default and (entries := self.entries(task)):
+            return entries[0]
+        raise task.explain_missing(self, name)
+
+    def find(self, task: Task[Any, _Version], name: str = "", version: int | str | None = None) -> _Version:
+        return cast(Entry[_Version], self.entry(task, name)).find(version)
+
+    def find_with_adapter(
+        self, task: Task[Any, _Version], name: str, version: int | str | None = None
+    ) -> tuple[_Version, str]:
         """For APIs in which a model's name may be an adapter's. The second result is empty if it is not."""
-        adapted = next((model for model in self if name in model.info.adapters), None)
-        return (self.find(adapted.info.model, version), name) if adapted else (self.find(name, version), "")
+        if (entry := self.owner_of(name)) is not None and name in entry.adapter_names:
+            return self.find(task, entry.name, version), name
+        return self.find(task, name, version), ""
 
     async def is_ready(self) -> bool:
-        """A broken tensor model does not take the server out of service, unless there is nothing else."""
-        if not self.tensors.is_ready:
+        """A broken model from a directory does not take the server out of service, unless there is nothing else."""
+        if self.is_draining or not self.has_started:
             return False
-        if not self.expects_language_model:
-            return not self.tensors.has_only_failures
-        return bool(self._models) and all([await model.is_ready() for model in self])
+        if configured := [entry for entry in self if entry.is_configured]:
+            return all([await entry.is_ready() for entry in configured])
+        return not self._entries or any([await entry.is_ready() for entry in self])
+
+    async def wait_until_started(self) -> None:
+        await self.changes.until(lambda: not any(entry.is_loading for entry in self))
+        self.has_started = True
+
+    def refuse_if_draining(self) -> None:
+        if self.is_draining:
+            raise UnavailableError(SHUTTING_DOWN)
+
+    def begin_request(self) -> None:
+        self.refuse_if_draining()
+        self._requests += 1
+
+    def end_request(self) -> None:
+        self._requests -= 1
+        if self.is_draining:
+            self.changes.notify()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others to end."""
+        self.is_draining = True
+        await self.changes.until(lambda: not self._requests)

@@ -1,88 +1,145 @@
-"""What the router needs from whoever starts its shards."""
+"""The router's side of supervision: using a model's worker groups, and having them replaced when they fail."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn, Protocol, TypeVar
 
-from phalanx_router.replicas.shard_client import ShardLostError
-from phalanx_router.tensor_models.hosting import Host
-
-if TYPE_CHECKING:
-    from phalanx_router.lifecycle.registry import Registry
+from phalanx.internal import control
+from phalanx.internal.control import GroupState
+from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import socket_address
+from phalanx.internal.tasks import ChangeNotifier, forever, race
+from phalanx.internal.tensor_options import TensorWorkerOptions
+from phalanx_router.lifecycle.stream_client import WorkerLostError
+from phalanx_router.options import LanguageModelOptions
 
 Result = TypeVar("Result")
 
 _RETRY_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class GroupState:
-    """The latest news of one replica's shards."""
+class Launcher(Protocol):
+    """The router's end of its control channel."""
 
-    generation: int = 0  # how often they have been replaced
-    address: str | None = None  # of rank 0; None while there are no shards to use
-    cause: str = ""  # why the last ones went
-    is_planned: bool = False  # they had not failed
-    failures: int = 0  # how many of the replacements were not planned
+    def send(self, message: control.RouterMessage) -> None: ...
+
+    async def receive(self) -> control.GroupNews: ...
 
 
-class ShardsRecalledError(ShardLostError):
-    """Healthy shards are about to be restarted."""
+class WorkersRecalledError(WorkerLostError):
+    """Healthy workers are about to be restarted."""
+
+
+class GivenUpError(FatalError):
+    """The launcher starts no more workers for this model."""
+
+
+class WorkerGroup:
+    """One replica's workers, through all their generations."""
+
+    def __init__(self, model_key: str, replica: int, send: Callable[[control.RouterMessage], None]) -> None:
+        self.model_key, self.replica = model_key, replica
+        self.state = GroupState()
+        self.on_restarts: Callable[[int], None] = lambda count: None  # those after a failure
+        self._send = send
+        self._generation_in_use = 0
+        self._changes = ChangeNotifier()
+
+    def note(self, state: GroupState) -> None:
+        self.on_restarts(state.failures - self.state.failures)
+        self.state = state
+        self._changes.notify()
+
+    async def use(
+        self, job: Callable[[str], Awaitable[Result]], on_failure: Callable[[FatalError], Awaitable[bool]]
+    ) -> Result:
+        """Run the job on the workers at rank 0's address, which may still be loading, until it returns.
+
+        If it fails or the workers go, they are replaced and it runs again. `on_failure` comes in between. That may
+        raise, and returns whether the failure is excused from the restart budget.
+        """
+        while True:
+            state = await self._until(lambda: self.state.address is not None)
+            self._generation_in_use = state.generation
+            try:
+                return await race(job(str(state.address)), self._fail_when_gone())
+            except GivenUpError:
+                raise
+            except FatalError as error:
+                await self._replace(str(error), is_excused=await on_failure(error))
+
+    def report_up(self) -> None:
+        self._send(control.GroupUp(self.model_key, self.replica, self._generation_in_use))
+
+    def report_explained_crash(self) -> None:
+        self._send(control.CrashExplained(self.model_key, self.replica))
+
+    async def _replace(self, cause: str, is_excused: bool) -> None:
+        """Returns once it is worth connecting again."""
+        self._send(control.ReplaceGroup(self.model_key, self.replica, self._generation_in_use, cause, is_excused))
+        await self._until(lambda: self.state.generation > self._generation_in_use)
+
+    async def _fail_when_gone(self) -> NoReturn:
+        """A connection to a host that is gone shows nothing."""
+        state = await self._until(lambda: self.state.generation > self._generation_in_use or not self.state.address)
+        raise (WorkersRecalledError if state.is_planned else WorkerLostError)(state.cause)
+
+    async def _until(self, condition: Callable[[], bool]) -> GroupState:
+        await self._changes.until(lambda: self.state.is_given_up or condition())
+        if self.state.is_given_up:
+            raise GivenUpError(self.state.cause)
+        return self.state
+
+
+class UnsupervisedGroup(WorkerGroup):
+    """Workers that were started separately, which someone else has to restart at the same address."""
+
+    def __init__(self, replica: int, address: str) -> None:
+        super().__init__("", replica, send=lambda message: None)
+        self.state = GroupState(address=address)
+
+    async def _replace(self, cause: str, is_excused: bool) -> None:
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 class Supervision:
-    """For shards that were started separately, which someone else has to restart. The launcher has a subclass."""
+    """Hands out worker groups, and keeps them up to date with the launcher's news."""
 
-    is_first_start = True  # no router has served from these shards or earlier ones
-    tensor_host: Host | None = None  # if there is a repository
+    def __init__(self, launcher: Launcher | None) -> None:
+        self._launcher = launcher
+        self._groups: dict[tuple[str, int], WorkerGroup] = {}
 
-    def __init__(self, groups: list[GroupState]) -> None:
-        self.groups = groups  # by replica
-        self._changed = asyncio.Event()
+    def groups_of(self, model: LanguageModelOptions) -> list[WorkerGroup]:
+        """The launcher has started these by itself. To be called before `listen`, or their first news is lost."""
+        if self._launcher is None:
+            paths = enumerate(model.master_shard_uds_path)
+            return [UnsupervisedGroup(replica, socket_address(Path(path))) for replica, path in paths]
+        return [self._follow(model.key, replica) for replica in range(model.num_replicas)]
 
-    def report_serving(self, registry: "Registry", ports: dict[str, int]) -> None:
-        """The models are ready for the first time."""
-
-    def report_up(self, replica: int, generation: int) -> None:
-        """These shards have passed their probe."""
-
-    def report_explained_crash(self, replica: int) -> None:
-        """One of its latest crashes was a request's doing."""
-
-    async def replace_shards(self, replica: int, generation: int, cause: str) -> None:
-        """Return once it is worth connecting again."""
-        await asyncio.sleep(_RETRY_SECONDS)
-
-    async def listen(self) -> str:
-        """Keep `groups` current. Returns the cause, if it comes to the point that no more shards are started."""
-        return await asyncio.Future[str]()
-
-    def note(self, replica: int, state: GroupState) -> None:
-        self.groups[replica] = state
-        self._changed.set()
-
-    async def wait_for(self, replica: int, condition: Callable[[GroupState], bool]) -> GroupState:
-        while not condition(self.groups[replica]):
-            self._changed.clear()
-            await self._changed.wait()
-        return self.groups[replica]
-
-    async def find_shards(self, replica: int) -> tuple[int, str]:
-        """Wait until the replica has shards, which may still be loading, and return their generation and address."""
-        state = await self.wait_for(replica, lambda state: state.address is not None)
-        return state.generation, str(state.address)
-
-    async def unless_lost(self, replica: int, generation: int, job: Coroutine[Any, Any, Result]) -> Result:
-        """Raises ShardLostError if the shards go first. A connection to a host that is gone shows nothing."""
-        working = asyncio.create_task(job)
-        gone = asyncio.create_task(self.wait_for(replica, lambda now: now.generation > generation or not now.address))
+    @contextmanager
+    def started(self, worker: TensorWorkerOptions) -> Iterator[WorkerGroup]:
+        group = self._follow(key := uuid.uuid4().hex[:12], replica=0)
+        self.send(control.StartModel(key, worker))
         try:
-            await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
-            if working.done():
-                return working.result()
-            raise (ShardsRecalledError if gone.result().is_planned else ShardLostError)(gone.result().cause)
+            yield group
         finally:
-            working.cancel()
-            gone.cancel()
-            await asyncio.gather(working, gone, return_exceptions=True)
+            del self._groups[key, 0]
+            self.send(control.StopModel(key))
+
+    def send(self, message: control.RouterMessage) -> None:
+        if self._launcher is not None:
+            self._launcher.send(message)
+
+    async def listen(self) -> NoReturn:
+        while self._launcher is not None:
+            news = await self._launcher.receive()
+            if group := self._groups.get((news.model_key, news.replica)):  # unless it has just been stopped
+                group.note(news.state)
+        await forever()
+
+    def _follow(self, model_key: str, replica: int) -> WorkerGroup:
+        self._groups[model_key, replica] = group = WorkerGroup(model_key, replica, self.send)
+        return group

@@ -1,4 +1,4 @@
-"""Deciding whether the shards still compute the model.
+"""The liveness check: whether the shards still compute the model.
 
 A step that came back finite from every rank is proof enough for the next. Without that proof, or once the last
 probe is too old, a real prefill runs first: wrong numbers can be finite too.
@@ -13,6 +13,7 @@ from phalanx.internal.protocol import PROBE_ADMISSION, PROBE_BLOCKS, TOKENS_PER_
 from phalanx.internal.sampling_params import GREEDY
 from phalanx_router.replicas.shard_client import ShardClient
 from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry.model_metrics import ModelMetrics
 
 # Into a second block, since a shorter prompt would not exercise paging.
 _PROMPT_TOKENS = TOKENS_PER_BLOCK + 4
@@ -45,8 +46,10 @@ class ProbeReference:
 
 
 class Liveness:
-    def __init__(self, shards: ShardClient, reference: ProbeReference, interval_seconds: float) -> None:
-        self._shards = shards
+    def __init__(
+        self, shards: ShardClient, reference: ProbeReference, interval_seconds: float, model_metrics: ModelMetrics
+    ) -> None:
+        self._shards, self._metrics = shards, model_metrics
         self._interval_seconds = interval_seconds
         self._reference = reference
         self._has_proof = False
@@ -70,11 +73,13 @@ class Liveness:
         step = pb.Step(
             id=step_id, admitted=[admission], admissions=[admission.id], token_counts=[admission.prompt_tokens]
         )
+        started = time.monotonic()
         try:
-            with metrics.PROBE_SECONDS.time():
-                self._reference.check(await self._shards.run(pb.Command(step=step), timeout_seconds))
+            self._reference.check(await self._shards.run(pb.Command(step=step), timeout_seconds))
         except FatalError as error:
-            metrics.PROBES.labels("failed").inc()
+            self._metrics(metrics.PROBES, "failed").inc()
             raise type(error)(f"the liveness check failed: {error}") from error
-        metrics.PROBES.labels("passed").inc()
+        finally:
+            self._metrics(metrics.PROBE_SECONDS).observe(time.monotonic() - started)
+        self._metrics(metrics.PROBES, "passed").inc()
         self._has_proof, self._passed_at = True, time.monotonic()

@@ -1,4 +1,4 @@
-"""Spreading a model's work over its replicas, and moving it off those that are down.
+"""A language model's pool of replicas: load balancing, and failover from those that are down.
 
 Every choice is with one engine. While no replica is up it waits with any, and moves to the first that comes back.
 """
@@ -9,25 +9,26 @@ from operator import attrgetter
 from typing import NoReturn
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.tasks import ChangeNotifier, race
 from phalanx_router.engine.engine import Engine
 from phalanx_router.engine.output_processor import Choice
-from phalanx_router.options import RouterOptions
+from phalanx_router.options import LanguageModelOptions
 from phalanx_router.replicas.replica import Replica
 from phalanx_router.scheduling.routing import Routing
-from phalanx_router.telemetry.gauges import watch_engines
 
 
 class ReplicaPool:
-    def __init__(self, replicas: list[Replica], options: RouterOptions) -> None:
+    def __init__(self, replicas: list[Replica], options: LanguageModelOptions) -> None:
         self.engines = [replica.engine for replica in replicas]
         self._replicas = replicas
         self._routing = Routing([engine.scheduler for engine in self.engines], options.replica_routing == "prefix")
         self._recovery_timeout = options.recovery_timeout
         self._places: dict[Choice, int] = {}
-        self._changed = asyncio.Event()
+        self._changes = ChangeNotifier()
         for engine in self.engines:
             engine.share_waiting, engine.shards.on_late = self._share_waiting, self._note_change
-        watch_engines(self.engines)
+        for replica in replicas:
+            replica.on_change = self._note_change
 
     @property
     def up(self) -> list[int]:
@@ -41,16 +42,7 @@ class ReplicaPool:
 
     async def run(self, needed: int, on_ready: Callable[[], None]) -> None:
         """Calls `on_ready` once so many have been up together. Raises FatalError when none comes back in time."""
-        jobs = [asyncio.create_task(replica.run(self._note_change)) for replica in self._replicas]
-        jobs.append(asyncio.create_task(self._watch(needed, on_ready)))
-        try:
-            for job in (await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED))[0]:
-                job.result()
-        finally:
-            for job in jobs:
-                job.cancel()
-            await asyncio.gather(*jobs, return_exceptions=True)
-            await asyncio.gather(*(engine.shards.aclose() for engine in self.engines))
+        await race(*(replica.run() for replica in self._replicas), self._watch(needed, on_ready))
 
     def add(self, choice: Choice) -> None:
         self._places[choice] = place = self._routing.place(choice.sequence, self._usable or [0])
@@ -82,7 +74,7 @@ class ReplicaPool:
         if usable := self._usable:
             self._place_again([engine for number, engine in enumerate(self.engines) if number not in usable])
             self._share_waiting()
-        self._changed.set()
+        self._changes.notify()
 
     def _share_waiting(self) -> None:
         """No queue should stay long while another replica has nothing to do.
@@ -100,18 +92,13 @@ class ReplicaPool:
             self.add(choice)
 
     async def _watch(self, needed: int, on_ready: Callable[[], None]) -> NoReturn:
-        await self._until(lambda: len(self.up) >= needed)
+        await self._changes.until(lambda: len(self.up) >= needed)
         on_ready()
         while True:
-            await self._until(lambda: not self.up)
+            await self._changes.until(lambda: not self.up)
             try:
-                await asyncio.wait_for(self._until(lambda: bool(self.up)), self._recovery_timeout)
+                await asyncio.wait_for(self._changes.until(lambda: bool(self.up)), self._recovery_timeout)
             except TimeoutError:
                 limit = f"{self._recovery_timeout:g} s (--recovery-timeout)"
                 cause = max(self._replicas, key=attrgetter("failed_at")).cause
                 raise FatalError(f"the shards did not recover within {limit}: {cause}") from None
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._changed.clear()
-            await self._changed.wait()

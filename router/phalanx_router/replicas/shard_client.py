@@ -1,16 +1,17 @@
-"""The client that fans each command out to every shard of a group."""
+"""The client of one replica's shards: finds them through rank 0, and fans each step out to all of them."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import grpc
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
-from phalanx.internal.protocol import PROTOCOL_VERSION, channel_options, credentials
+from phalanx.internal.protocol import PROTOCOL_VERSION, credentials
 from phalanx.internal.shard_pb2_grpc import ShardStub
-from phalanx_router.telemetry import metrics
+from phalanx_router.lifecycle.stream_client import StreamClient, WorkerLostError
 
 _RETRY_SECONDS = 0.05
 _PREPARE_GRAMMAR_SECONDS = 30
@@ -20,71 +21,25 @@ _DECAY_PER_STEP = 0.99
 _SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels", "adapters")
 
 
-class ShardLostError(FatalError):
-    """A shard died or stopped answering."""
-
-
-class _Streams:
-    """One connection to every rank. Each has a reader and a writer, since cancelling a gRPC read cancels the call."""
-
-    def __init__(self, stubs: list[ShardStub], replica: int, secret: str) -> None:
-        self._replica, self._credentials = replica, credentials(secret)
-        self.lost: asyncio.Future[ShardLostError] = asyncio.get_running_loop().create_future()
-        self.commands: list[asyncio.Queue[pb.Command | None]] = [asyncio.Queue() for _ in stubs]
-        self.results: list[asyncio.Queue[pb.StepResult | None]] = [asyncio.Queue() for _ in stubs]
-        self._readers = [asyncio.create_task(self._read(stub, rank)) for rank, stub in enumerate(stubs)]
-
-    async def aclose(self) -> None:
-        for reader in self._readers:
-            reader.cancel()
-        await asyncio.gather(*self._readers, return_exceptions=True)
-
-    async def _write(self, rank: int) -> AsyncIterator[pb.Command]:
-        while (command := await self.commands[rank].get()) is not None:
-            yield command
-
-    async def _read(self, stub: ShardStub, rank: int) -> None:
-        cause = "it closed its stream"
-        metrics.SHARD_UP.labels(self._replica, rank).set(1)
-        try:
-            async for result in stub.Run(self._write(rank), metadata=self._credentials):
-                self.results[rank].put_nowait(result)
-        except grpc.aio.AioRpcError as error:
-            cause = error.details() or error.code().name
-        except asyncio.CancelledError:  # also how gRPC reports that the shard has taken another router
-            cause = "its stream was cancelled"
-        self.commands[rank].put_nowait(None)  # gRPC leaves the writer waiting when a call fails
-        metrics.SHARD_UP.labels(self._replica, rank).set(0)
-        if not self.lost.done():
-            self.lost.set_result(ShardLostError(f"lost shard {rank}: {cause}"))
-        for answers in self.results:
-            answers.put_nowait(None)
-
-
-class ShardClient:
-    """Outlives the shards' processes: `connect` finds whichever ones listen at an address now."""
+class ShardClient(StreamClient[pb.Command, pb.StepResult]):
+    """`connect` finds whichever shards listen at an address now."""
 
     info: pb.ShardInfo  # rank 0's
-    size: int
     num_blocks: int
 
     def __init__(self, replica: int, secret: str) -> None:
+        super().__init__()
         self.replica, self._secret = replica, secret
+        self.size = 0  # until they have described themselves
         self._master_address = ""
-        self._channels: dict[str, grpc.aio.Channel] = {}
-        self._streams = _Streams([], replica, secret)
         self._longest_step_seconds = 0.0
         self.is_late = False  # with the step that is awaited now
         self.on_late: Callable[[], None] = lambda: None
 
-    @property
-    def lost(self) -> asyncio.Future[ShardLostError]:
-        return self._streams.lost
-
     async def connect(self, master_address: str) -> None:
         await self.describe(master_address)
         stubs = [self._stub(address) for address in self._addresses(self.info)]
-        self._streams = _Streams(stubs, self.replica, self._secret)
+        self._open([partial(stub.Run, metadata=credentials(self._secret)) for stub in stubs])
 
     async def describe(self, master_address: str) -> None:
         """Wait for the shards, however long they take to load."""
@@ -102,25 +57,12 @@ class ShardClient:
         self.send(command)
         return await self.receive(command.step.id, timeout_seconds)
 
-    def send(self, command: pb.Command) -> None:
-        for queue in self._streams.commands:
-            queue.put_nowait(command)
-
     async def receive(self, step_id: int, timeout_seconds: float) -> pb.StepResult:
         """Rank 0's result for the oldest unanswered step, which counts as finite only if every rank's is."""
-        results: list[pb.StepResult] = []
         started = time.monotonic()
         alarm = asyncio.get_running_loop().call_later(_LATE_SECONDS + self._longest_step_seconds, self._note_late)
         try:
-            async with asyncio.timeout(timeout_seconds):
-                for answers in self._streams.results:
-                    if (result := await answers.get()) is None:
-                        raise self.lost.result()
-                    results.append(result)
-        except TimeoutError:
-            silent = [str(rank) for rank in range(len(results), self.size) if self._streams.results[rank].empty()]
-            problem = f"no answer from shard {', '.join(silent)} within {timeout_seconds:g} s (--step-timeout)"
-            raise ShardLostError(problem) from None
+            results = await self._receive(timeout_seconds)
         finally:
             alarm.cancel()
             self.is_late = False
@@ -141,10 +83,8 @@ class ShardClient:
             return ""
         return str(reply.error)
 
-    async def aclose(self) -> None:
-        await self._streams.aclose()
-        while self._channels:
-            await self._channels.popitem()[1].close()
+    def _name(self, ranks: Sequence[int]) -> str:
+        return f"shard {', '.join(map(str, ranks))}"
 
     def _note_late(self) -> None:
         self.is_late = True
@@ -154,16 +94,14 @@ class ShardClient:
         return [self._master_address, *master.peer_addresses[1:]]
 
     def _stub(self, address: str) -> ShardStub:
-        if address not in self._channels:
-            self._channels[address] = grpc.aio.insecure_channel(address, channel_options(address))
-        return ShardStub(self._channels[address])
+        return ShardStub(self._channel(address))
 
     async def _describe_all(self) -> list[pb.ShardInfo]:
         """Empty if a shard died meanwhile. Rank 0 is asked again last, in case the group was replaced in between."""
         try:
             addresses = self._addresses(await self._describe(self._master_address, rank=0))
             return [await self._describe(addresses[rank], rank) for rank in reversed(range(len(addresses)))][::-1]
-        except ShardLostError:
+        except WorkerLostError:
             return []
 
     async def _describe(self, address: str, rank: int) -> pb.ShardInfo:
@@ -172,7 +110,7 @@ class ShardClient:
                 pb.DescribeRequest(), wait_for_ready=True, metadata=credentials(self._secret)
             )
         except grpc.aio.AioRpcError as error:
-            kind = FatalError if error.code() == grpc.StatusCode.FAILED_PRECONDITION else ShardLostError
+            kind = FatalError if error.code() == grpc.StatusCode.FAILED_PRECONDITION else WorkerLostError
             raise kind(f"shard {rank} did not start: {error.details()}") from error
         if (version := info.protocol_version) != PROTOCOL_VERSION:
             raise FatalError(f"shard {rank} speaks protocol {version}, and this router {PROTOCOL_VERSION}")

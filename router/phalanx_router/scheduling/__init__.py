@@ -1,1 +1,1 @@
-"""Deciding what each step computes, and where in the cache. Lists and integers; no I/O."""
+"""The scheduler: what each step computes, and where in the KV cache. Lists and integers; no I/O."""

@@ -1,4 +1,4 @@
-"""Handing out KV block numbers, and finding blocks again by their contents.
+"""The block pool of the paged KV cache, with the prefix cache that finds blocks again by their contents.
 
 A block is free, held by one or more sequences, or idle: held by nobody, but still known by its hash until its
 room is needed.

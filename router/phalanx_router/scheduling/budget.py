@@ -1,4 +1,4 @@
-"""Sharing one step's prefill tokens among the prompts that want them."""
+"""Chunked prefill: sharing one step's token budget among the prompts that want it."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The sequences that wait, in one line per caller."""
+"""The waiting queue: one line per API key, served fairly, and in order of priority within each."""
 
 import heapq
 from bisect import bisect_left, insort

@@ -1,4 +1,4 @@
-"""Choosing a sequence's replica: the one with the longest part of its prefix, unless that one is much busier."""
+"""Prefix-aware routing: a sequence goes to the replica with most of its prefix, unless that one is much busier."""
 
 from collections import Counter
 from itertools import count

@@ -1,4 +1,6 @@
-"""Planning steps. Each step closes the gap between what sequences know and what the shards have computed.
+"""The scheduler: continuous batching with chunked prefill, prefix caching, preemption and speculative drafts.
+
+Each step closes the gap between what sequences know and what the shards have computed.
 
 Decoding sequences always take part. Prompts share a budget of tokens. A preempted sequence goes back to the queue
 with its emitted tokens as part of its prompt, and nothing else tells it from a new one.

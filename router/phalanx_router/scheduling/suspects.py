@@ -1,4 +1,4 @@
-"""Finding a sequence that crashes the shards whenever it runs.
+"""Poison request detection: finding a sequence that crashes the shards whenever it runs.
 
 A crash counts against every sequence in the unanswered steps, until that sequence gets a few tokens further. Most
 crashes are nobody's doing, so after one, all are replayed together. After two, they are replayed one at a time.

@@ -19,6 +19,7 @@ from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys
 from phalanx_router.serving.auth_middleware import HttpAuthMiddleware
 from phalanx_router.serving.protocols import PROTOCOLS
+from phalanx_router.tensor_models.repository import Repository
 
 _NO_TELEMETRY: Any = {
     "tracing": False,
@@ -34,9 +35,10 @@ def new_monitoring_app(registry: Registry, keys: ApiKeys) -> FastAPI:
     return _authenticated_app(registry, keys, protocols, openapi_url=None)
 
 
-def new_app(registry: Registry, keys: ApiKeys, options: RouterOptions) -> FastAPI:
+def new_app(registry: Registry, keys: ApiKeys, options: RouterOptions, repository: Repository | None = None) -> FastAPI:
     app = _authenticated_app(registry, keys, PROTOCOLS, openapi_url="/api-doc/openapi.json")
     app.state.payload_limit, app.state.dialect = options.payload_limit, options.dialect
+    app.state.repository = repository
     app.openapi = lambda: _openapi(app)  # type: ignore[method-assign]
     # Added last, so that it is outside the check of keys: a browser's preflight carries no key.
     if options.cors_allow_origin:

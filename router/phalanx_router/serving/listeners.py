@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from grpc_reflection.v1alpha import reflection
 from uvicorn.protocols.http import httptools_impl
 
+from phalanx.internal.control import Ports
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys
@@ -19,6 +20,7 @@ from phalanx_router.serving.http_app import new_app, new_monitoring_app
 from phalanx_router.serving.ports import bind, host_and_port
 from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.serving.tls import Tls, load_tls
+from phalanx_router.tensor_models.repository import Repository
 
 # By the time the listeners stop, every request has its answer or its error, and only has to be written out.
 _FAREWELL_SECONDS = 1
@@ -29,18 +31,21 @@ httptools_impl.STATUS_LINE[422] = b"HTTP/1.1 422 Unprocessable Entity\r\n"
 
 
 @asynccontextmanager
-async def listening(registry: Registry, options: RouterOptions) -> AsyncIterator[dict[str, int]]:
+async def listening(
+    registry: Registry, options: RouterOptions, repository: Repository | None = None
+) -> AsyncIterator[Ports]:
     """Yields the port that each listener got."""
     keys, tls = ApiKeys(options.api_key), load_tls(options)
+    app = new_app(registry, keys, options, repository)
     listeners = {
-        "port": _http(new_app(registry, keys, options), bind(options.hostname, options.port, "--port"), tls),
+        "port": _http(app, bind(options.hostname, options.port, "--port"), tls),
         "grpc_port": _grpc(registry, keys, tls, options),
     }
     if options.prometheus_port is not None:
         listener = bind(options.hostname, options.prometheus_port, "--prometheus-port")
         listeners["prometheus_port"] = _http(new_monitoring_app(registry, keys), listener, tls)
     async with AsyncExitStack() as stack:
-        yield {name: await stack.enter_async_context(each) for name, each in listeners.items()}
+        yield Ports(**{name: await stack.enter_async_context(each) for name, each in listeners.items()})
 
 
 class _HttpServer(uvicorn.Server):

@@ -1,4 +1,4 @@
-"""The server's certificate, for HTTP and gRPC alike. Light enough for the launcher to check before it downloads."""
+"""TLS: the server's certificate, for HTTP and gRPC alike. The launcher checks it before it downloads."""
 
 import ssl
 from dataclasses import dataclass

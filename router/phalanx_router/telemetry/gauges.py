@@ -1,6 +1,7 @@
-"""The metrics that are read off the engines when someone asks for them."""
+"""The gauges that are read off the engines at each scrape: over one model's, and over all models' for the server."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from prometheus_client import Gauge
@@ -8,37 +9,65 @@ from prometheus_client import Gauge
 from phalanx_router.engine.engine import Engine
 from phalanx_router.scheduling.scheduler import Scheduler
 from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry.model_metrics import ModelMetrics
+
+_Read = Callable[[list[Engine]], float]
+
+_all_engines: list[Engine] = []
 
 
-def watch_engines(engines: list[Engine]) -> None:
-    summed: dict[Gauge, Callable[[Scheduler], int]] = {
-        metrics.QUEUED_SEQUENCES: lambda scheduler: len(scheduler.waiting),
-        metrics.RUNNING_SEQUENCES: lambda scheduler: len(scheduler.running),
-        metrics.MAX_RUNNING_SEQUENCES: lambda scheduler: scheduler.policy.max_batch_size,
-        metrics.RUNNING_TOKEN_LIMIT: lambda scheduler: sum(sequence.max_tokens for sequence in scheduler.running),
-        metrics.CACHE_BLOCKS.labels("held"): lambda scheduler: scheduler.pool.num_held,
-        metrics.CACHE_BLOCKS.labels("idle"): lambda scheduler: scheduler.pool.num_idle,
-        metrics.CACHE_BLOCKS.labels("free"): lambda scheduler: scheduler.pool.num_available - scheduler.pool.num_idle,
-    }
-    for gauge, read in summed.items():
-        gauge.set_function(partial(_total, read, engines))
-    metrics.PROBE_AGE.set_function(partial(_probe_age_seconds, engines))
+@contextmanager
+def watching(engines: list[Engine], num_shards: int, model_metrics: ModelMetrics) -> Iterator[None]:
+    for gauge, labels, read in _gauges(len(engines), num_shards):
+        (gauge.labels(*labels) if labels else gauge).set_function(partial(read, _all_engines))
+        model_metrics.own(gauge, *labels).set_function(partial(read, engines))
+    _all_engines.extend(engines)
+    try:
+        yield
+    finally:
+        _all_engines[:] = [engine for engine in _all_engines if engine not in engines]
+
+
+def _gauges(num_replicas: int, num_shards: int) -> Iterator[tuple[Gauge, tuple[str, ...], _Read]]:
+    yield metrics.QUEUED_SEQUENCES, (), _sum(lambda scheduler: len(scheduler.waiting))
+    yield metrics.RUNNING_SEQUENCES, (), _sum(lambda scheduler: len(scheduler.running))
+    yield metrics.MAX_RUNNING_SEQUENCES, (), _sum(lambda scheduler: scheduler.policy.max_batch_size)
+    yield metrics.RUNNING_TOKEN_LIMIT, (), _sum(lambda scheduler: sum(each.max_tokens for each in scheduler.running))
+    yield metrics.CACHE_BLOCKS, ("held",), _sum(lambda scheduler: scheduler.pool.num_held)
+    yield metrics.CACHE_BLOCKS, ("idle",), _sum(lambda scheduler: scheduler.pool.num_idle)
+    yield metrics.CACHE_BLOCKS, ("free",), _sum(lambda each: each.pool.num_available - each.pool.num_idle)
+    yield metrics.PROBE_AGE, (), _probe_age_seconds
     for part in ("kernels", "graphs"):
-        metrics.FALLBACK.labels(part).set_function(partial(_has_fallen_back, part, engines))
-    for number, engine in enumerate(engines):
-        metrics.REPLICA_UP.labels(number).set_function(partial(getattr, engine, "is_up"))
-        metrics.REPLICA_SEQUENCES.labels(number).set_function(partial(getattr, engine.scheduler, "num_sequences"))
+        yield metrics.FALLBACK, (part,), partial(_has_fallen_back, part)
+    for replica in range(num_replicas):
+        yield metrics.REPLICA_UP, (str(replica),), partial(_is_replica_up, replica)
+        yield metrics.REPLICA_SEQUENCES, (str(replica),), partial(_replica_sequences, replica)
+        for rank in range(num_shards):
+            yield metrics.SHARD_UP, (str(replica), str(rank)), partial(_is_shard_up, replica, rank)
 
 
-def _total(read: Callable[[Scheduler], int], engines: list[Engine]) -> int:
-    return sum(read(engine.scheduler) for engine in engines)
+def _sum(read: Callable[[Scheduler], int]) -> _Read:
+    return lambda engines: sum(read(engine.scheduler) for engine in engines)
 
 
 def _probe_age_seconds(engines: list[Engine]) -> float:
     """A replica that is idle or down runs no probes, and must not make a busy one look stuck."""
     busy = [engine for engine in engines if engine.scheduler.running]
-    return (max if busy else min)(engine.liveness.probe_age_seconds for engine in busy or engines)
+    return (max if busy else min)([engine.liveness.probe_age_seconds for engine in busy or engines] or [0])
 
 
 def _has_fallen_back(part: str, engines: list[Engine]) -> bool:
     return any(engine.is_up and part in engine.shards.info.fallbacks for engine in engines)
+
+
+def _is_replica_up(replica: int, engines: list[Engine]) -> bool:
+    return min((engine.is_up for engine in engines if engine.shards.replica == replica), default=False)
+
+
+def _replica_sequences(replica: int, engines: list[Engine]) -> int:
+    return sum(engine.scheduler.num_sequences for engine in engines if engine.shards.replica == replica)
+
+
+def _is_shard_up(replica: int, rank: int, engines: list[Engine]) -> bool:
+    clients = (engine.shards for engine in engines if engine.shards.replica == replica)
+    return min((each.is_open(rank) for each in clients if rank < each.size or not each.size), default=False)

@@ -1,4 +1,4 @@
-"""One version's queue: merging requests along their first axis, and splitting the results.
+"""Dynamic batching for one version: merging requests along their first axis, and splitting the results.
 
 The queue outlives the worker. What was running when a worker was lost is run again on the next, each request alone,
 so that one which crashes the model is found out and the others are answered.

@@ -1,7 +1,8 @@
-"""A model's optional config.yaml."""
+"""The schema and parser of a tensor model's optional config.yaml."""
 
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -9,6 +10,7 @@ import yaml
 from pydantic import Field
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.tensor_options import InputOverride, PoolingOptions, TensorWorkerOptions
 from phalanx.internal.tensors import DTYPES, FREE
 from phalanx_router.tensor_models.signature import MAX_AXES
 
@@ -18,17 +20,17 @@ MAX_VERSION = 2**63 - 1  # as in TF-Serving's messages
 Name = Annotated[str, Field(min_length=1)]
 
 
-class Section(pydantic.BaseModel):
+class _Strict(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-class InputConfig(Section):
+class InputConfig(_Strict):
     name: Name | None = None
     dtype: Annotated[str, Field(pattern=f"^({'|'.join(DTYPES)})$")] | None = None
     shape: Annotated[list[Annotated[int, Field(ge=FREE, lt=2**31)]], Field(max_length=MAX_AXES)] | None = None
 
 
-class EmbeddingConfig(Section):
+class EmbeddingConfig(_Strict):
     """docs/http.md describes the keys."""
 
     pooling: Literal["mean", "cls", "last", "none"]
@@ -39,7 +41,7 @@ class EmbeddingConfig(Section):
     output: Name | None = None
 
 
-class TensorModelConfig(Section):
+class TensorModelConfig(_Strict):
     """docs/tensor-models.md describes the keys."""
 
     version: Annotated[int, Field(ge=0, le=MAX_VERSION)] | None = None
@@ -59,6 +61,21 @@ class TensorModelConfig(Section):
     def for_one_version(self) -> "TensorModelConfig":
         """Without the keys that only choose among versions, so that changing those reloads nothing."""
         return self.model_copy(update={"version": None, "keep_versions": 1})
+
+    def for_worker(self, label: str, model_file: Path, device: str) -> TensorWorkerOptions:
+        embedding = self.embedding
+        return TensorWorkerOptions(
+            label=label,
+            model_file=model_file,
+            device=device,
+            threads=self.threads,
+            max_batch_size=self.max_batch_size,
+            warm_up=self.warm_up,
+            independent_rows=self.independent_rows,
+            inputs={own: InputOverride(each.name, each.dtype, each.shape) for own, each in self.inputs.items()},
+            outputs=self.outputs,
+            pooling=PoolingOptions(embedding.pooling, embedding.output, embedding.max_tokens) if embedding else None,
+        )
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,9 +1,9 @@
-"""The life of one request to a tensor model, whichever API it came through.
+"""A request to a tensor model, from declaring its inputs to its outputs, whichever API it came through.
 
-    with TensorRequest("tfserving", headers, timeout_seconds) as call:
-        version = call.use(registry.tensors, name, number)
-        count = call.declare("x", dtype, shape)  # for each input, before it is decoded
-        outputs = await call.infer({"x": array})
+    with TensorRequest("tfserving", headers, timeout_seconds) as request:
+        version = request.use(registry.find(TENSORS, name, number))
+        count = request.declare("x", dtype, shape)  # for each input, before it is decoded
+        outputs = await request.infer({"x": array})
 
 However the block is left, the request leaves the queue and exactly one outcome is recorded.
 """
@@ -11,80 +11,43 @@ However the block is left, the request leaves the queue and exactly one outcome 
 import asyncio
 import logging
 import time
-import uuid
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from opentelemetry import trace
 
 from phalanx.internal.tensors import BYTES, Array, Arrays, DType
 from phalanx_router.errors import DroppedError, InvalidRequestError, RequestError
-from phalanx_router.telemetry.tracing import CANCELLED, OK, begin_request, end_request, outcome_of, tracer
+from phalanx_router.lifecycle.request import ActiveRequest, tracer
 from phalanx_router.tensor_models.batcher import Job
-from phalanx_router.tensor_models.repository import Repository
 from phalanx_router.tensor_models.signature import check_names
 from phalanx_router.tensor_models.version import TensorModelVersion
 
 
-class TensorRequest:
-    version: TensorModelVersion  # the one last given by `use`
-    has_stalled = False  # as a stream of text can
+class TensorRequest(ActiveRequest):
+    version: TensorModelVersion  # set by `use`
+    # At thousands of requests a second, a line for each would cost more than the model.
+    _log_level_if_ok = logging.DEBUG
 
     def __init__(self, api: str, headers: Mapping[str, str], timeout_seconds: float | None = None) -> None:
-        self.id = uuid.uuid4().hex
-        self._api, self._arrived_at = api, time.monotonic()
-        self._span = begin_request(self.id, api, headers)
-        self._repository: Repository | None = None
-        self._held: dict[tuple[str, int | str | None], TensorModelVersion] = {}
+        super().__init__(api, headers)
         self._declared: dict[str, int] = {}  # bytes
         self._jobs: set[Job] = set()
-        self._error: RequestError | None = None
         self._deadline: float | None = None
         if timeout_seconds is not None:
             self.set_timeout(timeout_seconds)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        outcome = outcome_of(error) if isinstance(error, Exception) else OK if error is None else CANCELLED
-        for job in self._jobs:  # the others of a gathering in which one failed
-            job.result.cancel()
-        seconds = time.monotonic() - self._arrived_at
-        for version in set(self._held.values()):
-            version.metrics.requests[outcome].inc()
-            if outcome == OK:
-                version.metrics.request_seconds.observe(seconds)
-        for version in self._held.values():
-            version.release()
-        if self._repository is not None:
-            self._repository.leave()
-        fields: dict[str, Any] = {"model": self.version.name, "version": self.version.number} if self._held else {}
-        self._span.set_attributes({f"phalanx.{name}": value for name, value in fields.items()})
-        # At thousands of requests a second, a line for each would cost more than the model.
-        level = logging.DEBUG if outcome == OK else logging.INFO
-        end_request(self._span, self.id, self._api, outcome, seconds, fields, level)
-        self._error = None  # its traceback leads back here
 
     def set_timeout(self, seconds: float) -> None:
         """Counted from arrival. What has not begun to run by then is dropped. The earliest of several holds."""
         deadline = self._arrived_at + seconds
         self._deadline = deadline if self._deadline is None else min(deadline, self._deadline)
 
-    def use(self, repository: Repository, name: str, version: int | str | None = None) -> TensorModelVersion:
-        """The version that `declare` and `infer` are for from now on. It stays loaded until the call ends."""
-        if self._repository is None:
-            repository.enter()
-            self._repository = repository
-        if (name, version) not in self._held:
-            self._held[name, version] = repository.find(name, version)
-            self._held[name, version].hold()
-        self.version, self._declared = self._held[name, version], {}
-        return self.version
+    def use(self, version: TensorModelVersion) -> TensorModelVersion:
+        """The version that `declare` and `infer` are for from now on."""
+        self._hold(version)
+        self.version, self._declared = version, {}
+        return version
 
     def declare(self, name: str, dtype: DType, shape: Sequence[int]) -> int:
         """Checks an input before anything is allocated for it. Returns its number of elements."""
@@ -111,9 +74,18 @@ class TensorRequest:
         return {name: outputs[name] for name in output_names or outputs}
 
     def on_error(self, error: RequestError) -> None:
-        self._error = self._error or error
+        super().on_error(error)
         for job in self._jobs:
             job.fail(error)
+
+    def _leave_queue(self) -> None:
+        for job in self._jobs:  # the others of a gathering in which one failed
+            job.result.cancel()
+
+    def _end(self, outcome: str) -> dict[str, Any]:
+        fields: dict[str, Any] = {"model": self.version.name, "version": self.version.version} if self._held else {}
+        self._span.set_attributes({f"phalanx.{name}": value for name, value in fields.items()})
+        return fields
 
     async def _run(
         self, version: TensorModelVersion, inputs: Arrays, output_names: Collection[str], num_bytes: int
@@ -147,8 +119,7 @@ class TensorRequest:
             span.end(int((ended + offset) * 1e9))
 
     def _check_size(self, name: str, num_bytes: int) -> None:
-        assert self._repository is not None
-        if num_bytes > (limit := self._repository.options.payload_limit):
+        if num_bytes > (limit := self.version.payload_limit):
             raise InvalidRequestError(name, f"brings the inputs to more than {limit} bytes (--payload-limit)")
 
 

@@ -1,4 +1,4 @@
-"""Listing what a repository holds: NAME/config.yaml and NAME/VERSION/."""
+"""Scanning a model repository: NAME/config.yaml and NAME/VERSION/."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What a model takes and gives, and the one check of a request against that."""
+"""A tensor model's signature (its inputs and outputs), and the one check of a request against it."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -4,20 +4,21 @@ A version is unloaded only once what replaces it is available, so a broken one c
 """
 
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from phalanx.internal.errors import FatalError
-from phalanx_router.errors import UnavailableError, UnknownVersionError
+from phalanx_router.errors import RequestError, UnavailableError, UnknownModelError, UnknownVersionError
+from phalanx_router.lifecycle.registry import Registry, Task
+from phalanx_router.lifecycle.served_model import State
 from phalanx_router.tensor_models import metrics
 from phalanx_router.tensor_models.config import CONFIG_FILE, TensorModelConfig, parse_config
-from phalanx_router.tensor_models.hosting import Host
 from phalanx_router.tensor_models.scan import Listing, version_number
-from phalanx_router.tensor_models.version import State, TensorModelVersion
+from phalanx_router.tensor_models.version import Hosting, TensorModelVersion
 
 logger = logging.getLogger(__name__)
 
 _ENDED_VERSIONS_SHOWN = 16
+_MAX_NAMES_QUOTED = 20
 _PRECEDENCE = [State.ENDED, State.UNLOADING, State.LOADING, State.AVAILABLE]
 
 
@@ -28,18 +29,28 @@ class Status(NamedTuple):
 
 
 class TensorModel:
-    def __init__(self, name: str, host: Host, on_change: Callable[[], None]) -> None:
-        self.name = name
+    """An entry in the registry."""
+
+    is_configured = False
+    adapter_names = ()
+
+    def __init__(self, name: str, hosting: Hosting) -> None:
+        self.name, self.names = name, (name,)
         self.default: TensorModelVersion | None = None  # what a request that names no version gets
         self.error = ""  # what is wrong with its config or directory
         self.is_wanted = True
         self.good_config: bytes | None = None  # the last content of the file that was valid
         self.versions: list[TensorModelVersion] = []  # oldest first; a number comes twice while it is reloaded
-        self._host, self._on_change = host, on_change
+        self._hosting = hosting
         self._listing: Listing | None = None
         self._config: TensorModelConfig | None = None
         self._config_error = ""
         self._serving: dict[int, TensorModelVersion] = {}
+
+    @property
+    def tasks(self) -> tuple[Task[Any, Any], ...]:
+        """Versions that are loading or broken count too, or a caller would get another model's vectors meanwhile."""
+        return (TENSORS, EMBED) if any(each.config.embedding for each in self.versions) else (TENSORS,)
 
     @property
     def available(self) -> list[TensorModelVersion]:
@@ -56,8 +67,8 @@ class TensorModel:
         return self.error or next(errors, "")
 
     def statuses(self) -> list[Status]:
-        states = {each.number: each.state for each in sorted(self.versions, key=lambda v: _PRECEDENCE.index(v.state))}
-        errors = {each.number: each.error for each in self.versions}
+        states = {each.version: each.state for each in sorted(self.versions, key=lambda v: _PRECEDENCE.index(v.state))}
+        errors = {each.version: each.error for each in self.versions}
         return [
             Status(number, state, errors[number] or (self.error if state is State.AVAILABLE else ""))
             for number, state in sorted(states.items())
@@ -75,8 +86,15 @@ class TensorModel:
         status = next((status for status in self.statuses() if status.number == number), None)
         if status and (status.state is State.LOADING or status.error):
             raise UnavailableError(f"{self.name}/{number} is not ready: {status.error or 'it is still loading'}")
-        served = ", ".join(str(each.number) for each in self.available) or "none"
+        served = ", ".join(str(each.version) for each in self.available) or "none"
         raise UnknownVersionError(f"{self.name} has no such version; it serves {served}")
+
+    async def is_ready(self, version: int | str | None = None) -> bool:
+        try:
+            self.find(version)
+        except UnavailableError:
+            return False
+        return not self._hosting.registry.is_draining
 
     def update(self, listing: Listing) -> None:
         before, self._listing, self.is_wanted = self._listing, listing, True
@@ -108,16 +126,16 @@ class TensorModel:
         for version in self.versions:
             if version not in wanted and (is_complete or version.state is State.LOADING):
                 version.unload()
-        self._serving = {each.number: each for each in self.versions if each.state is State.AVAILABLE}
+        self._serving = {each.version: each for each in self.versions if each.state is State.AVAILABLE}
         newest = self._serving[max(self._serving)] if self._serving else None
         if pinned is not None:  # until it is there, requests get what they got before, and never a newer one
-            newest = self._serving.get(pinned) or (self.default and self._serving.get(self.default.number))
+            newest = self._serving.get(pinned) or (self.default and self._serving.get(self.default.version))
         self.default = newest
         if error and error != self.error:
             logger.error(error)
         self.error = error
         self._tidy()
-        self._on_change()
+        self._hosting.registry.changes.notify()
 
     def _choose(self) -> tuple[list[TensorModelVersion], str]:
         """The versions that should run, started if need be. None means that those which run should stay."""
@@ -141,7 +159,7 @@ class TensorModel:
         """The load of the present files and config. If that has failed, an earlier one that still runs."""
         assert self._listing is not None
         files = self._listing.versions[number]
-        loads = [each for each in reversed(self.versions) if each.number == number]
+        loads = [each for each in reversed(self.versions) if each.version == number]
         same = [each for each in loads if each.files == files and each.config == config]
         if running := next((each for each in same if each.state in (State.LOADING, State.AVAILABLE)), None):
             # The config has been put right again, and what failed meanwhile is of no more interest.
@@ -149,22 +167,41 @@ class TensorModel:
             return running
         if any(each.error for each in same):
             return next((each for each in loads if each.state is State.AVAILABLE), None)
-        self.versions.append(TensorModelVersion(self.name, number, files, config, self._host, self._reconcile))
+        self.versions.append(TensorModelVersion(self.name, number, files, config, self._hosting, self._reconcile))
         return self.versions[-1]
 
     def _tidy(self) -> None:
         """A failure is remembered as long as its directory is there, or it would be tried again and again."""
         found = self._listing.versions if self._listing and self.is_wanted else {}
-        last = {each.number: each for each in self.versions if each.error}
+        last = {each.version: each for each in self.versions if each.error}
         unloaded = [each for each in self.versions if each.state is State.ENDED and not each.error]
         forgotten = unloaded[:-_ENDED_VERSIONS_SHOWN] + [
             each
             for each in self.versions
-            if each.state is State.ENDED and each.error and (each.number not in found or each is not last[each.number])
+            if each.state is State.ENDED
+            and each.error
+            and (each.version not in found or each is not last[each.version])
         ]
         self.versions = [each for each in self.versions if each not in forgotten]
-        metrics.DEFAULT_VERSION.labels(self.name).set(self.default.number if self.default else -1)
+        metrics.DEFAULT_VERSION.labels(self.name).set(self.default.version if self.default else -1)
         metrics.ERRORS.labels(self.name).set(bool(self.error) + sum(bool(each.error) for each in self.versions))
         if not self.is_wanted:
             metrics.DEFAULT_VERSION.remove(self.name)
             metrics.ERRORS.remove(self.name)
+
+
+def _explain_missing(registry: Registry, name: str) -> RequestError:
+    served = ", ".join(model.name for model in registry.entries(TENSORS)[:_MAX_NAMES_QUOTED]) or "none"
+    return UnknownModelError(f"no such tensor model; this server has {served}")
+
+
+def _explain_missing_embedder(registry: Registry, name: str) -> RequestError:
+    if registry.has(TENSORS, name):
+        registry.find(TENSORS, name)  # raises what is wrong with it, if anything is
+    served = ", ".join(model.name for model in registry.entries(EMBED))
+    hint = "none (they need --model-repository, and `embedding` in their config)"
+    return UnknownModelError(f"no such embedding model; this server has {served or hint}")
+
+
+TENSORS: Task[TensorModel, TensorModelVersion] = Task("tensors", _explain_missing)
+EMBED: Task[TensorModel, TensorModelVersion] = Task("embed", _explain_missing_embedder, has_default=True)

@@ -5,116 +5,88 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
-from enum import Enum
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.tasks import race
 from phalanx.internal.tensor_worker_pb2 import Description
 from phalanx.internal.tensors import FORMAT_OF_FILE, TensorSpec
+from phalanx_router.errors import OK
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.lifecycle.served_model import ServedModel
+from phalanx_router.lifecycle.stream_client import WorkerLostError
+from phalanx_router.lifecycle.supervision import Supervision
+from phalanx_router.options import RepositoryOptions
 from phalanx_router.tensor_models.batcher import Batcher
 from phalanx_router.tensor_models.config import TensorModelConfig
 from phalanx_router.tensor_models.embedder import Embedder
-from phalanx_router.tensor_models.hosting import Host
 from phalanx_router.tensor_models.metrics import VersionMetrics
 from phalanx_router.tensor_models.scan import Files, list_files
 from phalanx_router.tensor_models.signature import Signature
-from phalanx_router.tensor_models.worker_client import TensorWorkerClient, WorkerLostError
+from phalanx_router.tensor_models.worker_client import TensorWorkerClient
 
 logger = logging.getLogger(__name__)
 
 _FIRST_LOAD_TRIES = 2  # for a worker that dies without saying why
+# The stream breaks a moment before the launcher can say why.
+_DYING_SECONDS = 0.5
 
 
-class State(Enum):
-    LOADING = "loading"
-    AVAILABLE = "available"  # also while its worker restarts, since requests then only wait
-    UNLOADING = "unloading"
-    ENDED = "ended"
+@dataclass(frozen=True)
+class Hosting:
+    """What the server gives every model of a repository."""
+
+    options: RepositoryOptions
+    payload_limit: int
+    registry: Registry
+    supervision: Supervision
 
 
-class TensorModelVersion:
+class TensorModelVersion(ServedModel):
     # These are set once it is available.
     format: str
     device: str
     signature: Signature
     batcher: Batcher
-    metrics: VersionMetrics
+    version_metrics: VersionMetrics
     embedder: Embedder | None = None
 
     def __init__(
         self,
         name: str,
-        number: int,
+        version: int,
         files: Files,
         config: TensorModelConfig,
-        host: Host,
+        hosting: Hosting,
         on_change: Callable[[], None],
     ) -> None:
-        self.name, self.number, self.label = name, number, f"{name}/{number}"
+        super().__init__(name, version, hosting.registry)
+        self.label = f"{name}/{version}"
         self.files, self.directory, self.config = files, files.directory, config
-        self.state = State.LOADING
-        self.error = ""  # why it ended, unless it was told to
-        self._host, self._options, self._on_change = host, host.options, on_change
-        self._budget = host.new_budget()
-        self._has_loaded = False
-        self._holders = 0
-        self.life = asyncio.create_task(self._live())
-        self.life.add_done_callback(lambda _: self._enter(State.ENDED))
+        self.payload_limit = hosting.payload_limit
+        self._options, self._supervision, self._on_change = hosting.options, hosting.supervision, on_change
+        self._worker = TensorWorkerClient(self._options.step_timeout)
+        self._failed_loads = 0
 
     @property
     def max_batch_rows(self) -> int:
         """0 if requests are never merged."""
         return self.batcher.max_rows
 
-    def hold(self) -> None:
-        """Puts off unloading until `release`."""
-        self._holders += 1
+    def count_request(self, api: str, outcome: str, seconds: float) -> None:
+        super().count_request(api, outcome, seconds)
+        self.version_metrics.requests[outcome].inc()
+        if outcome == OK:
+            self.version_metrics.request_seconds.observe(seconds)
 
-    def release(self) -> None:
-        self._holders -= 1
-        if self.state is State.UNLOADING and not self._holders:
-            self.life.cancel()
-
-    def unload(self) -> None:
-        if self.state in (State.LOADING, State.AVAILABLE):
-            self.state = State.UNLOADING
-            if not self._holders:
-                self.life.cancel()
-
-    async def _live(self) -> None:
-        try:
-            await self._keep_worker()
-        except Exception as error:
-            self.error = str(error) if isinstance(error, FatalError) else f"{type(error).__name__}: {error}"
-            logger.error(f"cannot serve {self.label}: {self.error}", exc_info=not isinstance(error, FatalError))
-        finally:
-            self.embedder = None  # with its tokenizer and threads, since an ended version is kept for the status
-            if self._has_loaded:
-                self.batcher.end(f"{self.label} is no longer served: {self.error or 'the server is shutting down'}")
-                self.metrics.close()
-                logger.info(f"unloaded {self.label}")
-
-    async def _keep_worker(self) -> None:
-        model_file, tries = self._find_model_file(), 0
-        while True:
-            process = self._host.start(self.label, model_file, self.config.model_dump())
-            try:
-                async with aclosing(TensorWorkerClient(process, self._options.step_timeout)) as worker:
-                    await self._load(worker)
-                    await self._serve(worker)
-            except WorkerLostError as lost:
-                tries += 1
-                if not self._has_loaded and (lost.is_reported or tries == _FIRST_LOAD_TRIES):
-                    raise
-                # A crash that a request may have caused is free, or a caller could end the version by sending it again.
-                was_running = self._has_loaded and self.batcher.note_crash(str(lost))
-                pause_seconds = 0.0 if was_running else self._budget.spend(str(lost), time.monotonic())
-                logger.warning(f"restarting the worker of {self.label}: {lost}", extra={"pause_seconds": pause_seconds})
-            if self._has_loaded:
-                self.metrics.restarts.inc()
-            await asyncio.sleep(pause_seconds)
-            await self._check_unchanged()
+    async def _serve(self) -> None:
+        worker = self.config.for_worker(self.label, self._find_model_file(), self._options.device)
+        async with aclosing(self._worker):
+            with self._supervision.started(worker) as group:
+                self._add_group(group)
+                await group.use(self._use_worker, self._recover)
 
     def _find_model_file(self) -> Path:
         paths = {path for path, *_ in self.files.stamps}
@@ -124,22 +96,33 @@ class TensorModelVersion:
                 return self.directory / name
         raise FatalError(f"its directory has none of {', '.join(FORMAT_OF_FILE)}")
 
-    async def _load(self, worker: TensorWorkerClient) -> None:
+    async def _use_worker(self, address: str) -> None:
+        try:
+            await self._load(address)
+            await race(self.batcher.run(self._worker), self._fail_when_lost())
+        except WorkerLostError:
+            if self._worker.lost.done():
+                await asyncio.sleep(_DYING_SECONDS)
+            raise
+
+    async def _fail_when_lost(self) -> NoReturn:
+        raise await asyncio.shield(self._worker.lost)
+
+    async def _load(self, address: str) -> None:
         began = time.monotonic()
-        await worker.wait_until_loaded()
-        if not self._has_loaded:
-            await asyncio.to_thread(self._prepare, worker.description)
+        description = await self._worker.connect(address)
+        if not self.has_loaded:
+            await asyncio.to_thread(self._prepare, description)
             if self.embedder is not None:
-                await self.embedder.try_out(worker.run)
+                await self.embedder.try_out(self._worker.run)
         await self._check_unchanged()
-        self._budget.note_ready()
-        if not self._has_loaded:
-            self.metrics = VersionMetrics(self.name, self.number)
-            self.batcher = Batcher(self.label, self.config, worker.description.max_batch_rows, self.metrics)
-            self._has_loaded = True
+        self.groups[0].report_up()
+        if not self.has_loaded:
+            self.version_metrics = VersionMetrics(self.name, self.version)
+            self.batcher = Batcher(self.label, self.config, description.max_batch_rows, self.version_metrics)
             fields = {"format": self.format, "device": self.device, "max_batch_rows": self.max_batch_rows}
             logger.info(f"loaded {self.label} in {time.monotonic() - began:.1f} s", extra=fields)
-            self._enter(State.AVAILABLE)
+            self._note_available()
 
     def _prepare(self, description: Description) -> None:
         """Runs in a thread, before the version is switched to. A FatalError fails the version."""
@@ -152,23 +135,40 @@ class TensorModelVersion:
             max_requests, threads = self.config.max_queue_size, self._options.validation_workers
             self.embedder = Embedder(self.directory, config, self.signature, max_requests, threads)
 
+    async def _recover(self, error: FatalError) -> bool:
+        """A crash during a batch is excused, or a caller could end the version by sending its request again."""
+        self._failed_loads += not self.has_loaded
+        if not isinstance(error, WorkerLostError) or self._failed_loads == _FIRST_LOAD_TRIES:
+            raise error
+        was_running = self.has_loaded and self.batcher.note_crash(str(error))
+        await self._worker.aclose()
+        await self._check_unchanged()
+        return was_running
+
     async def _check_unchanged(self) -> None:
         """The first load must have seen the whole directory. A restart needs only what that load has read."""
         now = await asyncio.to_thread(list_files, self.directory)
-        if not (now.still_has(self.files) if self._has_loaded else now == self.files):
+        if not (now.still_has(self.files) if self.has_loaded else now == self.files):
             raise FatalError("its files have changed or gone since they were found")
 
-    async def _serve(self, worker: TensorWorkerClient) -> None:
-        """Raises WorkerLostError."""
-        batching: asyncio.Future[Any] = asyncio.create_task(self.batcher.run(worker))
-        try:
-            await asyncio.wait([batching, worker.lost], return_when=asyncio.FIRST_COMPLETED)
-            if batching.done():
-                batching.result()
-            raise worker.lost.result()
-        finally:
-            batching.cancel()
+    def _count_restarts(self, count: int) -> None:
+        super()._count_restarts(count)
+        if self.has_loaded:
+            self.version_metrics.restarts.inc(count)
 
-    def _enter(self, state: State) -> None:
-        self.state = state
+    def _fail_requests(self, cause: str) -> None:
+        self.batcher.end(f"{self.label} is no longer served: {cause}")
+
+    def _note_change(self) -> None:
         self._on_change()
+        super()._note_change()
+
+    def _note_end(self, life: "asyncio.Task[None]") -> None:
+        if not life.cancelled() and (error := life.exception()):
+            is_bug = not isinstance(error, FatalError)
+            logger.error(f"cannot serve {self.label}: {self.error}", exc_info=error if is_bug else None)
+        self.embedder = None  # with its tokenizer and threads, since an ended version is kept for the status
+        if self.has_loaded:
+            self.version_metrics.close()
+            logger.info(f"unloaded {self.label}")
+        super()._note_end(life)

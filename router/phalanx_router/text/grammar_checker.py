@@ -1,4 +1,4 @@
-"""Refusing bad and costly grammars before they reach a shard."""
+"""Validates structured-output grammars in trial processes, so that bad or costly ones never reach a shard."""
 
 import asyncio
 import hashlib

@@ -13,7 +13,7 @@ from phalanx.internal.sampling_params import SPECS, Range, SamplingParams
 from phalanx_router.engine.limits import Limits
 from phalanx_router.engine.types import MAX_MESSAGES, Chat, GenerationInput, Grammar, Prompt
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.options import RouterOptions
+from phalanx_router.options import LanguageModelOptions
 from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_router.text.grammars import to_lark
 from phalanx_router.text.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class Validator:
         tokenizer: Tokenizer,
         vocab_size: int,
         limits: Limits,
-        options: RouterOptions,
+        options: LanguageModelOptions,
         adapters: Sequence[str],
         defaults: GenerationDefaults,
     ) -> None:

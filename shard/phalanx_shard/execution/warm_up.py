@@ -104,7 +104,7 @@ class WarmUp:
             for count in counts
         ]
         for number, admission in enumerate(admitted):
-            admission.id, admission.adapter = number, len(self._options.lora_adapters)
+            admission.id, admission.adapter = number, len(self._options.adapters)
         self._runner.open(pb.Open(vocab_size=self._config.vocab_size))
         token_counts = [1] * sampled_rows + counts
         self._runner.step(pb.Step(admitted=admitted, admissions=range(len(admitted)), token_counts=token_counts))

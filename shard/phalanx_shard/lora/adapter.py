@@ -71,4 +71,4 @@ class Adapter:
 
 
 def open_adapters(options: ShardOptions) -> list[Adapter]:
-    return [Adapter(name, Path(directory)) for name, directory in options.lora_adapters]
+    return [Adapter(name, directory) for name, directory in options.adapters]

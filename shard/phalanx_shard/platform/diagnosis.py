@@ -100,7 +100,7 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
         return Finding("Self-check", "not run: this model runs through transformers, and is checked when it starts")
     config = copy(config)
     config.num_layers = 1
-    options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, lora_adapters=())
+    options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, adapters=())
     if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:
         return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
     info = assemble(options, Path(), config, DummyWeights(dtype)).info

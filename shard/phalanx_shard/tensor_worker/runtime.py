@@ -1,12 +1,12 @@
-"""What a loaded model is to its worker, whatever the format, and a config's additions to it."""
+"""The interface of a loaded tensor model, whatever its format, and the renaming and narrowing that its config adds."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.tensor_options import InputOverride
 from phalanx.internal.tensors import DTYPES, FREE, NAME_OF_DTYPE, Arrays, TensorSpec, ranges_of
 
 
@@ -23,11 +23,11 @@ class Runtime(ABC):
 class Configured(Runtime):
     """A model under the names, and with the types and sizes, that its config gives."""
 
-    def __init__(self, model: Runtime, inputs: Mapping[str, Mapping[str, Any]], outputs: Mapping[str, str]) -> None:
+    def __init__(self, model: Runtime, inputs: Mapping[str, InputOverride], outputs: Mapping[str, str]) -> None:
         _check_known("inputs", inputs, model.inputs)
         if model.outputs:
             _check_known("outputs", outputs, model.outputs)
-        self.inputs = [_narrowed(spec, **inputs.get(spec.name, {})) for spec in model.inputs]
+        self.inputs = [_narrowed(spec, inputs.get(spec.name, InputOverride())) for spec in model.inputs]
         self.outputs = [replace(spec, name=outputs.get(spec.name, spec.name)) for spec in model.outputs]
         _check_distinct("inputs", [spec.name for spec in self.inputs])
         _check_distinct("outputs", [spec.name for spec in self.outputs] or list(outputs.values()))
@@ -47,9 +47,8 @@ class Configured(Runtime):
         return {self._output_names.get(name, name): array for name, array in outputs.items()}
 
 
-def _narrowed(
-    spec: TensorSpec, name: str | None = None, dtype: str | None = None, shape: Sequence[int] | None = None
-) -> TensorSpec:
+def _narrowed(spec: TensorSpec, override: InputOverride) -> TensorSpec:
+    dtype, shape = override.dtype, override.shape
     key = f"config.yaml: 'inputs.{spec.name}"
     if dtype is not None:
         if spec.dtype is not None and spec.dtype != DTYPES[dtype]:
@@ -61,7 +60,7 @@ def _narrowed(
             raise FatalError(f"{key}.shape' is {list(shape)}, which the model's {list(spec.shape or ())} rules out")
         given = ranges_of(shape)
         spec = replace(spec, ranges=tuple((own if size == FREE else given)[axis] for axis, size in enumerate(shape)))
-    return replace(spec, name=name or spec.name)
+    return replace(spec, name=override.name or spec.name)
 
 
 def _check_known(key: str, names: Collection[str], specs: Sequence[TensorSpec], error: type = FatalError) -> None:

@@ -1,9 +1,9 @@
-"""A tensor model's worker: load, warm up, and only then listen."""
+"""The gRPC server of a tensor model's worker: load, warm up, and only then listen."""
 
 import gc
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import grpc
 from phalanx.internal import tensor_worker_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import CHANNEL_OPTIONS, socket_address
+from phalanx.internal.tensor_options import TensorWorkerOptions
 from phalanx.internal.tensor_worker_pb2_grpc import TensorWorkerServicer, add_TensorWorkerServicer_to_server
 from phalanx.internal.tensors import FORMAT_OF_FILE, NAME_OF_DTYPE, Arrays, decode, encode
 from phalanx_shard.platform.resources import Resources
@@ -23,13 +24,13 @@ from phalanx_shard.tensor_worker.warm_up import describe, prepare
 _MAX_RESULT_BYTES = 1 << 30  # protobuf's limit is twice that
 
 
-def serve(model_file: Path, config: Mapping[str, Any], device: str, socket_path: Path) -> None:
-    """Runs until the process is killed. The config is the router's ModelConfig."""
+def serve(options: TensorWorkerOptions, socket_path: Path) -> None:
+    """Runs until the process is killed."""
     # By default torch's threads spin for milliseconds after a batch, on cores that the router or another model needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # One thread does everything, so that the pools which a library keeps per thread are warm.
     thread = ThreadPoolExecutor(1, thread_name_prefix="model")
-    service = thread.submit(Service, model_file, config, device).result()
+    service = thread.submit(TensorWorkerService, options).result()
     gc.freeze()
     server = listen(service, thread, socket_path)
     try:
@@ -38,7 +39,7 @@ def serve(model_file: Path, config: Mapping[str, Any], device: str, socket_path:
         server.stop(0)
 
 
-def listen(service: "Service", thread: ThreadPoolExecutor, socket_path: Path) -> grpc.Server:
+def listen(service: "TensorWorkerService", thread: ThreadPoolExecutor, socket_path: Path) -> grpc.Server:
     server = grpc.server(thread, options=CHANNEL_OPTIONS)
     add_TensorWorkerServicer_to_server(service, server)
     server.add_insecure_port(socket_address(socket_path))
@@ -46,17 +47,17 @@ def listen(service: "Service", thread: ThreadPoolExecutor, socket_path: Path) ->
     return server
 
 
-def load(model_file: Path, config: Mapping[str, Any], device: str) -> Runtime:
-    num_threads = Resources().cores(0, 1, config["threads"]).count
+def load(options: TensorWorkerOptions) -> Runtime:
+    model_file, num_threads = options.model_file, Resources().cores(0, 1, options.threads).count
     try:
-        model = _runtime_of(FORMAT_OF_FILE[model_file.name])(model_file, device, num_threads)
+        model = _runtime_of(FORMAT_OF_FILE[model_file.name])(model_file, options.device, num_threads)
     except FatalError:
         raise
     except Exception as error:
         raise FatalError(f"cannot load {model_file.name}: {describe(error)}") from error
-    model = Configured(model, config["inputs"], config["outputs"])
-    if embedding := config["embedding"]:
-        return Pooled(model, embedding["pooling"], embedding["output"], embedding["max_tokens"])
+    model = Configured(model, options.inputs, options.outputs)
+    if pooling := options.pooling:
+        return Pooled(model, pooling.pooling, pooling.output, pooling.max_tokens)
     return model
 
 
@@ -70,16 +71,16 @@ def _runtime_of(model_format: str) -> Any:
     return ExportedModel if model_format == "pt2" else ScriptedModel
 
 
-class Service(TensorWorkerServicer):
-    def __init__(self, model_file: Path, config: Mapping[str, Any], device: str) -> None:
+class TensorWorkerService(TensorWorkerServicer):
+    def __init__(self, options: TensorWorkerOptions) -> None:
         self.ended: Future[None] = Future()
-        self.model = model = load(model_file, config, device)
-        max_rows = prepare(model, config["max_batch_size"], config["warm_up"], config["independent_rows"])
+        self.model = model = load(options)
+        max_rows = prepare(model, options.max_batch_size, options.warm_up, options.independent_rows)
         self._description = pb.Description(
             inputs=[spec.encoded() for spec in model.inputs],
             outputs=[spec.encoded() for spec in model.outputs],
             max_batch_rows=max_rows,
-            device=device,
+            device=options.device,
         )
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.Description:

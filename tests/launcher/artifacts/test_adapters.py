@@ -2,7 +2,7 @@ import pytest
 
 from phalanx.internal.errors import FatalError
 from phalanx_launcher.artifacts.adapters import fetch_adapters, parse_entry
-from phalanx_router.options import RouterOptions, model_names
+from phalanx_router.options import LanguageModelOptions, model_names
 from tests.support.options import options
 
 
@@ -57,4 +57,4 @@ def test_refusals(tmp_path):
         with pytest.raises(FatalError, match=message):
             fetch_adapters([listed], None)
     with pytest.raises(FatalError, match="b is already a name of the model"):
-        model_names(options(RouterOptions, served_model_name="a, b"), "owner/model", ["b"])
+        model_names(options(LanguageModelOptions, served_model_name="a, b"), "owner/model", ["b"])

@@ -14,7 +14,7 @@ from phalanx.internal import kserve_pb2 as kserve
 from phalanx.internal.errors import FatalError
 from phalanx_launcher.config import model_repository
 from tests.support.collector import Collector
-from tests.support.options import DEFAULTS
+from tests.support.options import flat
 from tests.support.servers import FREE_PORTS, PHALANX, Server, is_gone, wait_until
 from tests.support.tensor_models import write_repository, write_scale
 
@@ -86,14 +86,14 @@ def test_a_request_has_one_span_in_its_callers_trace_even_if_it_is_refused(tmp_p
 
 
 def apply(**given):
-    return model_repository.apply(DEFAULTS | given, given.__contains__)
+    return model_repository.settings_for(given)
 
 
 def test_a_language_model_is_served_beside_it_only_if_one_is_named(tmp_path, caplog):
-    assert apply(model_repository=tmp_path, model_id="gpt2", payload_limit=9)["model_id"] == "gpt2"
+    assert flat(apply(model_repository=tmp_path, model_id="gpt2", payload_limit=9))["model_id"] == "gpt2"
     assert not caplog.text
-    values = apply(model_repository=tmp_path, max_batch_size=8, port=1)
-    assert (values["model_id"], values["payload_limit"]) == (None, 32 << 20)
+    settings = apply(model_repository=tmp_path, max_batch_size=8, port=1)
+    assert (settings.language_models, settings.server.payload_limit) == ((), 32 << 20)
     assert [message.split(":")[0] for message in caplog.messages] == ["--max-batch-size has no effect"]
 
 
@@ -112,4 +112,4 @@ def test_what_cannot_work_is_refused(tmp_path):
         apply(model_management=True)
     (tmp_path / "gpt2").mkdir()
     with pytest.raises(FatalError, match="has gpt2, which is also a name of the language model"):
-        model_repository.refuse_clashes({"model_repository": tmp_path, "language_model_names": ["gpt2"]})
+        model_repository.refuse_clashes(tmp_path, ["gpt2"])

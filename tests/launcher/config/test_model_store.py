@@ -9,6 +9,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
 from phalanx_launcher.commands import cli, launch
 from phalanx_launcher.telemetry import logs
+from tests.support.options import flat
 
 CLEAN = "option.model_id=org/name\noption.dtype=bf16\noption.tensor_parallel_degree=2\n"
 
@@ -31,7 +32,7 @@ def start(store, monkeypatch, caplog):
                 properties.encode() if isinstance(properties, str) else properties
             )
         seen = {}
-        monkeypatch.setattr(launch, "serve", seen.update)
+        monkeypatch.setattr(launch, "serve", lambda settings: seen.update(flat(settings)))
         CliRunner().invoke(cli.main, [command, "-s", str(store), *arguments], env=environment, catch_exceptions=False)
         return seen or caplog.messages[-1]
 
@@ -87,7 +88,7 @@ def test_a_store_that_holds_the_model(start, store):
     (store / "models--a--cache").mkdir()
     values = start(SM_NUM_GPUS="0")
     assert (Path(values["model_id"]), values["served_model_name"]) == (store / "smol", "smol")
-    assert (values["lora_adapters"], values["num_shard"]) == ([f"poet={store}/smol/adapters/poet"], None)
+    assert (values["lora_adapters"], values["num_shard"]) == ((f"poet={store}/smol/adapters/poet",), None)
     assert start(HF_MODEL_ID=f"{store}/smol/")["served_model_name"] == "smol"
     (store / "models--a--cache/serving.properties").touch()
     assert "several models" in start()

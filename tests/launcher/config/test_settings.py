@@ -1,19 +1,21 @@
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from phalanx.internal.control import decode, encode
 from phalanx.internal.errors import FatalError
+from phalanx.internal.settings.models import RepositorySettings
 from phalanx_launcher.commands import cli
 from phalanx_launcher.config import devices, tgi_flags
 from phalanx_launcher.config.flags import settings_as_markdown
-from phalanx_launcher.config.settings import SETTINGS
+from phalanx_launcher.config.settings import SETTINGS, build, of_one_model
+from phalanx_launcher.supervision.start_messages import Environment, StartMessage, StartRouter
 from phalanx_launcher.telemetry import traces
-from phalanx_router.options import RouterOptions
-from phalanx_router.tensor_models.hosting import RepositoryOptions
-from phalanx_shard.options import ShardOptions
+from phalanx_router.options import LanguageModelOptions, RepositoryOptions, RouterOptions
+
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -68,15 +70,35 @@ def test_origins(parse):
 
 
 def test_every_setting_is_used():
-    used = {field.name for kind in (RouterOptions, ShardOptions, RepositoryOptions) for field in fields(kind)}
-    used_by_the_launcher = {"tokenizer_name", "log_level", "json_output", "otlp_endpoint", "otlp_service_name"}
-    used_by_the_launcher |= {"huggingface_hub_cache", "sharded", "disable_custom_kernels", "ray_address"}
-    used_by_the_launcher |= {"api_key_file", "max_restarts", "restart_window", "model_store", "master_shard_uds_path"}
-    assert {setting.name for settings in SETTINGS.values() for setting in settings} - used == used_by_the_launcher
+    packages = ("launcher", "router", "shard")
+    source = "".join(path.read_text() for package in packages for path in (ROOT / package).rglob("*.py"))
+    source = re.sub(r"(?m)^ *(from|import) .*", "", source)
+    assert [name for name in SETTINGS if not re.search(rf'\w\.{name}\b|given\["{name}"', source)] == []
+
+
+def test_every_setting_reaches_a_child_with_its_type(parse, tmp_path):
+    samples = {
+        "text": "caf\udce9",
+        "sizes": "1,2",
+        "number": "0.5",
+        "integer range": "7",
+    }  # not UTF-8, as a path may be
+    arguments = []
+    for each in (each for each in SETTINGS.values() if "serve" in each.declared.commands):
+        value = each.type.choices[-1] if each.type.name == "choice" else samples.get(each.type.name)
+        arguments += [each.flags[0], *filter(None, ["*" if each.name == "cors_allow_origin" else value])]
+    given = parse(*arguments)
+    settings = of_one_model(given)
+    repository = RepositoryOptions(**vars(build(RepositorySettings, given)), private_directory=tmp_path)
+    model = LanguageModelOptions(**vars(settings.language_models[0]))
+    options = RouterOptions(**vars(settings.server), language_models=(model,), repository=repository)
+    message = StartRouter("router", Environment(settings.telemetry), options)
+    assert decode(encode(message), StartMessage) == message
+    assert (options.tls_key, options.api_key, model.cuda_graphs) == (Path("caf\udce9"), ("caf\udce9",), [1, 2])
 
 
 def test_the_manual_is_current():
-    assert (Path(__file__).parents[3] / "docs/settings.md").read_text() == settings_as_markdown()
+    assert (ROOT / "docs/settings.md").read_text() == settings_as_markdown()
 
 
 @pytest.mark.parametrize(

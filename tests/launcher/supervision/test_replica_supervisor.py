@@ -6,6 +6,9 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from phalanx.internal.control import GroupUp, ReplaceGroup
+from phalanx.internal.errors import FatalError
+from phalanx.internal.settings.server import ServerSettings
 from phalanx_launcher.supervision.replica_supervisor import ReplicaSupervisor
 from tests.support.fake_shard import eventually
 
@@ -13,9 +16,11 @@ from tests.support.fake_shard import eventually
 class Cluster:
     """The placement, and a router that lets go of shards at once and finds all but the broken ones sound."""
 
+    group_names = ("the first", "the second")
+
     def __init__(self):
-        self.groups = ReplicaSupervisor({"num_replicas": 2, "max_restarts": 1, "restart_window": 600}, self, self.hear)
-        self.groups.has_served = True
+        self.supervisor = ReplicaSupervisor("model", self, ServerSettings(max_restarts=1), self.hear)
+        self.supervisor.has_served = True
         self.starts, self.shards, self.broken = [], {}, set()
         self.has_room = asyncio.Event()
         self.has_room.set()
@@ -30,31 +35,30 @@ class Cluster:
             self.shards[replica].down.set_result("broken")
         return [self.shards[replica]], "address"
 
-    def hear(self, message):
-        replica, state = message["replica"], message["group"]
-        if state["address"] is None or replica not in self.broken:
-            answer = {"replica": replica, "up" if state["address"] else "replace": state["generation"], "cause": ""}
-            asyncio.get_running_loop().call_soon(self.groups.hear_router, answer)
+    def hear(self, news):
+        if news.state.address is None or news.replica not in self.broken:
+            about = (news.model_key, news.replica, news.state.generation)
+            answer = GroupUp(*about) if news.state.address else ReplaceGroup(*about, cause="")
+            asyncio.get_running_loop().call_soon(self.supervisor.hear_router, answer)
 
 
 @pytest.fixture
 async def cluster(caplog):
     caplog.set_level("INFO")
     cluster = Cluster()
-    jobs = cluster.groups.jobs()
+    job = asyncio.create_task(cluster.supervisor.run())
     await eventually(lambda: len(cluster.shards) == 2)
     cluster.starts.clear()
     yield cluster
-    for job in jobs:
-        job.cancel()
+    job.cancel()
 
 
 async def test_only_restarts_after_a_failure_are_counted(cluster, caplog):
     cluster.shards[1].down.set_result("killed")
     await eventually(lambda: cluster.starts == [1])
-    cluster.groups.restart_in_turn()
+    cluster.supervisor.restart_in_turn()
     await eventually(lambda: "restarted every replica" in caplog.text)
-    assert [(state["generation"], state["failures"]) for state in cluster.groups.states] == [(1, 0), (2, 1)]
+    assert [(news.state.generation, news.state.failures) for news in cluster.supervisor.news] == [(1, 0), (2, 1)]
 
 
 async def test_sighup_spares_the_last_good_replica_while_the_other_is_failing(cluster, caplog):
@@ -62,7 +66,7 @@ async def test_sighup_spares_the_last_good_replica_while_the_other_is_failing(cl
     cluster.broken = {0, 1}
     cluster.shards[1].down.set_result("killed")
     await eventually(lambda: cluster.starts == [1])
-    cluster.groups.restart_in_turn()
+    cluster.supervisor.restart_in_turn()
     cluster.has_room.set()
     await eventually(lambda: "did not come back" in caplog.text or 0 in cluster.starts)
     assert cluster.starts == [1, 1]
@@ -70,11 +74,18 @@ async def test_sighup_spares_the_last_good_replica_while_the_other_is_failing(cl
 
 async def test_draining_ends_a_round_of_restarts(cluster):
     cluster.has_room.clear()
-    cluster.groups.restart_in_turn()
+    cluster.supervisor.restart_in_turn()
     await eventually(lambda: cluster.starts == [0])
-    cluster.groups.is_draining = True
-    cluster.groups.restart_in_turn()
+    cluster.supervisor.is_draining = True
+    cluster.supervisor.restart_in_turn()
     cluster.has_room.set()
-    await eventually(lambda: not cluster.groups._is_roll_wanted.is_set())
+    await eventually(lambda: not cluster.supervisor._is_roll_wanted.is_set())
     await asyncio.sleep(0.01)
     assert cluster.starts == [0]
+
+
+async def test_a_process_that_cannot_be_started_is_tried_again_within_the_budget():
+    news, placement = [], SimpleNamespace(group_names=["the worker"], start=AsyncMock(side_effect=OSError("no memory")))
+    with pytest.raises(FatalError, match="cannot start the worker: no memory; giving up after 1 restart"):
+        await ReplicaSupervisor("model", placement, ServerSettings(max_restarts=1), news.append).run()
+    assert (placement.start.await_count, [each.state.is_given_up for each in news]) == (2, [True])

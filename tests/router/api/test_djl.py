@@ -1,18 +1,19 @@
 import json
 import shutil
-from dataclasses import replace
+from unittest.mock import Mock
 
 import httpx
 import pytest
 
+from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.lifecycle.registry import Registry
-from phalanx_router.options import RouterOptions
+from phalanx_router.lifecycle.supervision import Supervision
+from phalanx_router.options import LanguageModelOptions, RouterOptions
 from phalanx_router.serving.auth import ApiKeys
 from phalanx_router.serving.http_app import new_app
 from tests.support.checkpoints import EOS
 from tests.support.fake_shard import eventually, fake_router, last_admission
 from tests.support.http import events_of
-from tests.support.options import options
 
 PREDICT = "/predictions/model"
 CHAT = {"messages": [{"role": "user", "content": "Q"}], "model": "an-endpoints-name"}
@@ -113,7 +114,9 @@ async def test_bad_bodies_get_the_words_that_the_sagemaker_sdk_looks_for(router)
 
 
 async def test_a_loading_server_is_told_apart():
-    app = new_app(Registry(), ApiKeys([]), options(RouterOptions))
+    registry = Registry()
+    LanguageModel(LanguageModelOptions(names=("fake",)), RouterOptions(), registry, Supervision(Mock()))
+    app = new_app(registry, ApiKeys([]), RouterOptions())
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as http:
         replies = [await http.get("/ping"), await http.get("/models"), await http.post(PREDICT, json=body())]
     assert [reply.status_code for reply in replies] == [503] * 3
@@ -134,9 +137,14 @@ async def test_the_models_names(tokenizer_directory):
         } == paths
 
 
-async def test_the_ways_to_choose_an_adapter(router):
-    router.model.info = replace(router.model.info, adapters=["poet"])
-    router.model._validator._adapters["poet"] = 1
+@pytest.fixture
+async def adapted(tokenizer_directory):
+    async with fake_router(tokenizer_directory, adapters=["poet"]) as router:
+        yield router
+
+
+async def test_the_ways_to_choose_an_adapter(adapted):
+    router = adapted
     router.say("sky")
     ways = [
         (PREDICT, body(["a"]) | {"adapters": ["poet"]}, {}),

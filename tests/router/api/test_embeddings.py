@@ -280,7 +280,7 @@ async def test_a_language_model_gives_no_embeddings(router):
 async def test_an_unloaded_version_lets_go_of_its_tokenizer_and_threads(serving, tmp_path):
     async with serving() as router:
         vectors_of(await post(router, "a"))
-        embedder = weakref.ref(router.tensors.find("m").embedder)
+        embedder = weakref.ref(router.model("m").find().embedder)
         write_encoder(tmp_path / "m/2")
         await router.poll()
         await eventually(lambda: embedder() is None)
@@ -288,6 +288,6 @@ async def test_an_unloaded_version_lets_go_of_its_tokenizer_and_threads(serving,
 
 async def test_a_model_is_unavailable_and_not_unknown_while_the_listeners_close(serving):
     async with serving() as router:
-        await router.tensors.aclose()
+        await router.repository.aclose()
         replies = [await post(router, "a"), await router.http.get("/v2/models/m/ready")]
         assert [reply.status_code for reply in replies] == [503, 503]

@@ -136,7 +136,7 @@ async def test_health_overload_and_metrics(tokenizer_directory):
         router.shard.gate.set()
         await task
         assert await health() == (True, {"is_live": "True"})
-        await router.model.admission.drain()
+        await router.registry.drain()
         assert await health() == (False, {"is_live": "False"})
 
         after = await scrape(router)

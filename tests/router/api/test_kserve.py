@@ -167,7 +167,7 @@ async def test_keep_alives_and_leaving_a_stream(router, monkeypatch):
         assert (reply.infer_response.id, text_of(reply.infer_response), is_final(reply)) == ("begun", "", False)
     stream.cancel()
     await eventually(lambda: not router.scheduler.has_work)
-    await router.model.admission.drain()
+    await router.registry.drain()
 
 
 async def test_a_reader_that_stalls_loses_all_its_requests(router, monkeypatch):
@@ -178,7 +178,7 @@ async def test_a_reader_that_stalls_loses_all_its_requests(router, monkeypatch):
     received = total("phalanx_requests_received_total")
     stream = open_stream(router, [long, long])
     await eventually(lambda: total("phalanx_requests_received_total") == received + 2)
-    await router.model.admission.drain()
+    await router.registry.drain()
     assert not router.scheduler.has_work
     with pytest.raises(grpc.RpcError, match="stopped reading"):
         async for reply in stream:
@@ -206,7 +206,7 @@ async def test_names_versions_adapters_and_readiness(tokenizer_directory):
         reply = await router.http.post("/v2/models/b/generate", json={"text_input": "sky", "lora_name": "a"})
         assert reply.status_code == 400
 
-        await router.model.admission.drain()
+        await router.registry.drain()
         assert await is_ready("b") == (False, 503)
         for probe, is_good in (("Live", True), ("Ready", False)):
             assert (await ask(router, f"Server{probe}", pb.ServerRequest(), pb.ProbeResponse)).is_good == is_good

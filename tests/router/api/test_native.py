@@ -146,7 +146,7 @@ async def test_gzip_reflection_and_health(router):
         health_pb2.HealthCheckRequest(service="phalanx.v1.TextGeneration")
     )
     assert (await watch.read()).status == health_pb2.HealthCheckResponse.SERVING
-    await router.model.admission.drain()
+    await router.registry.drain()
     assert (await watch.read()).status == health_pb2.HealthCheckResponse.NOT_SERVING
     watch.cancel()
 
@@ -163,7 +163,7 @@ async def test_a_reader_that_comes_back_after_stalling_gets_a_status(router, mon
     monkeypatch.setattr(router.model.tokenizer, "token_text", lambda _: "x" * 100_000)
     stream = router.client.generate_stream([5], max_new_tokens=1000)
     await anext(stream)
-    await router.model.admission.drain()
+    await router.registry.drain()
     with pytest.raises(PhalanxError, match=r"CANCELLED: .* stopped reading"):
         async for reply in stream:
             assert not reply.HasField("summary")

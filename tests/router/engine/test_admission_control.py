@@ -109,7 +109,7 @@ async def test_a_reader_that_stalls_is_cancelled_and_holds_nobody_up(router, mon
     task = asyncio.create_task(stall())
     assert ids_of(await start(router, [6], 20)) == continuation([6], 20)
     await eventually(task.cancelled)
-    await router.model.admission.drain()
+    await router.registry.drain()
 
 
 async def test_a_body_that_never_ends_is_refused(router, monkeypatch):

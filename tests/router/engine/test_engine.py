@@ -97,7 +97,7 @@ async def test_draining_finishes_running_requests_and_refuses_new_ones(router):
     router.shard.gate.clear()
     task = start(router, [5], 10)
     await eventually(lambda: router.scheduler.running)
-    draining = asyncio.create_task(router.model.admission.drain())
+    draining = asyncio.create_task(router.registry.drain())
     assert await code_of(start(router, [5], 1)) == grpc.StatusCode.UNAVAILABLE
     assert not await router.is_healthy()
     assert not draining.done()

@@ -7,8 +7,8 @@ import pytest
 
 from phalanx import PhalanxError
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.control import GroupState
 from phalanx.internal.errors import FatalError
-from phalanx_router.lifecycle.supervision import GroupState
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.routing import Routing
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
@@ -127,19 +127,19 @@ async def test_news_of_a_lost_host_moves_streams_that_nothing_else_would_end(pai
     pair.shards[0].gate.clear()
     task = start(pair, [5] * 4, 9)
     await eventually(lambda: pair.engines[0].scheduler.running)
-    pair.supervision.note(0, GroupState(cause="its host is gone"))
+    pair.model.groups[0].note(GroupState(cause="its host is gone"))
     assert ids_of(await task) == continuation([5] * 4, 9)
     assert pair.supervision.causes == ["its host is gone"]
 
 
 async def test_a_replica_that_comes_back_or_runs_dry_takes_from_the_others_queue(pair):
-    address = pair.supervision.groups[1].address
-    pair.supervision.note(1, GroupState(cause="restarting", is_planned=True))
+    address = pair.model.groups[1].state.address
+    pair.model.groups[1].note(GroupState(cause="restarting", is_planned=True))
     await eventually(lambda: not pair.engines[1].is_up)
     pair.shards[0].gate.clear()
     tasks = [start(pair, [20 + index] * 4, 9) for index in range(20)]
     await eventually(lambda: loads(pair) == [20, 0])
-    pair.supervision.note(1, GroupState(1, address))
+    pair.model.groups[1].note(GroupState(1, address))
     await eventually(lambda: loads(pair) == [len(pair.engines[0].scheduler.running), 0])
     pair.shards[0].gate.set()
     for index, task in enumerate(tasks):
@@ -147,14 +147,14 @@ async def test_a_replica_that_comes_back_or_runs_dry_takes_from_the_others_queue
 
 
 async def test_with_all_down_requests_wait_for_whichever_is_back_first(pair):
-    address = pair.supervision.groups[1].address
+    address = pair.model.groups[1].state.address
     for replica in range(2):
-        pair.supervision.note(replica, GroupState(cause="gone"))
+        pair.model.groups[replica].note(GroupState(cause="gone"))
     await eventually(lambda: not pair.model.replicas.up)
     assert not await pair.is_healthy()
     task = start(pair, [5], 9)
     await eventually(lambda: loads(pair) == [1, 0])
-    pair.supervision.note(1, GroupState(1, address))
+    pair.model.groups[1].note(GroupState(1, address))
     assert ids_of(await task) == continuation([5], 9)
 
 
@@ -172,7 +172,7 @@ async def test_a_poisonous_request_is_followed_across_replicas(pair):
 
 async def test_a_replica_that_computes_something_else_is_not_used(pair):
     pair.shards[2].logprob = -1.1
-    pair.supervision.note(1, GroupState(1, pair.supervision.groups[1].address))
+    pair.model.groups[1].note(GroupState(1, pair.model.groups[1].state.address))
     await eventually(lambda: any("away from those at start" in cause for cause in pair.supervision.causes))
     assert pair.model.replicas.up == [0]
 
@@ -229,7 +229,7 @@ async def test_a_grammar_does_not_wait_for_a_replica_whose_host_is_gone(tokenize
     async with fake_router(tokenizer_directory, num_replicas=2) as router, asyncio.timeout(30):
         preparing = asyncio.create_task(router.model.replicas.prepare_grammar("start: /a/"))
         await asked.get()
-        router.supervision.note(0, GroupState(cause="its host is gone"))
+        router.model.groups[0].note(GroupState(cause="its host is gone"))
         assert await preparing == "is refused by the other"
         assert (await scrape(router))["phalanx_shard_up", "0", "0"] == 0
 
@@ -248,7 +248,7 @@ async def test_the_probes_age_is_that_of_the_replicas_at_work(pair):
 @pytest.mark.parametrize(("field", "problem"), [("context_tokens", "context is 99"), ("vocab_size", "vocabulary")])
 async def test_a_replica_that_some_requests_would_crash_is_not_used(pair, field, problem):
     setattr(pair.shards[2].info, field, 99)
-    pair.supervision.note(1, GroupState(1, pair.supervision.groups[1].address))
+    pair.model.groups[1].note(GroupState(1, pair.model.groups[1].state.address))
     await eventually(lambda: any(problem in cause for cause in pair.supervision.causes))
     assert pair.model.replicas.up == [0]
 
@@ -258,7 +258,7 @@ async def test_cancelled_requests_leave_nothing_behind_after_a_move(pair):
         shard.gate.clear()
     tasks = [start(pair, [20 + index] * 70, 9) for index in range(12)]
     await eventually(lambda: loads(pair) == [6, 6])
-    pair.supervision.note(0, GroupState(cause="gone"))
+    pair.model.groups[0].note(GroupState(cause="gone"))
     await eventually(lambda: loads(pair) == [0, 12])
     for task in tasks:
         task.cancel()

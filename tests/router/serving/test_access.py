@@ -18,6 +18,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.v1 import generation_pb2
 from phalanx_launcher.commands import launch
 from phalanx_launcher.commands.cli import main
+from phalanx_launcher.config.settings import of_one_model
 from phalanx_launcher.supervision import child_main
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
@@ -26,7 +27,7 @@ from phalanx_router.serving.http_app import new_app
 from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.serving.tls import load_tls
 from tests.support.fake_shard import fake_router
-from tests.support.options import DEFAULTS, options
+from tests.support.options import options
 
 DIALECTS_PROBES = ["/v1/health", "/v2/health/live", "/v2/health/ready"]
 WRONG = [None, "Bearer", "Bearer ", "Bearer firs", "Bearer first2", "first", "Basic !!", "Basic Og=="]
@@ -40,7 +41,7 @@ async def guarded(tokenizer_directory):
 
 
 def http_routes():
-    app = new_app(Registry(), ApiKeys([]), options(RouterOptions))
+    app = new_app(Registry(), ApiKeys([]), RouterOptions())
     described = {(method.upper(), path) for path, methods in app.openapi()["paths"].items() for method in methods}
     return described | {("GET", app.docs_url), ("GET", app.openapi_url), ("GET", "/"), ("GET", "/not/a/route")}
 
@@ -69,7 +70,7 @@ async def test_only_health_is_open_over_grpc(guarded):
         *reflection_pb2.DESCRIPTOR.services_by_name.values(),
     ]
     names = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
-    listed = PROTOCOLS.grpc_services(Registry(), guarded.model.options)
+    listed = PROTOCOLS.grpc_services(Registry(), RouterOptions())
     names += [f"/{service}/{method}" for service, methods in listed.items() for method in methods]
     opened = set()
     for name in [*names, "/not.a/Method"]:
@@ -206,7 +207,7 @@ def test_a_server_that_is_open_to_the_network_warns(pki, monkeypatch, caplog, ho
     monkeypatch.setattr(socket, "create_server", pretend_to_listen)
     monkeypatch.setattr(child_main, "run", lambda *_: None)
     monkeypatch.chdir(pki)
-    launch.router(DEFAULTS | {"hostname": hostname, "master_shard_uds_path": ["unused"]} | settings)
+    launch.router(of_one_model({"hostname": hostname, "master_shard_uds_path": ["unused"]} | settings))
     assert (f"anyone who can reach {hostname} can use this server" in caplog.text) == warns
 
 

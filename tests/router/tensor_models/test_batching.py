@@ -92,10 +92,10 @@ async def test_outputs_that_stop_following_the_batch_end_the_merging(router, roo
         "m (float[N] x) => (float[M] y) <float zero = {0}> { keep = Greater(x, zero) y = Compress(x, keep) }",
     )
     await router.poll()
-    assert router.tensors.find("positive").max_batch_rows == 64
+    assert router.model("positive").find().max_batch_rows == 64
     results = await asyncio.gather(router.infer("positive", x=[-1, 2]), router.infer("positive", x=[3]))
     assert results == [{"y": [2]}, {"y": [3]}]
-    assert router.tensors.find("positive").max_batch_rows == 0
+    assert router.model("positive").find().max_batch_rows == 0
 
 
 async def test_inputs_that_differ_in_rows_run_alone(router, root):
@@ -154,7 +154,7 @@ async def test_a_hung_worker_is_replaced(root):
 
 async def test_draining_refuses_new_requests_and_answers_the_others(router):
     running = await occupy(router)
-    draining = asyncio.create_task(router.tensors.drain())
+    draining = asyncio.create_task(router.registry.drain())
     with pytest.raises(errors.UnavailableError, match="shutting down"):
         await ask(router, [1])
     assert not draining.done() and not await router.registry.is_ready()
@@ -176,7 +176,7 @@ async def test_bad_tensors_are_refused_by_their_declaration_with_what_was_expect
         ("scale", "x", "f4", [1] * 10_000, "at most 32 axes"),
     ]:
         with pytest.raises(errors.InvalidRequestError, match=message), TensorRequest("test", {}) as call:
-            call.use(router.tensors, model)
+            call.use(router.model(model).find())
             call.declare(name, np.dtype(dtype), shape)
     with pytest.raises(errors.InvalidRequestError, match="must include `x`"):
         await router.infer("scale")

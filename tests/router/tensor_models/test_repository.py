@@ -17,11 +17,11 @@ async def factor(router, version=None, name="scale"):
 
 
 def states(router):
-    return {status.number: status.state.value for status in router.tensors.model("scale").statuses()}
+    return {status.number: status.state.value for status in router.model("scale").statuses()}
 
 
 def problem(router, name="scale"):
-    return router.tensors.model(name).problem
+    return router.model(name).problem
 
 
 async def test_versions_sort_as_numbers_and_other_directories_are_ignored(router, root):
@@ -31,7 +31,7 @@ async def test_versions_sort_as_numbers_and_other_directories_are_ignored(router
     (root / "README").touch()
     await router.poll()
     assert (await factor(router), await factor(router, "10")) == (10, 10)
-    assert [model.name for model in router.tensors] == ["lookup", "scale"]
+    assert router.names() == ["lookup", "scale"]
     for version in (1, 9, "latest", -1):
         with pytest.raises(errors.UnknownVersionError, match="it serves 10"):
             await factor(router, version)
@@ -56,9 +56,9 @@ async def test_a_worker_restarts_though_its_directory_has_gained_a_file_or_a_lin
 async def test_the_old_version_serves_until_the_new_is_warm_and_its_own_requests_have_ended(router, root):
     write_scale(root / "scale/2", 2)
     router.host.may_load.clear()
-    await router.tensors.poll()
+    await router.repository.poll()
     assert states(router) == {1: "available"}  # it may still be being copied
-    await router.tensors.poll()
+    await router.repository.poll()
     assert (states(router), await factor(router)) == ({1: "available", 2: "loading"}, 1)
     with pytest.raises(errors.UnavailableError, match="still loading"):
         await factor(router, 2)
@@ -81,7 +81,7 @@ async def test_a_half_copied_version_shows_in_the_status_and_loads_once_it_is_wh
     (root / "scale/3").mkdir()
     await router.poll()
     await router.poll()
-    _, second, third = router.tensors.model("scale").statuses()
+    _, second, third = router.model("scale").statuses()
     assert "cannot load model.onnx" in second.error and "has none of model.pt2" in third.error
     assert (await factor(router), router.host.started.count("scale/2")) == (1, 1)
     path.write_bytes(whole)
@@ -127,7 +127,7 @@ async def test_pinning_and_keeping(router, root):
         write_config(root / "scale", **keys)
         await router.poll()
         assert await factor(router) == default
-        assert [each.number for each in router.tensors.model("scale").available] == available
+        assert [each.version for each in router.model("scale").available] == available
         assert problem(router).startswith(complaint) if complaint else not problem(router)
     assert router.host.started.count("scale/3") == 1
 
@@ -138,7 +138,7 @@ async def test_models_come_and_go_but_not_when_the_repository_cannot_be_read(rou
     await router.poll()
     root.rename(root.with_name("unmounted"))
     await router.poll()
-    assert ([model.name for model in router.tensors], await factor(router, name="new")) == (["lookup", "new"], 7)
+    assert (router.names(), await factor(router, name="new")) == (["lookup", "new"], 7)
     await eventually(lambda: 'model="scale"' not in generate_latest().decode())
 
 
@@ -167,7 +167,7 @@ async def test_a_server_with_only_broken_models_is_not_ready_and_says_why(root):
 
 async def test_a_name_of_the_language_model_is_not_served(root, caplog):
     async with tensor_router(root, language_model_names=["scale"]) as router:
-        assert [model.name for model in router.tensors] == ["lookup"]
+        assert router.names() == ["lookup"]
         assert "the language model has that name" in caplog.text
 
 
@@ -175,10 +175,10 @@ async def test_a_new_router_remembers_what_was_unloaded_and_the_last_good_config
     write_scale(root / "scale/2", 2)
     write_config(root / "scale", version=1)
     async with tensor_router(root, memory=tmp_path) as router:
-        router.tensors.unload("lookup")
+        router.repository.unload("lookup")
     (root / "scale/config.yaml").write_text("version: [")
     async with tensor_router(root, memory=tmp_path) as router:
-        assert ("lookup" in router.tensors, await factor(router)) == (False, 1)
+        assert ("lookup" in router.names(), await factor(router)) == (False, 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -239,3 +239,21 @@ async def test_management_loads_and_unloads_inside_the_repository_only(root, tmp
         write_scale(root / "scale/3", 3)
         assert (await http.post("/models?url=scale&synchronous=false")).status_code == 202
         await eventually(lambda: states(router)[3] == "available")
+
+
+async def test_a_worker_that_dies_twice_while_loading_fails_its_version(router, root):
+    write_scale(root / "scale/2", 2)
+    router.host.may_load.clear()
+    polling = asyncio.create_task(router.poll())
+    for tries in (1, 2):
+        await eventually(lambda: router.host.started.count("scale/2") == tries)  # noqa: B023
+        router.host.crash("scale/2")
+    await polling
+    assert (await factor(router), problem(router)) == (1, "version 2: it crashed")
+
+
+async def test_a_worker_is_not_restarted_on_files_that_have_changed(router, root, tmp_path):
+    shutil.copy(write_scale(tmp_path / "other", 5) / "model.onnx", root / "scale/1")
+    router.host.crash("scale/1")
+    with pytest.raises(errors.UnavailableError, match="its files have changed"):
+        await factor(router)

@@ -17,7 +17,6 @@ from phalanx_router.api.common.sampling_fields import SamplingFields
 from phalanx_router.api.tgi.bodies import Parameters
 from phalanx_router.engine.types import GenerationInput
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.telemetry import tracing
 from phalanx_router.text.generation_defaults import GenerationDefaults
 from tests.support.fake_shard import last_admission
 
@@ -80,7 +79,7 @@ def test_generation_config_sets_only_those_that_it_may(tmp_path, do_sample):
 async def test_the_span_has_those_with_an_attribute(router, monkeypatch):
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr(tracing, "tracer", provider.get_tracer("test"))
+    monkeypatch.setattr("phalanx_router.lifecycle.request.tracer", provider.get_tracer("test"))
     await router.http.post("/v1/completions", json={"prompt": "a", "temperature": 0.7, "top_p": 0.9, "top_k": 2**70})
     [span] = [each for each in exporter.get_finished_spans() if each.name == "request"]
     expected = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "frequency_penalty": 0, "presence_penalty": 0}

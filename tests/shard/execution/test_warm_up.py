@@ -6,7 +6,7 @@ import torch
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx_router.engine.limits import check_step_limits
-from phalanx_router.options import RouterOptions
+from phalanx_router.options import LanguageModelOptions
 from phalanx_shard.execution.batch import NO_ADAPTER, Chunk
 from phalanx_shard.execution.cuda_graphs import FixedInputs, default_sizes
 from phalanx_shard.execution.model_runner import ModelRunner
@@ -42,7 +42,7 @@ def test_padded_steps_give_the_bits_of_plain_ones(start, monkeypatch):
 
 
 def test_padded_steps_keep_each_rows_adapter_and_experts(start, tiny_adapters, tiny_mixtral):
-    for settings in ({"lora_adapters": list(tiny_adapters.items())}, {"model_path": tiny_mixtral}):
+    for settings in ({"adapters": list(tiny_adapters.items())}, {"model_path": tiny_mixtral}):
         shard = start(cuda_graphs=[2, 8], kernels="tuned", **settings)
         assert play(shard) == play(start(cuda_graphs=[], **settings)) != play(start())
 
@@ -113,9 +113,9 @@ def test_the_memory_estimate_of_llama_3_is_its_published_size(tmp_path):
 def test_a_router_may_not_plan_larger_steps_than_were_sized_for(start):
     sized_for = start().info.sized_for
     values = {"max_batch_size": 3}
-    check_step_limits(options(RouterOptions, **values, max_batch_prefill_tokens=40), sized_for)
+    check_step_limits(options(LanguageModelOptions, **values, max_batch_prefill_tokens=40), sized_for)
     with pytest.raises(FatalError, match="--max-batch-prefill-tokens 8192, but the shards have kept memory for 40"):
-        check_step_limits(options(RouterOptions, **values), sized_for)
+        check_step_limits(options(LanguageModelOptions, **values), sized_for)
 
 
 def failing_with(kind):

@@ -51,16 +51,16 @@ def test_two_adapters_and_the_base_model_in_one_batch_each_match_peft(tmp_path, 
         weights = load_file(path := tmp_path / "model.safetensors")
         save_file({name.removeprefix("transformer."): tensor.clone() for name, tensor in weights.items()}, path)
     for num_shard, kernels in product((1, 2), ("tuned", "reference")):
-        ranks = Ranks(tmp_path, num_shard, kernels=kernels, lora_adapters=list(pair.items()))
+        ranks = Ranks(tmp_path, num_shard, kernels=kernels, adapters=list(pair.items()))
         assert_close(logprobs_by_adapter(ranks, [2, 0, 1]), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}, {"dtype": "bfloat16"}], ids=str)
 def test_each_has_the_bits_that_it_has_alone(tiny_llama, tiny_adapters, settings):
     start = partial(Ranks, tiny_llama, 2, kernels="tuned", **settings)
-    together = logprobs_by_adapter(start(lora_adapters=list(tiny_adapters.items()), shard_threads=2), [1, 0, 2])
+    together = logprobs_by_adapter(start(adapters=list(tiny_adapters.items()), shard_threads=2), [1, 0, 2])
     for number, loaded in enumerate([[], *([each] for each in tiny_adapters.items())]):
-        [alone] = logprobs_by_adapter(start(lora_adapters=loaded), [len(loaded)], chunks=(2, 88)).values()
+        [alone] = logprobs_by_adapter(start(adapters=loaded), [len(loaded)], chunks=(2, 88)).values()
         assert torch.equal(alone, together[number])
 
 
@@ -68,10 +68,10 @@ def test_adapters_count_in_the_memory_estimate(tiny_llama, tiny_adapters):
     values = {"model_path": tiny_llama, "num_shard": 1, "device": "cpu", "shard_uds_path": "unused"}
     listed = list(tiny_adapters.items())
     plain, adapted = (
-        MemoryEstimate.of(ModelConfig(tiny_llama), options(ShardOptions, **values, lora_adapters=each), torch.float32)
+        MemoryEstimate.of(ModelConfig(tiny_llama), options(ShardOptions, **values, adapters=each), torch.float32)
         for each in ([], listed)
     )
-    updates = Ranks(tiny_llama, kernels="reference", lora_adapters=listed).shards[0].model.updates
+    updates = Ranks(tiny_llama, kernels="reference", adapters=listed).shards[0].model.updates
     held_bytes = sum(each.shrink.data.nbytes + each.expand.data.nbytes for each in updates)
     assert adapted.weight_bytes - plain.weight_bytes == held_bytes > 0
 
@@ -119,17 +119,17 @@ SECOND_FACTOR = "base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"
 def test_what_cannot_be_honoured_is_refused_by_name(load, tiny_llama, tiny_adapters, tmp_path, damage, message):
     damage(directory := shutil.copytree(tiny_adapters["everywhere"], tmp_path / "adapter"))
     with pytest.raises(FatalError, match=f"the adapter odd cannot be used: {message}"):
-        load(tiny_llama, lora_adapters=[("odd", directory)])
+        load(tiny_llama, adapters=[("odd", directory)])
 
 
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
 def test_tensors_that_no_layer_takes_are_refused(load, tiny_llama, tmp_path, target):
     adapters.write_adapter(tiny_llama, tmp_path, target_modules=["q_proj", target])
     with pytest.raises(FatalError, match=rf"there is no place for \S*{target}\."):
-        load(tiny_llama, lora_adapters=[("odd", tmp_path)])
+        load(tiny_llama, adapters=[("odd", tmp_path)])
 
 
 def test_adapted_experts_are_refused(load, tiny_mixtral, tmp_path):
     adapters.write_adapter(tiny_mixtral, tmp_path, target_modules=["q_proj", "w1", "w2", "w3"])
     with pytest.raises(FatalError, match=r"it sets target_parameters|there is no place for \S*experts"):
-        load(tiny_mixtral, lora_adapters=[("odd", tmp_path)])
+        load(tiny_mixtral, adapters=[("odd", tmp_path)])

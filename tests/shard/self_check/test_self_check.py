@@ -43,7 +43,7 @@ def test_a_product_that_does_not_add_an_adapters_part_is_named(load, tiny_llama,
     right = CpuKernels.grouped_linear
     monkeypatch.setattr(CpuKernels, "grouped_linear", lambda *arguments: right(*arguments[:-1]))
     with pytest.raises(FatalError, match="allows no fallback: grouped_linear "):
-        load(tiny_llama, kernels="tuned", lora_adapters=list(tiny_adapters.items()))
+        load(tiny_llama, kernels="tuned", adapters=list(tiny_adapters.items()))
 
 
 def test_a_wrong_kernel_on_one_rank_makes_both_fall_back(tiny_llama, tiny_server):

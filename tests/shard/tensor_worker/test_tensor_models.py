@@ -17,7 +17,7 @@ from tests.support import tensor_models as models
 
 def load(directory, **keys):
     config = TensorModelConfig(threads=torch.get_num_threads(), **keys)
-    model = server.load(next(directory.iterdir()), config.model_dump(), "cpu")
+    model = server.load(config.for_worker("model/1", next(directory.iterdir()), "cpu"))
     return model, warm_up.prepare(model, config.max_batch_size, config.warm_up, config.independent_rows)
 
 

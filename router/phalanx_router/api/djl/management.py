@@ -8,10 +8,11 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict
 
-from phalanx_router.api.common.http import json_response, parse, read_body, registry_of, takes
+from phalanx_router.api.common.http import json_response, parse, read_body, takes
 from phalanx_router.errors import GenerationError, InvalidRequestError
+from phalanx_router.lifecycle.served_model import State
+from phalanx_router.tensor_models.repository import Repository
 from phalanx_router.tensor_models.tensor_model import TensorModel
-from phalanx_router.tensor_models.version import State
 
 router = APIRouter()
 
@@ -32,11 +33,11 @@ class LoadBody(BaseModel):
 @router.post("/models", openapi_extra=takes(LoadBody))
 async def load_model(raw_request: Request) -> Response:
     """Load a model of the repository, or look at its directory again. Needs --model-management."""
-    if refusal := _refusal(raw_request):
-        return refusal
-    repository, query = registry_of(raw_request).tensors, dict(raw_request.query_params)
+    if (repository := _managed_repository(raw_request)) is None:
+        return _switched_off()
+    query = dict(raw_request.query_params)
     body = parse(LoadBody, query) if query else await read_body(raw_request, LoadBody)
-    name = _name_in(repository.options.model_repository, body.url)
+    name = _name_in(repository.options.directory, body.url)
     if body.model_name not in (None, name):
         raise InvalidRequestError("model_name", "must be the name of the model's directory")
     model = await repository.load(name)
@@ -44,7 +45,7 @@ async def load_model(raw_request: Request) -> Response:
         return json_response({"status": f'Model "{name}" registration scheduled.'}, 202)
     await repository.wait_until_loaded(model)
     if model.problem:
-        serving = f"; version {model.default.number} serves" if model.default else ""
+        serving = f"; version {model.default.version} serves" if model.default else ""
         raise GenerationError(f"{name} did not load: {model.problem}{serving}")
     return json_response({"status": f'Model "{name}" registered.'})
 
@@ -52,15 +53,15 @@ async def load_model(raw_request: Request) -> Response:
 @router.delete("/models/{name}")
 async def unload_model(raw_request: Request, name: str) -> Response:
     """Unload a model of the repository until it is loaded again. Needs --model-management."""
-    if refusal := _refusal(raw_request):
-        return refusal
-    registry_of(raw_request).tensors.unload(name)
+    if (repository := _managed_repository(raw_request)) is None:
+        return _switched_off()
+    repository.unload(name)
     return json_response({"status": f'Model "{name}" unregistered'})
 
 
 def card(model: TensorModel) -> dict[str, Any]:
     status = "READY" if model.default else "PENDING" if model.is_loading else "FAILED"
-    return _card(model, model.default.number if model.default else None, status, model.problem)
+    return _card(model, model.default.version if model.default else None, status, model.problem)
 
 
 def description(model: TensorModel, version: str) -> list[Any]:
@@ -68,7 +69,7 @@ def description(model: TensorModel, version: str) -> list[Any]:
     statuses = [each for each in model.statuses() if version in ("", str(each.number))]
     if version and not statuses:
         model.find(version)
-    serving = {each.number: each for each in model.available}
+    serving = {each.version: each for each in model.available}
     cards = []
     for number, state, error in statuses:
         cards.append(_card(model, number, _HEALTH_OF_STATE.get(state, "Failed" if error else "Unloaded"), error))
@@ -84,10 +85,12 @@ def _card(model: TensorModel, number: int | None, status: str, error: str) -> di
     return {"modelName": model.name, "modelUrl": model.name, "status": status} | {k: v for k, v in extras.items() if v}
 
 
-def _refusal(raw_request: Request) -> Response | None:
-    repository = registry_of(raw_request).tensors
-    if repository.is_open and repository.options.model_management:
-        return None
+def _managed_repository(raw_request: Request) -> Repository | None:
+    repository: Repository | None = raw_request.app.state.repository
+    return repository if repository and repository.options.model_management else None
+
+
+def _switched_off() -> Response:
     return json_response({"code": 403, "type": "ForbiddenException", "message": _SWITCHED_OFF}, 403)
 
 

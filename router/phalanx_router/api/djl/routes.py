@@ -14,8 +14,9 @@ from phalanx_router.api.common.http import event, json_response, registry_of, ta
 from phalanx_router.api.common.protocol import BodyHandler, protocols_of
 from phalanx_router.api.djl import framing, management, replies
 from phalanx_router.api.djl.bodies import LmiBody, submit
-from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.tensor_models.tensor_model import TENSORS
 
 _INPUTS = "inputs"  # the key of both LMI's and TGI's bodies, so it cannot tell them apart
 
@@ -50,18 +51,18 @@ async def predict(raw_request: Request, name: str) -> Response:
 @router.get("/models")
 async def list_models(raw_request: Request) -> Response:
     registry = registry_of(raw_request)
-    if registry.expects_language_model:
-        registry.find()  # a list without it would look like a server that has finished loading
-    cards = [{**_card(model), "status": "READY"} for model in registry]
-    return json_response({"models": cards + [management.card(model) for model in registry.tensors]})
+    # A list without one that is loading would look like that of a server that has finished.
+    models = [entry.find() for entry in registry.entries(GENERATE)]
+    cards = [{**_card(model), "status": "READY"} for model in models]
+    return json_response({"models": cards + [management.card(model) for model in registry.entries(TENSORS)]})
 
 
 @router.get("/models/{name:path}")
 async def describe_model(raw_request: Request, name: str) -> Response:
     registry, (first, _, version) = registry_of(raw_request), name.partition("/")
-    is_language_model = any(name in model.names for model in registry)  # whose name may have a slash
-    if not is_language_model and (first in registry.tensors or not registry.expects_language_model):
-        return json_response(management.description(registry.tensors.model(first), version))
+    is_language_model = registry.has(GENERATE, name)  # whose name may have a slash
+    if not is_language_model and (registry.has(TENSORS, first) or not registry.entries(GENERATE)):
+        return json_response(management.description(registry.entry(TENSORS, first), version))
     model, _ = _find(registry, name)
     card = _card(model) | {
         "batchSize": model.options.max_batch_size,
@@ -76,18 +77,18 @@ def _card(model: LanguageModel) -> dict[str, Any]:
 
 
 def _djl_name(model: LanguageModel) -> str:
-    return re.sub(r"\W", "_", model.info.model)
+    return re.sub(r"\W", "_", model.name)
 
 
 def _find(registry: Registry, path: str) -> tuple[LanguageModel, str]:
     """The model, and the adapter if the path names one. A name may have slashes, and a version may follow it."""
     named = {
         name: model
-        for model in reversed(list(registry))
-        for name in ("model", _djl_name(model), *model.names, *model.info.adapters)
+        for model in reversed(registry.entries(GENERATE))
+        for name in ("model", _djl_name(model), *model.names, *model.adapter_names)
     }
     name, _, version = (path, "", "") if path in named else path.rpartition("/")
-    model = registry.find(named[name].info.model, version) if name in named else registry.find(path)
+    model = registry.find(GENERATE, named[name].name, version) if name in named else registry.find(GENERATE, path)
     return model, name if name in model.info.adapters else ""
 
 

@@ -7,6 +7,7 @@ import grpc
 from phalanx.internal import jetstream_pb2 as pb
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
 from phalanx_router.api.jetstream import decoding
+from phalanx_router.engine.language_model import GENERATE
 from phalanx_router.lifecycle.registry import Registry
 
 API_NAME = "jetstream"
@@ -23,7 +24,7 @@ class OrchestratorService:
 
     async def _decode(self, message: pb.DecodeRequest, context: Context) -> None:
         with generation_request(API_NAME, context) as request:
-            await decoding.submit(request, self._registry.find(), message)
+            await decoding.submit(request, self._registry.find(GENERATE), message)
             await decoding.stream(request, message, partial(write, context))
 
     async def _check_health(self, message: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:

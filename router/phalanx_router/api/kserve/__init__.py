@@ -11,7 +11,7 @@ PROTOCOL = ApiProtocol(
     bodies=(InferBody, routes.TritonGenerateBody),
     open_paths=("/v2/health/live", "/v2/health/ready"),
     grpc_services=lambda registry, options: {
-        SERVICE: InferenceService(registry, options.max_concurrent_requests).methods
+        SERVICE: InferenceService(registry, options.max_requests_per_stream).methods
     },
     open_methods=(f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady"),
 )

@@ -6,10 +6,11 @@ from phalanx import __version__
 from phalanx.internal.tensors import FREE, TensorSpec
 from phalanx_router.api.kserve import text
 from phalanx_router.api.kserve.tensors import DATATYPE_OF_DTYPE
-from phalanx_router.engine.language_model import LanguageModel
-from phalanx_router.errors import UnavailableError, UnknownModelError
-from phalanx_router.lifecycle.registry import ONLY_VERSION, Registry
+from phalanx_router.engine.language_model import GENERATE, LanguageModel
+from phalanx_router.errors import UnknownModelError
+from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.signature import Signature
+from phalanx_router.tensor_models.tensor_model import TENSORS
 
 _SERVER_NAME = "phalanx"
 _PLATFORM_OF_FORMAT = {"onnx": "onnx_onnxv1", "pt2": "pytorch_pt2", "torchscript": "pytorch_torchscript"}
@@ -32,17 +33,12 @@ def find(registry: Registry, name: str, version: str | None) -> tuple[LanguageMo
     """The language model, and the adapter if that is what was named. This protocol has no default model."""
     if not name:
         raise UnknownModelError("the request names no model")
-    return registry.find_with_adapter(name, version)
+    return registry.find_with_adapter(GENERATE, name, version)
 
 
 async def is_ready(registry: Registry, name: str, version: str | None) -> bool:
-    if name not in registry.tensors:
-        return await find(registry, name, version)[0].is_ready()
-    try:
-        registry.tensors.find(name, version)
-    except UnavailableError:
-        return False
-    return not registry.tensors.is_draining
+    entry = registry.entry(TENSORS, name) if registry.has(TENSORS, name) else find(registry, name, version)[0]
+    return await entry.is_ready(version)
 
 
 def of_model(registry: Registry, name: str, version: str | None) -> dict[str, Any]:
@@ -78,11 +74,11 @@ def configuration(registry: Registry, name: str, version: str | None) -> dict[st
 
 
 def _facts(registry: Registry, name: str, version: str | None) -> _Facts:
-    if name not in registry.tensors:
-        find(registry, name, version)
-        return _Facts(text.SIGNATURE, [ONLY_VERSION], _SERVER_NAME, 0)
-    found = registry.tensors.find(name, version)
-    numbers = [str(each.number) for each in ([found] if version else registry.tensors.model(name).available)]
+    if not registry.has(TENSORS, name):
+        model, _ = find(registry, name, version)
+        return _Facts(text.SIGNATURE, [str(model.version)], _SERVER_NAME, 0)
+    found = registry.find(TENSORS, name, version)
+    numbers = [str(each.version) for each in ([found] if version else registry.entry(TENSORS, name).available)]
     return _Facts(found.signature, numbers, _PLATFORM_OF_FORMAT[found.format], found.max_batch_rows)
 
 

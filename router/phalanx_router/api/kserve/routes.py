@@ -16,7 +16,8 @@ from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.bodies import InferBody, Inference
 from phalanx_router.api.kserve.parameters import apply_parameters
 from phalanx_router.api.kserve.tensors import decode, to_json
-from phalanx_router.lifecycle.registry import ONLY_VERSION
+from phalanx_router.engine.language_model import ONLY_VERSION
+from phalanx_router.tensor_models.tensor_model import TENSORS
 
 # A model's name may have slashes, so the version cannot be a part of the route.
 _NameAndVersion = Annotated[str, Path(description="A model or an adapter, perhaps followed by `/versions/N`.")]
@@ -37,8 +38,8 @@ def _name_and_version(path: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if (match := _VERSIONED.fullmatch(path)) else (path, None)
 
 
-def _head(request_id: str | None, name: str, version: str = ONLY_VERSION) -> dict[str, str]:
-    return {**({"id": request_id} if request_id else {}), "model_name": name, "model_version": version}
+def _head(request_id: str | None, name: str, version: int = ONLY_VERSION) -> dict[str, str]:
+    return {**({"id": request_id} if request_id else {}), "model_name": name, "model_version": str(version)}
 
 
 router = APIRouter(prefix="/v2", tags=["KServe v2 and Triton"])
@@ -83,7 +84,7 @@ async def model_metadata(raw_request: Request, name: _NameAndVersion) -> Respons
 async def infer(raw_request: Request, name: _NameAndVersion) -> Response:
     """Run a tensor model or generate a whole answer. Tensors are JSON, or in Triton's binary extension."""
     name, version = _name_and_version(name)
-    if name in registry_of(raw_request).tensors:
+    if registry_of(raw_request).has(TENSORS, name):
         return TensorExchange(raw_request, partial(_infer_tensors, name, version))
     return Exchange(raw_request, partial(_infer_text, name, version))
 
@@ -108,7 +109,8 @@ async def _read_inference(exchange: Exchange | TensorExchange) -> tuple[Inferenc
 async def _infer_tensors(name: str, version: str | None, exchange: TensorExchange) -> Response:
     inference, size = await _read_inference(exchange)
     request = exchange.request
-    head = _head(inference.body.id, name, str(request.use(exchange.registry.tensors, name, version).number))
+    model = request.use(exchange.registry.find(TENSORS, name, version))
+    head = _head(inference.body.id, name, model.version)
     apply_parameters(request, inference.parameters)
     inputs = await aside_if_large(size, decode, inference.inputs(), request.declare)
     outputs = await request.infer(inputs, inference.output_names)

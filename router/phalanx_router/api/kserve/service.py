@@ -14,9 +14,11 @@ from phalanx_router.api.common.tensors import aside_if_large, distinct, size_of
 from phalanx_router.api.kserve import metadata, text
 from phalanx_router.api.kserve.parameters import apply_parameters
 from phalanx_router.api.kserve.tensors import DATATYPES, Sent, decode, described, refuse_parameters, to_raw
+from phalanx_router.engine.language_model import ONLY_VERSION
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError, quoted
-from phalanx_router.lifecycle.registry import ONLY_VERSION, Registry
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.tensor_models.tensor_model import TENSORS
 
 API_NAME = "kserve"
 SERVICE = "inference.GRPCInferenceService"
@@ -60,7 +62,7 @@ class InferenceService:
         return pb.ModelConfigResponse(config=metadata.configuration(self._registry, message.name, message.version))
 
     async def _infer(self, message: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
-        if message.model_name in self._registry.tensors:
+        if self._registry.has(TENSORS, message.model_name):
             return await self._infer_tensors(message, context)
         with generation_request(API_NAME, context) as request:
             generation = await self._submit(request, message, may_stream=False)
@@ -68,11 +70,11 @@ class InferenceService:
 
     async def _infer_tensors(self, message: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
         with tensor_request(API_NAME, context) as request:
-            version = request.use(self._registry.tensors, message.model_name, message.model_version)
+            version = request.use(self._registry.find(TENSORS, message.model_name, message.model_version))
             apply_parameters(request, _parameters(message))
             inputs = await aside_if_large(message.ByteSize(), decode, _inputs(message), request.declare)
             outputs = await request.infer(inputs, distinct("outputs", _output_names(message)))
-            return await aside_if_large(size_of(outputs), _response, message, outputs, str(version.number))
+            return await aside_if_large(size_of(outputs), _response, message, outputs, version.version)
 
     async def _stream(self, messages: AsyncIterator[pb.ModelInferRequest], context: Context) -> None:
         """Requests run side by side. Reading pauses while too many are unanswered, or their replies could pile up."""
@@ -82,7 +84,7 @@ class InferenceService:
             async with asyncio.TaskGroup() as answers:
                 async for message in messages:
                     await room.acquire()
-                    if message.model_name in self._registry.tensors:
+                    if self._registry.has(TENSORS, message.model_name):
                         task = answers.create_task(self._answer_tensors(message, stream, last_of_tensors))
                         last_of_tensors = task
                     else:
@@ -180,11 +182,13 @@ def _parameters(message: pb.ModelInferRequest) -> dict[str, Any]:
     return {name: value for name, parameter in given for _, value in parameter.ListFields()}
 
 
-def _response(message: pb.ModelInferRequest, arrays: Arrays, version: str = ONLY_VERSION) -> pb.ModelInferResponse:
+def _response(
+    message: pb.ModelInferRequest, arrays: Arrays, version: int | str = ONLY_VERSION
+) -> pb.ModelInferResponse:
     """Always raw, since tritonclient cannot read typed contents."""
     return pb.ModelInferResponse(
         model_name=message.model_name,
-        model_version=version,
+        model_version=str(version),
         id=message.id,
         outputs=[described(name, array) for name, array in arrays.items()],
         raw_output_contents=[to_raw(array) for array in arrays.values()],

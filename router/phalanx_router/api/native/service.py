@@ -11,7 +11,7 @@ from phalanx.internal.sampling_params import FILTERS
 from phalanx.v1 import generation_pb2 as pb
 from phalanx_router import errors
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
-from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import (
@@ -51,14 +51,14 @@ class TextGenerationService:
 
     async def _generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         with generation_request(API_NAME, context) as request:
-            model = self._registry.find(message.model)
+            model = self._registry.find(GENERATE, message.model)
             await request.submit(model, _translate(message, model, stream=False))
             await request.finish()
             return await asyncio.to_thread(_whole_reply, request)  # with alternatives it can be very large
 
     async def _stream(self, message: pb.GenerateRequest, context: Context) -> None:
         with generation_request(API_NAME, context) as request:
-            model = self._registry.find(message.model)
+            model = self._registry.find(GENERATE, message.model)
             await request.submit(model, _translate(message, model, stream=True))
             async for deltas in request.stream(lambda: write(context, pb.GenerateStreamResponse())):
                 is_last = deltas[-1].finish_reason is not None
@@ -70,12 +70,12 @@ class TextGenerationService:
                 await write(context, reply)
 
     async def _tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        model = self._registry.find(message.model)
+        model = self._registry.find(GENERATE, message.model)
         ids = await model.tokenize(_prompt(message))
         return await asyncio.to_thread(lambda: pb.TokenizeResponse(tokens=_tokens(map(Token, ids), model.tokenizer)))
 
     async def _info(self, message: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        return pb.InfoResponse(**asdict(self._registry.find(message.model).info), version=__version__)
+        return pb.InfoResponse(**asdict(self._registry.find(GENERATE, message.model).info), version=__version__)
 
 
 def _prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:

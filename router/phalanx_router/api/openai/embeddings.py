@@ -12,17 +12,18 @@ from phalanx_router.api.common.exchange import TensorExchange
 from phalanx_router.api.common.http import Json
 from phalanx_router.api.openai.bodies import EmbeddingBody
 from phalanx_router.api.openai.submission import PLACEHOLDER_MODELS
-from phalanx_router.errors import InvalidRequestError, UnavailableError, UnknownModelError
-from phalanx_router.tensor_models.repository import Repository
+from phalanx_router.errors import InvalidRequestError, UnavailableError
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.tensor_models.tensor_model import EMBED, TENSORS, TensorModel
 from phalanx_router.text.embedding_inputs import Tokens
 
 
 async def embed(exchange: TensorExchange) -> Response:
     body = await exchange.read(EmbeddingBody)
-    repository = exchange.registry.tensors
-    version = exchange.request.use(repository, _choose_model(repository, body.model))
+    model = _choose_model(exchange.registry, body.model)
+    version = exchange.request.use(model.find())
     if version.embedder is None:
-        why = repository.model(version.name).problem or f"{version.label} was loaded without `embedding` in its config"
+        why = model.problem or f"{version.label} was loaded without `embedding` in its config"
         raise UnavailableError(f"{version.name} is not ready to embed: {why}")
     tokens, vectors = await version.embedder.embed(
         exchange.request.infer, version.max_batch_rows, body.inputs, body.dimensions
@@ -31,20 +32,12 @@ async def embed(exchange: TensorExchange) -> Response:
     return Response(content, media_type="application/json")
 
 
-def _choose_model(repository: Repository, name: str) -> str:
-    # Those that are loading or broken count too, or a caller would get vectors from another model meanwhile.
-    names = [model.name for model in repository if any(each.config.embedding for each in model.versions)]
-    if name in names:
-        return name
-    if name in repository:
-        repository.find(name)  # says what is wrong with it, if anything is
-    elif not name or name in PLACEHOLDER_MODELS:
-        if len(names) > 1:
-            raise InvalidRequestError("model", f"must say which embedding model is meant: {', '.join(names)}")
-        if names:
-            return names[0]
-    served = ", ".join(names) or "none (they need --model-repository, and `embedding` in their config)"
-    raise UnknownModelError(f"no such embedding model; this server has {served}")
+def _choose_model(registry: Registry, name: str) -> TensorModel:
+    if name and (name not in PLACEHOLDER_MODELS or registry.has(TENSORS, name)):
+        return registry.entry(EMBED, name)
+    if len(names := [model.name for model in registry.entries(EMBED)]) > 1:
+        raise InvalidRequestError("model", f"must say which embedding model is meant: {', '.join(names)}")
+    return registry.entry(EMBED)
 
 
 def _reply(model: str, tokens: Sequence[Tokens], vectors: Array, encoding: str) -> bytes:

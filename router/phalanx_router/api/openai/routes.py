@@ -11,8 +11,9 @@ from phalanx_router.api.common.protocol import protocols_of
 from phalanx_router.api.openai import chat, completions, embeddings
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
 from phalanx_router.api.openai.submission import find_model
-from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.tensor_models.tensor_model import EMBED, TENSORS
 
 _STARTED = int(time.time())
 
@@ -42,11 +43,10 @@ async def create_embeddings(raw_request: Request) -> Response:
 async def list_models(raw_request: Request) -> Response:
     registry = registry_of(raw_request)
     # A short list would look like that of a server that has finished loading.
-    if registry.expects_language_model:
-        registry.find()
-    if not registry.tensors.has_started:
+    models = [entry.find() for entry in registry.entries(GENERATE)]
+    if not registry.has_started:
         raise errors.UnavailableError("the repository's models are still loading")
-    cards = [_language_card(model, name) for model in registry for name in (model.info.model, *model.info.adapters)]
+    cards = [_language_card(model, name) for model in models for name in (model.name, *model.adapter_names)]
     return json_response({"object": "list", "data": [*cards, *_embedding_cards(registry).values()]})
 
 
@@ -62,7 +62,7 @@ async def describe_model(raw_request: Request, name: str) -> Response:
 
 
 def _model_card(registry: Registry, name: str) -> Json:
-    if name in registry.tensors:
+    if registry.has(TENSORS, name):
         return _embedding_cards(registry).get(name, {})
     return _language_card(find_model(registry, name), name)
 
@@ -74,7 +74,7 @@ def _language_card(model: LanguageModel, name: str) -> Json:
 
 
 def _embedding_cards(registry: Registry) -> dict[str, Json]:
-    configs = {model.name: model.default.config.embedding for model in registry.tensors if model.default}
+    configs = {model.name: model.default.config.embedding for model in registry.entries(EMBED) if model.default}
     return {name: _card(name, config.max_tokens) for name, config in configs.items() if config}
 
 

@@ -6,8 +6,10 @@ from phalanx.internal import tfserving_pb2 as pb
 from phalanx.internal.tensors import TensorSpec
 from phalanx_router.api.tfserving.tensors import TYPE_OF_DTYPE
 from phalanx_router.errors import InvalidRequestError, quoted
-from phalanx_router.tensor_models.repository import Repository
-from phalanx_router.tensor_models.version import State, TensorModelVersion
+from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.lifecycle.served_model import State
+from phalanx_router.tensor_models.tensor_model import TENSORS
+from phalanx_router.tensor_models.version import TensorModelVersion
 
 SIGNATURE_NAME = "serving_default"
 _STATES = {
@@ -34,13 +36,13 @@ def check_signature_name(name: str) -> None:
 
 def spec_of(version: TensorModelVersion, signature_name: str = SIGNATURE_NAME) -> pb.ModelSpec:
     spec = pb.ModelSpec(name=version.name, signature_name=signature_name)
-    spec.version.value = version.number
+    spec.version.value = version.version
     return spec
 
 
-def status(repository: Repository, name: str, version: int | None) -> pb.GetModelStatusResponse:
+def status(registry: Registry, name: str, version: int | None) -> pb.GetModelStatusResponse:
     """Newest first."""
-    model = repository.model(name)
+    model = registry.entry(TENSORS, name)
     statuses = [each for each in reversed(model.statuses()) if version in (None, each.number)]
     if not statuses:
         model.find(version)  # which says why there is none

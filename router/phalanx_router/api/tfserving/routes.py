@@ -19,6 +19,7 @@ from phalanx_router.api.tfserving.bodies import ClassifyBody, PredictBody, Regre
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.scan import version_number
+from phalanx_router.tensor_models.tensor_model import TENSORS
 
 _Model = Annotated[str, Path(description="A tensor model, perhaps followed by `/versions/N`.")]
 _CHOSEN = re.compile(r"(.*)/(versions|labels)/([^/]+)")
@@ -29,11 +30,11 @@ router = APIRouter(prefix="/v1/models", tags=["TF-Serving"])
 
 def model_fields(registry: Registry, name: str) -> Json:
     """The status of a tensor model's versions."""
-    return _status(registry, name) if name in registry.tensors else {}
+    return _status(registry, name) if registry.has(TENSORS, name) else {}
 
 
 def _status(registry: Registry, path: str) -> dict[str, Any]:
-    return _as_json(models.status(registry.tensors, *_name_and_version(path)))
+    return _as_json(models.status(registry, *_name_and_version(path)))
 
 
 @router.post("/{name:path}:predict", openapi_extra=takes(PredictBody))
@@ -56,7 +57,7 @@ async def regress(raw_request: Request, name: _Model) -> Response:
 
 @router.get("/{name:path}/metadata")
 async def model_signatures(raw_request: Request, name: _Model) -> Response:
-    version = registry_of(raw_request).tensors.find(*_name_and_version(name))
+    version = registry_of(raw_request).find(TENSORS, *_name_and_version(name))
     spec, signatures = models.spec_of(version, signature_name=""), models.signatures(version)
     return json_response({"model_spec": _as_json(spec), "metadata": {"signature_def": _as_json(signatures)}})
 
@@ -89,7 +90,7 @@ async def _run(path: str, kind: type[PredictBody | ClassifyBody | RegressBody], 
         return compressed_response(exchange.raw_request.headers, json, "application/json")
 
     request, content = exchange.request, await read_decompressed(exchange)
-    request.use(exchange.registry.tensors, *_name_and_version(path))
+    request.use(exchange.registry.find(TENSORS, *_name_and_version(path)))
     body = await aside_if_large(len(content), parse, kind, content)
     models.check_signature_name(body.signature_name)
     outputs = await request.infer(await aside_if_large(len(content), body.arrays, request))

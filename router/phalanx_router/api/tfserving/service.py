@@ -13,6 +13,7 @@ from phalanx_router.api.tfserving import examples, models, tensors
 from phalanx_router.errors import InvalidRequestError, UnknownModelError, UnknownVersionError
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.request import TensorRequest
+from phalanx_router.tensor_models.tensor_model import TENSORS
 from phalanx_router.tensor_models.version import TensorModelVersion
 
 API_NAME = "tfserving"
@@ -31,7 +32,7 @@ _Result = pb.MultiInferenceResponse.Result
 
 class ServingServices:
     def __init__(self, registry: Registry) -> None:
-        self._repository = registry.tensors
+        self._registry = registry
         prediction = partial(method, statuses=_STATUSES)
         self.by_name: dict[str, Methods] = {
             "tensorflow.serving.PredictionService": {
@@ -47,7 +48,7 @@ class ServingServices:
 
     async def _predict(self, message: pb.PredictRequest, context: Context) -> pb.PredictResponse:
         with tensor_request(API_NAME, context) as request:
-            version = request.use(self._repository, *models.name_and_version(message.model_spec))
+            version = request.use(self._registry.find(TENSORS, *models.name_and_version(message.model_spec)))
             _refuse_options(message)
             inputs = await aside_if_large(message.ByteSize(), tensors.decode, message.inputs, request.declare)
             outputs = await request.infer(inputs, distinct("output_filter", message.output_filter))
@@ -74,7 +75,7 @@ class ServingServices:
             return pb.MultiInferenceResponse(results=results)
 
     async def _metadata(self, message: pb.GetModelMetadataRequest, context: Context) -> pb.GetModelMetadataResponse:
-        version = self._repository.find(*models.name_and_version(message.model_spec))
+        version = self._registry.find(TENSORS, *models.name_and_version(message.model_spec))
         if distinct("metadata_field", message.metadata_field) != [_SIGNATURES]:
             raise InvalidRequestError("metadata_field", f"must be {_SIGNATURES}")
         reply = pb.GetModelMetadataResponse(model_spec=models.spec_of(version, signature_name=""))
@@ -83,13 +84,13 @@ class ServingServices:
         return reply
 
     async def _status(self, message: pb.GetModelStatusRequest, context: Context) -> pb.GetModelStatusResponse:
-        return models.status(self._repository, *models.name_and_version(message.model_spec))
+        return models.status(self._registry, *models.name_and_version(message.model_spec))
 
     async def _run_examples(
         self, request: TensorRequest, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
     ) -> list[_Result]:
         """The model runs once, whatever the methods."""
-        version = request.use(self._repository, *models.name_and_version(spec))
+        version = request.use(self._registry.find(TENSORS, *models.name_and_version(spec)))
         listed = given.example_list if given.HasField("example_list") else given.example_list_with_context
         examples.check_count(len(listed.examples))
         outputs = await request.infer(await aside_if_large(listed.ByteSize(), _inputs, request, listed))

@@ -14,7 +14,7 @@ from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.http import event, json_response, read_body, registry_of, takes
 from phalanx_router.api.tgi.bodies import FIELD_NAMES, CompatBody, GenerateBody, Parameters, translate
 from phalanx_router.api.tgi.headers import result_headers, stream_headers
-from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.language_model import GENERATE, LanguageModel
 
 _STATUS_AND_TYPE = {
     errors.InvalidRequestError: (422, "validation"),
@@ -61,7 +61,7 @@ async def invoke(exchange: Exchange, model: LanguageModel, adapter: str) -> Resp
 async def _answer(exchange: Exchange, stream: bool | None, adapter: str = "") -> Response | None:
     """With `stream` None, the body decides, as on POST /."""
     body = await exchange.read(CompatBody if stream is None else GenerateBody)
-    request, model, given = exchange.request, exchange.registry.find(), body.parameters or Parameters()
+    request, model, given = exchange.request, exchange.registry.find(GENERATE), body.parameters or Parameters()
     given.adapter_id = adapter or given.adapter_id
     full_text = given.return_full_text
     if isinstance(body, CompatBody):
@@ -92,7 +92,7 @@ async def tokenize(raw_request: Request) -> Response:
     truncate = body.parameters.truncate if body.parameters else None
     if truncate is not None and truncate < 1:
         raise errors.InvalidRequestError("truncate", f"must be at least 1, not {truncate}")
-    tokens = (await registry_of(raw_request).find().tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
+    tokens = (await registry_of(raw_request).find(GENERATE).tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
     described = (
         {"id": id_, "text": body.inputs[start:stop], "start": start, "stop": stop} for id_, (start, stop) in tokens
     )
@@ -102,7 +102,7 @@ async def tokenize(raw_request: Request) -> Response:
 @router.get("/info")
 async def info(raw_request: Request) -> Response:
     """TGI's description of the model and its limits, and the fields of the gRPC Info reply."""
-    model = registry_of(raw_request).find()
+    model = registry_of(raw_request).find(GENERATE)
     theirs = {
         "model_sha": model.info.revision or None,
         "model_pipeline_tag": model.pipeline_tag,

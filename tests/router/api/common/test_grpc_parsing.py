@@ -6,6 +6,7 @@ from phalanx.v1 import generation_pb2
 from phalanx_router.api.common import grpc_parsing
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.lifecycle.registry import Registry
+from phalanx_router.options import RouterOptions
 from phalanx_router.serving.protocols import PROTOCOLS
 from tests.support.fake_shard import continuation, fake_router, ids_of, start
 
@@ -43,7 +44,7 @@ async def test_millions_of_empty_parts_are_refused_beside_a_stream(tokenizer_dir
 
 
 async def test_every_method_names_a_message_that_it_cannot_parse(router):
-    for service, methods in PROTOCOLS.grpc_services(Registry(), router.model.options).items():
+    for service, methods in PROTOCOLS.grpc_services(Registry(), RouterOptions()).items():
         for name in methods:
             call = router.channel.unary_unary(f"/{service}/{name}")(b"\x0a\x7f")
             assert await call.code() == grpc.StatusCode.INVALID_ARGUMENT, name

@@ -46,7 +46,7 @@ async def test_a_disconnect_frees_every_choice(tokenizer_directory, stream, step
         await eventually(lambda: not router.shard.gate.is_set() and router.scheduler.waiting)
         task.cancel()
         await eventually(lambda: not router.scheduler.has_work)
-        await router.model.admission.drain()
+        await router.registry.drain()
         assert router.scheduler.pool.num_held == 0
 
 
@@ -64,7 +64,7 @@ async def test_overload_and_draining_say_when_to_retry_and_health_agrees_with_gr
             assert await router.is_healthy() == (health == 200)
 
         await expect(429, health=200)
-        draining = asyncio.create_task(router.model.admission.drain())
+        draining = asyncio.create_task(router.registry.drain())
         await expect(503, health=503)
         router.shard.gate.set()
         await asyncio.gather(task, draining)

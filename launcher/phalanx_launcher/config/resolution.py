@@ -1,0 +1,109 @@
+"""Resolving settings into the router's and the shards' options: devices, model files, keys and defaults.
+
+Whatever can be refused is refused here, before the weights are downloaded or loaded.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from phalanx.internal.errors import FatalError
+from phalanx.internal.model_files import read_json
+from phalanx.internal.settings.models import REQUESTS_PER_REPLICA, LanguageModelSettings
+from phalanx_launcher.artifacts.adapters import fetch_adapters
+from phalanx_launcher.artifacts.download import ModelSource, Origin, locate, small_files
+from phalanx_launcher.config import devices
+from phalanx_launcher.config.settings import Settings
+from phalanx_launcher.supervision import ray_cluster
+from phalanx_launcher.telemetry import traces
+from phalanx_router.engine.limits import resolve_limits
+from phalanx_router.options import LanguageModelOptions, RouterOptions, model_names
+from phalanx_router.serving.auth import gather_keys
+from phalanx_router.serving.ports import check_ports
+from phalanx_router.serving.tls import load_tls
+from phalanx_router.text.chat import ChatTemplate
+from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.options import ShardOptions
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    """A language model whose small files are on this host."""
+
+    options: ShardOptions
+    source: ModelSource
+    config: ModelConfig
+    origins: dict[str, Origin]  # of the model and its adapters, by their directories here
+
+
+def router_options(settings: Settings) -> RouterOptions:
+    """With no models yet."""
+    options = RouterOptions(**vars(settings.server), prints_welcome=not settings.telemetry.json_output)
+    is_local = check_ports(options)
+    tls = load_tls(options)
+    keys = gather_keys(options.api_key, options.api_key_file)
+    if not is_local and not keys and not (tls and tls.client_authorities):
+        logger.warning(f"anyone who can reach {options.hostname} can use this server; see --api-key")
+    traces.find_destination(settings.telemetry.otlp_endpoint)
+    return replace(options, api_key=tuple(keys))
+
+
+def language_model_options(settings: LanguageModelSettings, key: str) -> LanguageModelOptions:
+    """As much as a router on its own knows. It asks the shards for the rest."""
+    if settings.tokenizer_config_path is not None:
+        read_json(settings.tokenizer_config_path)
+    if settings.chat_template is not None:
+        ChatTemplate.read(settings.chat_template, {})
+    name, limit = settings.tokenizer_name, settings.max_concurrent_requests
+    return LanguageModelOptions(
+        **vars(replace(settings, max_concurrent_requests=limit or REQUESTS_PER_REPLICA * settings.num_replicas)),
+        key=key,
+        tokenizer_path=locate(name, cache=settings.huggingface_hub_cache).directory if name else None,
+    )
+
+
+def with_found_model(options: LanguageModelOptions, found: FoundModel) -> LanguageModelOptions:
+    resolve_limits(options, found.config.context_tokens, options.max_batch_total_tokens)
+    adapters = tuple(name for name, _ in found.options.adapters)
+    names = model_names(options, found.source.model_id, adapters)
+    if not Path(options.tokenizer_path or found.source.directory, "tokenizer.json").exists():
+        name = options.tokenizer_name or found.source.model_id
+        raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name can name a model that has one")
+    return replace(options, names=names, adapter_names=adapters, model_path=found.source.directory)
+
+
+def find_model(settings: LanguageModelSettings, on_ray: bool = False) -> FoundModel:
+    wanted_shards = settings.num_shard or (1 if settings.sharded == "false" else None)
+    place_shards = ray_cluster.place_shards if on_ray else devices.place_shards
+    device, num_shards = place_shards(settings.device, wanted_shards, settings.num_replicas)
+    if settings.sharded not in (None, "true" if num_shards > 1 else "false"):
+        raise FatalError(f"--sharded {settings.sharded} does not go with --num-shard {num_shards}")
+    if settings.disable_custom_kernels:
+        if settings.kernels == "tuned":
+            raise FatalError("--disable-custom-kernels does not go with --kernels tuned")
+        settings = replace(settings, kernels="reference")
+    if settings.cuda_graphs and (device == "cpu" or settings.kernels == "reference"):
+        logger.warning("--cuda-graphs has no effect: graphs need a GPU and the tuned kernels")
+    files = small_files(settings.trust_remote_code)
+    source = locate(settings.model_id, settings.revision, settings.huggingface_hub_cache, files)
+    config = ModelConfig(source.directory, settings.max_total_tokens, settings.trust_remote_code)
+    config.check_num_shards(num_shards)
+    if config.family is None and settings.lora_adapters:
+        raise FatalError(f"{config.architecture} runs through transformers, which does not go with --lora-adapters")
+    if settings.max_total_tokens is None and config.context_tokens < config.longest_context_tokens:
+        longest = config.longest_context_tokens
+        logger.info(
+            f"serving {config.context_tokens} tokens of context; --max-total-tokens can raise that to {longest}"
+        )
+    fields = {"device": device, "num_shard": num_shards, "model_path": source.directory, "revision": source.commit}
+    logger.info(f"found {source.model_id}", extra=fields)
+    adapters = fetch_adapters(settings.lora_adapters, settings.huggingface_hub_cache)
+    options = ShardOptions(
+        **vars(replace(settings, device=device, num_shard=num_shards, revision=source.commit)),
+        model_path=source.directory,
+        adapters=[(name, adapter.directory) for name, adapter in adapters.items()],
+    )
+    origins = {str(each.directory): each.origin for each in (source, *adapters.values())}
+    return FoundModel(options, source, config, origins)

@@ -1,0 +1,116 @@
+"""The control messages between the launcher and its children: dataclasses, sent as lines of JSON tagged by class.
+
+A worker group is the processes that hold one replica of a model: a language model's shards, or a tensor model's one
+worker. The launcher starts, watches and restarts every group. The router uses them, and says when one has failed it.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any, get_args
+
+from pydantic import TypeAdapter
+
+from phalanx.internal.tensor_options import TensorWorkerOptions
+
+
+@dataclass(frozen=True)
+class GroupState:
+    generation: int = 0  # how often its workers have been replaced, so that a late complaint cannot end newer ones
+    address: str | None = None  # of rank 0; None while there are no workers to use
+    cause: str = ""  # why the last ones went
+    is_planned: bool = False  # they had not failed
+    failures: int = 0  # how many of the replacements were not planned
+    is_given_up: bool = False  # there will be no more
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Named as their settings."""
+
+    port: int
+    grpc_port: int
+    prometheus_port: int | None = None
+
+
+@dataclass(frozen=True)
+class GroupMessage:
+    model_key: str  # unlike a model's name, it differs between two loads of one version
+    replica: int
+
+
+@dataclass(frozen=True)
+class GroupNews(GroupMessage):
+    """The only message from the launcher to a running router."""
+
+    state: GroupState
+
+
+@dataclass(frozen=True)
+class GroupUp(GroupMessage):
+    """These workers have loaded, and have passed the router's checks."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class ReplaceGroup(GroupMessage):
+    """The router has let go of these workers, because they failed or because the launcher said that they are gone."""
+
+    generation: int
+    cause: str
+    is_excused: bool = False  # a request may have caused it, so the restart does not count against the budget
+
+
+@dataclass(frozen=True)
+class CrashExplained(GroupMessage):
+    """An earlier crash has been traced to a request, so its restart no longer counts against the budget."""
+
+
+@dataclass(frozen=True)
+class StartModel:
+    """For a model that the router has found by itself. Its workers do not outlive that router."""
+
+    model_key: str
+    worker: TensorWorkerOptions
+
+
+@dataclass(frozen=True)
+class StopModel:
+    model_key: str
+
+
+@dataclass(frozen=True)
+class RouterServing:
+    ports: Ports
+
+
+@dataclass(frozen=True)
+class ChildFailed:
+    """Any child's last words."""
+
+    cause: str
+    is_understood: bool  # a FatalError, and not a bug
+
+
+RouterMessage = GroupUp | ReplaceGroup | CrashExplained | StartModel | StopModel | RouterServing
+
+_TAG = "type"
+
+
+def encode(message: Any) -> bytes:
+    # Not through pydantic, which refuses the surrogates that stand for a file name's undecodable bytes.
+    return json.dumps({_TAG: type(message).__name__, **asdict(message)}, default=os.fspath).encode() + b"\n"
+
+
+def decode(line: bytes, kinds: Any) -> Any:
+    """`kinds` is the class that is expected, or a union of them."""
+    fields = json.loads(line)
+    kind = {each.__name__: each for each in get_args(kinds) or [kinds]}[fields.pop(_TAG)]
+    return _adapter(kind).validate_python(fields)
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

@@ -1,0 +1,171 @@
+"""The settings of a model. Each language model has its own, and a repository's models share theirs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import click
+
+from phalanx.internal.settings.declaration import (
+    ALL,
+    ROUTER,
+    SERVE,
+    SHARD,
+    Device,
+    Natural,
+    Number,
+    Positive,
+    PositiveSeconds,
+    Seconds,
+    Section,
+    Sizes,
+    TokenCount,
+    Unsplit,
+    setting,
+)
+
+REQUESTS_PER_REPLICA = 128
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What a model of any kind has."""
+
+    device: Device = setting("auto", Section.SHARDS, SHARD,
+        "Where shards and tensor models run; auto is cuda if a GPU is visible.")
+    max_concurrent_requests: Positive | None = setting(None, Section.LIMITS, ROUTER,
+        "Requests queued or running, counting each answer of one. More are refused at once.",
+        unset=f"{REQUESTS_PER_REPLICA} per replica")
+    validation_workers: Positive = setting(2, Section.LIMITS, ROUTER,
+        "Threads that check and tokenize requests, and processes that try out grammars.")
+    step_timeout: PositiveSeconds = setting(120.0, Section.HEALTH, ROUTER,
+        "Seconds that one step may take before the shards count as hung, or one batch of a tensor model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelSettings(ModelSettings):
+    """The router's `LanguageModelOptions` and the shard's `ShardOptions` add what the launcher finds out."""
+
+    model_id: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", Section.MODEL, SHARD,
+        "A model on the Hugging Face Hub, or a directory or s3:// prefix with config.json and safetensors weights.")
+    model_store: str | None = setting(None, Section.MODEL, ("serve", "doctor"),
+        "A directory with a model or a serving.properties, as in DJL Serving's and SageMaker's containers. Their "
+        "variables are then read too.", unset="none", short="-s")
+    revision: str | None = setting(None, Section.MODEL, SHARD,
+        "The model's branch, tag or commit on the Hub.", unset="main")
+    trust_remote_code: bool = setting(False, Section.MODEL, SHARD,
+        "Run the Python code in a checkpoint, if its architecture is not built in.")
+    tokenizer_name: str | None = setting(None, Section.MODEL, ROUTER,
+        "A Hub model or directory to take the tokenizer and chat template from.", unset="the model's own")
+    tokenizer_config_path: Path | None = setting(None, Section.MODEL, ROUTER,
+        "A tokenizer_config.json, with its chat template, to use in place of the model's.", unset="the model's own")
+    chat_template: Path | None = setting(None, Section.MODEL, ROUTER,
+        "A Jinja file to use as the chat template.", unset="the tokenizer's own")
+    served_model_name: str | None = setting(None, Section.MODEL, ROUTER,
+        "Names for the model besides its id, with commas between. Replies use the first.", unset="the model's id")
+    huggingface_hub_cache: str | None = setting(None, Section.MODEL, ALL,
+        "The directory that downloads are kept in.", unset="the Hugging Face cache")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = setting("auto", Section.MODEL, SHARD,
+        "The type that weights are held in; auto is the checkpoint's.")
+    quantize: Literal["int8"] | None = setting(None, Section.MODEL, SHARD,
+        "Round the weights to 8 bits while loading.", unset="none")
+    lora_adapters: tuple[Unsplit, ...] = setting((), Section.MODEL, SHARD,
+        "PEFT adapters that requests can choose, with commas between. Each is NAME=ID_OR_DIRECTORY, or only the id, "
+        "which is then its name. An id may end in @REVISION. May be repeated.", unset="none")
+
+    num_shard: Positive | None = setting(None, Section.SHARDS, SHARD,
+        "How many tensor-parallel shards hold the model, up to its number of attention heads.",
+        unset="the visible GPUs, shared evenly among the replicas, or 1")
+    sharded: Literal["true", "false"] | None = setting(None, Section.SHARDS, SHARD,
+        "Insist on several shards, or on one.", unset="either")
+    rank: Natural = setting(0, Section.SHARDS, ("shard",), "Which of the shards this one is.")
+    kernels: Literal["auto", "tuned", "reference"] = setting("auto", Section.SHARDS, SHARD,
+        "The reference kernels are plain torch. auto is the tuned ones if they pass the self-check at start; tuned "
+        "makes a failed check fatal.")
+    disable_custom_kernels: bool = setting(False, Section.SHARDS, SHARD, "The same as --kernels reference.")
+    cuda_memory_fraction: Annotated[float, Number(0, 1, min_open=True)] = setting(1.0, Section.SHARDS, SHARD,
+        "The share of each GPU's memory that its shard may take.")
+    cuda_graphs: Sizes | None = setting(None, Section.SHARDS, SHARD,
+        "The batch sizes to record CUDA graphs for, with commas between; 0 is none.",
+        unset="1, 2, 4, 8 and on to the largest decode step, or 512")
+    compute_dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", Section.SHARDS, SHARD,
+        "What matrix products multiply. On a CPU, auto is bfloat16 if the weights are, the processor is faster at it, "
+        "and --kv-cache-dtype is auto; otherwise float32. On a GPU it is --dtype.")
+    kv_cache_dtype: Literal["auto", "float32", "float16"] = setting("auto", Section.SHARDS, SHARD,
+        "The type of cached keys and values; auto is --compute-dtype.")
+    shard_threads: Positive | None = setting(None, Section.SHARDS, SHARD,
+        "Compute threads per shard.", unset="the usable cores, shared evenly")
+    shard_uds_path: str | None = setting(None, Section.SHARDS, ("serve", "shard"),
+        "Shard RANK listens on the Unix socket at this path plus -RANK.",
+        unset="in a new private directory; `shard` requires it")
+    master_shard_uds_path: tuple[Unsplit, ...] = setting((), Section.SHARDS, ("router",),
+        "The socket of shard 0, with its -0. May be repeated, once for each replica.", unset="required")
+
+    num_replicas: Positive = setting(1, Section.REPLICAS, SERVE,
+        "How many groups of shards serve the model, each on GPUs or cores of its own. SIGHUP restarts them one at a "
+        "time.")
+    replica_routing: Literal["prefix", "round-robin"] = setting("prefix", Section.REPLICAS, ROUTER,
+        "With prefix, a request goes to the replica that has most of its prompt cached, unless that one is much "
+        "busier.")
+
+    max_queued_tokens: Positive = setting(1 << 21, Section.LIMITS, ROUTER,
+        "Prompt tokens that may wait in the queue. Requests that would add more are refused at once.")
+    max_queue_time: PositiveSeconds = setting(600.0, Section.LIMITS, ROUTER,
+        "Seconds that a request may wait for its first step before it is refused.")
+    max_input_length: Positive | None = setting(None, Section.LIMITS, ROUTER,
+        "The most tokens in a prompt.", unset="--max-total-tokens less 1", aliases=("max_input_tokens",))
+    max_total_tokens: TokenCount | None = setting(None, Section.LIMITS, ALL,
+        "The most tokens in a prompt and its answer.", unset="what the model and the cache allow")
+    max_best_of: Positive = setting(2, Section.LIMITS, ROUTER, "The largest best_of.")
+    max_client_batch_size: Positive = setting(128, Section.LIMITS, ROUTER,
+        "The most answers in a request: its prompts times n.")
+    max_stop_sequences: Natural = setting(32, Section.LIMITS, ROUTER, "The most stop strings in a request.")
+    max_top_n_tokens: Natural = setting(20, Section.LIMITS, ROUTER,
+        "The most alternatives that can be asked for per token.")
+    disable_grammar_support: bool = setting(False, Section.LIMITS, ROUTER,
+        "Refuse structured output and forced tool calls.")
+
+    max_batch_size: Positive = setting(256, Section.BATCHING, ALL, "The most sequences that run at once on a replica.")
+    max_batch_prefill_tokens: Positive | None = setting(None, Section.BATCHING, ALL,
+        "The most prompt tokens in a step. Longer prompts are computed in chunks.", unset="96 on a CPU, 8192 on a GPU")
+    max_batch_total_tokens: TokenCount | None = setting(None, Section.BATCHING, ALL,
+        "How many tokens a replica's KV cache holds.",
+        unset="half of free memory, or what the worst step leaves of a GPU's")
+    max_waiting_tokens: Natural = setting(20, Section.BATCHING, ROUTER,
+        "The most steps for which a waiting request that fits may be passed over.")
+    prefix_cache_tokens: Natural | None = setting(None, Section.BATCHING, ROUTER,
+        "How many tokens of finished requests are kept for later ones to reuse; 0 turns the prefix cache off.",
+        unset="all that fit on a GPU; on a CPU, as many bytes as the weights have, or 512 MiB if that is more")
+    speculate: Annotated[int, click.IntRange(0, 64)] = setting(0, Section.BATCHING, ALL,
+        "Guess up to this many tokens per step from a request's own text. Answers do not change.")
+    run_ahead: Literal["auto", "on", "off"] = setting("auto", Section.BATCHING, ROUTER,
+        "Plan and send each step while the one before it runs. With auto, a CPU does so only while no prompt is being "
+        "computed. Answers do not change.")
+
+    ignore_generation_config: bool = setting(False, Section.SAMPLING, ROUTER,
+        "Take only end tokens from the model's generation_config.json, and no defaults for requests.")
+    watermark_gamma: Annotated[float, Number(0, 1, min_open=True, max_open=True)] = setting(
+        0.5, Section.SAMPLING, ROUTER,
+        "The share of the vocabulary that a watermark favours.")
+    watermark_delta: Annotated[float, Number(0, 100)] = setting(2.0, Section.SAMPLING, ROUTER,
+        "What a watermark adds to the favoured logits.")
+
+    liveness_interval: Seconds = setting(30.0, Section.HEALTH, ROUTER,
+        "Seconds after which the next batch or health check first runs a real prefill; 0 is every time.")
+    recovery_timeout: Seconds = setting(600.0, Section.HEALTH, ROUTER,
+        "Seconds that failed shards get to be back and pass their probe. The server gives up after so long with no "
+        "replica.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepositorySettings(ModelSettings):
+    """A tensor model's other settings are in its config.yaml."""
+
+    model_repository: str | None = setting(None, Section.TENSOR_MODELS, SERVE,
+        "A directory of NAME/VERSION/ with model.pt2, model.onnx or model.pt, all of which are served. A language "
+        "model is then served only if --model-id or --model-store is given.", unset="none")
+    repository_poll_interval: Seconds = setting(2.0, Section.TENSOR_MODELS, SERVE,
+        "Seconds between looks at the repository; 0 is only at start. A change has to last for two looks.")
+    model_management: bool = setting(False, Section.TENSOR_MODELS, SERVE,
+        "Let callers load and unload the repository's models, with POST /models and DELETE /models/NAME.")

@@ -1,0 +1,87 @@
+"""The settings of the server as a whole, whatever models it has."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import click
+
+from phalanx.internal.settings.declaration import (
+    ALL,
+    ROUTER,
+    SERVE,
+    SERVING,
+    LogLevel,
+    Natural,
+    Origin,
+    Port,
+    PositiveSeconds,
+    Seconds,
+    Section,
+    setting,
+)
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """Ports, access, the cluster and the restart budget. These hold the API keys, so they go to no worker."""
+
+    hostname: str = setting("127.0.0.1", Section.LISTENING, ROUTER,
+        "The address to listen on; 0.0.0.0 is all of them.", environment="PHALANX_HOSTNAME")
+    port: Port = setting(3000, Section.LISTENING, ROUTER,
+        "The HTTP port; 0 picks a free one. With --model-store the default is 8080.", short="-p")
+    grpc_port: Port = setting(50051, Section.LISTENING, ROUTER, "The gRPC port; 0 picks a free one.")
+    grpc_gzip: bool = setting(False, Section.LISTENING, ROUTER,
+        "Compress gRPC replies for callers that accept gzip. Compressed requests are always taken.")
+    prometheus_port: Port | None = setting(None, Section.LISTENING, ROUTER,
+        "A port that serves only metrics and probes; 0 picks a free one.", unset="none")
+    dialect: Literal["tgi", "djl", "djl-tgi", "jetstream"] = setting("tgi", Section.LISTENING, ROUTER,
+        "Whose answers POST /invocations and GET / give; djl-tgi is DJL Serving with tgi_compat. With --model-store "
+        "the default is djl.")
+    cors_allow_origin: tuple[Origin, ...] = setting((), Section.LISTENING, ROUTER,
+        "An origin whose pages may call the HTTP API, or * for all. May be repeated.", unset="none")
+
+    api_key: tuple[str, ...] = setting((), Section.ACCESS, ROUTER,
+        "A key that callers must send as a bearer token, for all but the probes. May be repeated.",
+        unset="none, and anyone may call")
+    api_key_file: Path | None = setting(None, Section.ACCESS, ROUTER,
+        "A file with more keys, one per line; # starts a comment line.", unset="none")
+    tls_cert: Path | None = setting(None, Section.ACCESS, ROUTER,
+        "A PEM certificate with its chain. All ports then speak only TLS.", unset="none")
+    tls_key: Path | None = setting(None, Section.ACCESS, ROUTER,
+        "The certificate's PEM key, not encrypted.", unset="none")
+    tls_client_ca: Path | None = setting(None, Section.ACCESS, ROUTER,
+        "PEM authorities, one of which must have signed each caller's certificate.", unset="none")
+    ssl_dir: Path | None = setting(None, Section.ACCESS, ROUTER,
+        "Mutual TLS from server.key, server.crt and server.chain in this directory. The last two also vouch for "
+        "callers.", unset="none")
+
+    payload_limit: Annotated[int, click.IntRange(1, 2**31 - 1)] = setting(4 << 20, Section.LIMITS, ROUTER,
+        "The most bytes in a request, and in its tensors. With --model-repository the default is 32 MiB.")
+
+    # KubeRay sets RAY_ADDRESS in every pod.
+    ray_address: str | None = setting(None, Section.REPLICAS, SERVE,
+        "Run the shards in the Ray cluster whose head is at this HOST:PORT, or at Ray's own choice with auto. "
+        "--num-shard and --shard-threads then default to 1.", unset="none, and shards run on this host",
+        environment="PHALANX_RAY_ADDRESS")
+
+    max_restarts: Natural = setting(10, Section.HEALTH, SERVE,
+        "How often the router, or one replica's shards, may be restarted within --restart-window.")
+    restart_window: PositiveSeconds = setting(600.0, Section.HEALTH, SERVE,
+        "Seconds for which a restart counts against --max-restarts.")
+    graceful_termination_timeout: Seconds = setting(90.0, Section.HEALTH, ROUTER,
+        "Seconds that running requests get to finish after SIGTERM.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TelemetrySettings:
+    """Every process gets these."""
+
+    log_level: LogLevel = setting("info", Section.TELEMETRY, ALL, "The least severe messages that are logged.")
+    json_output: bool = setting(False, Section.TELEMETRY, ALL, "Log one JSON object per line.")
+    otlp_endpoint: str | None = setting(None, Section.TELEMETRY, SERVING,
+        "Export traces here: by HTTP if it ends in /v1/traces or its port is 4318, otherwise by gRPC.",
+        unset="OTEL_EXPORTER_OTLP_ENDPOINT, or no export")
+    otlp_service_name: str | None = setting(None, Section.TELEMETRY, SERVING,
+        "The service that spans are from.", unset="OTEL_SERVICE_NAME, or phalanx.router and phalanx.shard")

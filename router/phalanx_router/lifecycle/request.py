@@ -1,0 +1,96 @@
+"""The bookkeeping of a request to any model: its id, its span, the models that it holds, and exactly one outcome."""
+
+import logging
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from opentelemetry import context, propagate, trace
+
+from phalanx_router.errors import CANCELLED, OK, RequestError
+from phalanx_router.lifecycle.served_model import ServedModel
+from phalanx_router.telemetry import metrics
+
+logger = logging.getLogger("phalanx_router.request")
+tracer = trace.get_tracer("phalanx.router")
+
+_STATUS_OF_OUTCOME = {OK: trace.StatusCode.OK, CANCELLED: trace.StatusCode.UNSET}
+
+
+class ActiveRequest(ABC):
+    """A context manager, from the request's arrival to its last byte. Its records hold none of its text."""
+
+    _log_level_if_ok = logging.INFO
+
+    def __init__(self, api: str, headers: Mapping[str, str]) -> None:
+        self.id = uuid.uuid4().hex
+        self.has_stalled = False  # its task was cancelled because the caller had stopped reading
+        self._api, self._arrived_at = api, time.monotonic()
+        self._held: list[ServedModel] = []
+        self._error: RequestError | None = None
+        metrics.REQUESTS_RECEIVED.labels(api).inc()
+        metrics.REQUESTS_IN_FLIGHT.inc()
+        attributes = {"gen_ai.provider.name": "phalanx", "gen_ai.response.id": self.id, "phalanx.api": api}
+        parent = propagate.extract(headers, context.Context())
+        self._span = tracer.start_span("request", parent, trace.SpanKind.SERVER, attributes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._leave_queue()
+        if isinstance(error, Exception):
+            outcome = error.outcome if isinstance(error, RequestError) else RequestError.outcome
+        else:
+            outcome = OK if self._is_answered(was_interrupted=error is not None) else CANCELLED
+        log_fields = self._end(outcome)
+        seconds = self._seconds()
+        for model in self._held:
+            model.count_request(self._api, outcome, seconds)
+            model.release()
+        self._record(outcome, seconds, log_fields)
+        self._error = None  # its traceback leads back here, and the cycle would wait for a full collection
+
+    def on_error(self, error: RequestError) -> None:
+        """Fail the request from outside its task. The first error counts."""
+        self._error = self._error or error
+
+    @abstractmethod
+    def _leave_queue(self) -> None:
+        """Take whatever the request still has waiting or running out of its model."""
+
+    @abstractmethod
+    def _end(self, outcome: str) -> dict[str, Any]:
+        """Give back what else it holds, and finish its own spans and metrics. Returns the fields of its log line."""
+
+    def _is_answered(self, was_interrupted: bool) -> bool:
+        return not was_interrupted
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._arrived_at
+
+    def _hold(self, model: ServedModel) -> None:
+        """The model stays loaded until the request ends."""
+        if model not in self._held:
+            model.hold()
+            self._held.append(model)
+
+    def _record(self, outcome: str, seconds: float, log_fields: Mapping[str, Any]) -> None:
+        metrics.REQUESTS_ENDED.labels(self._api, outcome).inc()
+        metrics.REQUESTS_IN_FLIGHT.dec()
+        self._span.set_attribute("phalanx.outcome", outcome)
+        if outcome not in _STATUS_OF_OUTCOME:
+            self._span.set_attribute("error.type", outcome)
+        self._span.set_status(_STATUS_OF_OUTCOME.get(outcome, trace.StatusCode.ERROR))
+        self._span.end()
+
+        fields = {"request_id": self.id, "api": self._api, "outcome": outcome, **log_fields}
+        if trace_id := self._span.get_span_context().trace_id:
+            fields["trace_id"] = trace.format_trace_id(trace_id)
+        level = self._log_level_if_ok if outcome == OK else logging.INFO
+        logger.log(level, "request ended", extra={**fields, "seconds": round(seconds, 4)})
