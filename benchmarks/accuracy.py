@@ -1,4 +1,4 @@
-"""What narrower arithmetic, weights or cache do to perplexity and to logprobs, against full precision.
+"""Perplexity and logprob error with quantized or lower-precision weights, arithmetic or KV cache.
 
     python -m benchmarks.accuracy [flags for phalanx serve]
 

@@ -1,4 +1,4 @@
-"""What dynamic batching gains for a ranking model, and what the server itself costs a request.
+"""Throughput and latency of dynamic batching on a ranking model, and the server's overhead per request.
 
     python -m benchmarks.batching
 

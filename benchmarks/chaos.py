@@ -1,4 +1,4 @@
-"""Streams on SmolLM2 through 30 faults, then 10,000 mixed requests on a tiny model. It fails on any wrong outcome.
+"""Chaos and soak test: SmolLM2 streams through 30 faults, then 10,000 mixed requests. Any wrong outcome fails it.
 
 python -m benchmarks.chaos [seed]
 """

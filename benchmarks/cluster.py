@@ -1,4 +1,4 @@
-"""What the network costs a sharded model, and how long streams pause when a host is cut off. Needs root.
+"""The cost of tensor parallelism across hosts, and how long streams pause when a host is cut off. Needs root.
 
 python -m benchmarks.cluster
 """

@@ -1,4 +1,4 @@
-"""Four workloads against OpenAI-compatible servers, one server at a time, with their start time and memory.
+"""Compares OpenAI-compatible servers, one at a time, on four workloads, start time and memory.
 
     python -m benchmarks.compare 'NAME=COMMAND with {port}' ... [--only single,batch] [--rounds 3]
 

@@ -1,4 +1,4 @@
-"""What batching by length gains on inputs of mixed lengths, with Xenova/all-MiniLM-L6-v2.
+"""Embedding throughput with length bucketing on inputs of mixed lengths, with Xenova/all-MiniLM-L6-v2.
 
 python -m benchmarks.embeddings
 

@@ -1,4 +1,4 @@
-"""The longest gap between tokens in four running streams while a 4,000-token prompt is computed.
+"""The worst inter-token latency of four running streams during the chunked prefill of a 4,000-token prompt.
 
 python -m benchmarks.fairness [flags for phalanx serve]
 """

@@ -1,4 +1,4 @@
-"""One shard's speed with Llama-3-8B's shape, as shares of what the card can do. `make bench-gpu` runs this.
+"""One shard's decode and prefill speed at Llama-3-8B's shape, against the GPU's roofline: `make bench-gpu`.
 
 It times whole steps, sampling and the read back included, but no router. Without a GPU it runs a toy on the CPU.
 """

@@ -1,4 +1,4 @@
-"""Multi-turn chats on several replicas: the cache hit rate of each routing, and the pause when a replica is killed.
+"""Multi-turn chats on several replicas: each routing's prefix cache hit rate, and the pause when one is killed.
 
 python -m benchmarks.replicas [REPLICAS] [flags for phalanx serve]
 """
@@ -27,11 +27,11 @@ def words(rng: random.Random, count: int) -> list[int]:
 
 async def chats(address: str) -> list[Summary]:
     """Each turn sends the whole chat so far, after a system prompt that all share."""
-    system, seats, summaries = words(random.Random(-1), SYSTEM_TOKENS), asyncio.Semaphore(AT_ONCE), []
+    system, semaphore, summaries = words(random.Random(-1), SYSTEM_TOKENS), asyncio.Semaphore(AT_ONCE), []
 
     async def chat(rng: random.Random) -> None:
         history = list(system)
-        async with seats:
+        async with semaphore:
             for _ in range(TURNS):
                 history += words(rng, rng.randint(*QUESTION_TOKENS))
                 reply = await client.generate(history, max_new_tokens=rng.randint(*ANSWER_TOKENS), ignore_eos=True)

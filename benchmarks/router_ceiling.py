@@ -1,4 +1,4 @@
-"""What the router can do when the shards take no time: tokens per second, and its processor time.
+"""The router's throughput ceiling and CPU time, with shards that take no time.
 
     python -m benchmarks.router_ceiling
 

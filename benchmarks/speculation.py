@@ -1,4 +1,4 @@
-"""Tokens per second with and without --speculate, on a task that copies its input and on free writing.
+"""Tokens per second with and without speculative decoding, on a task that copies its input and on free writing.
 
     python -m benchmarks.speculation [flags for phalanx serve]
 

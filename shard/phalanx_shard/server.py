@@ -1,4 +1,4 @@
-"""A shard process: listen, meet the other ranks, load, and serve until told to stop."""
+"""A shard process's entry point: listen, join the rendezvous, load the model, and serve until told to stop."""
 
 import gc
 import logging
@@ -22,14 +22,14 @@ from phalanx_shard.service import SecretInterceptor, ShardService
 logger = logging.getLogger(__name__)
 
 _MAX_SOCKET_PATH_BYTES = 107
-_FAREWELL_SECONDS = 0.2
+_SHUTDOWN_GRACE_SECONDS = 0.2
 
 
 def serve(options: ShardOptions) -> None:
     """Runs until an exception, which a signal handler may raise."""
     started = time.monotonic()
-    rendezvous, invitation = open_rendezvous(options)
-    service = ShardService(options.num_shard, invitation)
+    rendezvous, join_reply = open_rendezvous(options)
+    service = ShardService(options.num_shard, join_reply)
     with _listening(service, options):
         try:
             shard = load(options, rendezvous)
@@ -69,4 +69,4 @@ def _listening(service: ShardService, options: ShardOptions) -> Iterator[None]:
         try:
             yield
         finally:
-            server.stop(_FAREWELL_SECONDS).wait()
+            server.stop(_SHUTDOWN_GRACE_SECONDS).wait()

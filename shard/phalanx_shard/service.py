@@ -25,11 +25,11 @@ tracer = trace.get_tracer("phalanx.shard")
 class ShardService(ShardServicer):
     """Listens from before the model is loaded, since loading needs the other ranks to have joined."""
 
-    def __init__(self, num_shards: int, invitation: pb.JoinReply) -> None:
+    def __init__(self, num_shards: int, join_reply: pb.JoinReply) -> None:
         self.loaded: Future[LoadedShard] = Future()
         self.ended: Future[None] = Future()  # fails when this rank cannot go on
         self._num_shards = num_shards
-        self._invitation = invitation
+        self._join_reply = join_reply
         self._stream: grpc.ServicerContext | None = None
         self._running = threading.Lock()
         self._is_open = False
@@ -37,7 +37,7 @@ class ShardService(ShardServicer):
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
         if request.num_shards != self._num_shards:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"rank 0 has --num-shard {self._num_shards}")
-        return self._invitation
+        return self._join_reply
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         if (error := self.loaded.exception()) is not None:

@@ -16,11 +16,11 @@ from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.distributed.rendezvous import Rendezvous
 from phalanx_shard.kernels.reference import ReferenceKernels
-from phalanx_shard.layers.rank import Rank
 from phalanx_shard.loader import loading
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import DummyWeights, MetaWeights
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.options import ShardOptions
 
 LLAMA_3_8B = {
@@ -42,7 +42,7 @@ def write_checkpoint(directory: Path, config: dict[str, Any], dtype: torch.dtype
     (directory / "config.json").write_text(json.dumps(config))
     meta_weights, weights = MetaWeights(dtype), DummyWeights(dtype)
     build_model(
-        Rank(
+        WeightLoader(
             ModelConfig(directory),
             meta_weights,
             ReferenceKernels(torch.device("meta"), dtype),

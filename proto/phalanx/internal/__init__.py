@@ -1,1 +1,1 @@
-"""What the launcher, the router and the shards agree on. Internal: it may change in any release."""
+"""The internal protocols between the launcher, the router and the shards. They may change in any release."""

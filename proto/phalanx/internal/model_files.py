@@ -1,4 +1,4 @@
-"""Reading the small files beside a checkpoint, which the launcher, the router and the shards all need."""
+"""Reads a checkpoint's JSON files and lists its weight files, for the launcher, the router and the shards."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The parts of the shard protocol that are not messages."""
+"""The shard protocol's constants and helpers: its version, KV cache block size, gRPC options and addresses."""
 
 from pathlib import Path
 from urllib.parse import quote, urlsplit

@@ -1,4 +1,4 @@
-"""Owning a Unix socket's path. gRPC replaces whatever socket it finds, which is right for a stale one only."""
+"""Claims a Unix socket's path, since gRPC would replace any socket that it finds there, even a live one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""What the router and a tensor model's worker share: arrays, their descriptions, and how both travel."""
+"""Tensor specs, dtypes and their wire encoding, shared by the router and a tensor model's worker."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

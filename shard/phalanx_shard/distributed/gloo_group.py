@@ -1,5 +1,8 @@
-"""Collectives between CPU ranks on several hosts. They are gloo's plain sends, since its own all-reduce adds in an
-order that depends on the size of the batch."""
+"""The process group of CPU ranks on several hosts, over gloo.
+
+Its collectives are built from point-to-point sends, since gloo's all-reduce adds in an order that depends on the
+size of the batch.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -8,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from phalanx_shard.distributed.process_group import PATIENCE, ProcessGroup
+from phalanx_shard.distributed.process_group import GROUP_TIMEOUT, ProcessGroup
 from phalanx_shard.distributed.rendezvous import TcpRendezvous
 
 # Applies a function to a batch's rows: at once or, in a recorded forward pass, whenever that is replayed.
@@ -25,8 +28,8 @@ class GlooProcessGroup(ProcessGroup):
         # init_process_group can be told an interface, but not which of its addresses to listen on.
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=rendezvous.own_host)], PATIENCE
-        self._store = rendezvous.open_store(PATIENCE)
+        options._devices, options._timeout = [gloo.create_device(hostname=rendezvous.own_host)], GROUP_TIMEOUT
+        self._store = rendezvous.open_store(GROUP_TIMEOUT)
         self._gloo = gloo(self._store, rank, size, options)
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The ranks that hold one model between them, and their collectives."""
+"""The tensor-parallel process group and its collectives: all-reduce, gather and broadcast, over NCCL or gloo."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from phalanx_shard.distributed.rendezvous import Rendezvous, TcpRendezvous
 
 # The router watches for stalls. This only has to outlast the slowest rank's loading.
-PATIENCE = timedelta(hours=2)
+GROUP_TIMEOUT = timedelta(hours=2)
 
 
 class GroupAbortedError(Exception):
@@ -41,7 +41,7 @@ class ProcessGroup:
         """Give every rank rank 0's int32 vector. All pass one of the same length, which may be overwritten."""
         return ids
 
-    def ranks_where(self, condition: bool, patience: timedelta = PATIENCE) -> list[int]:
+    def ranks_where(self, condition: bool, timeout: timedelta = GROUP_TIMEOUT) -> list[int]:
         """Tell every rank on which of them a condition holds. Over NCCL and gloo it may raise TimeoutError."""
         votes = torch.zeros(1, self.size)
         votes[0, self.rank] = condition
@@ -62,19 +62,19 @@ class TorchProcessGroup(ProcessGroup):
         if isinstance(rendezvous, TcpRendezvous):
             # Without the =, NCCL takes the name for a prefix. A host's own choice may be a faster private network.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={rendezvous.interface}")
-            self._store = rendezvous.open_store(PATIENCE)
+            self._store = rendezvous.open_store(GROUP_TIMEOUT)
         else:
             # All ranks are on this host, so nothing needs to listen beyond loopback.
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
             self._store = distributed.FileStore(str(rendezvous), size)  # type: ignore[attr-defined]
-            self._store.set_timeout(PATIENCE)
+            self._store.set_timeout(GROUP_TIMEOUT)
         self._votes_held = 0
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=self._store,
             rank=rank,
             world_size=size,
-            timeout=PATIENCE,
+            timeout=GROUP_TIMEOUT,
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -93,13 +93,13 @@ class TorchProcessGroup(ProcessGroup):
         distributed.broadcast(ids, src=0)
         return ids
 
-    def ranks_where(self, condition: bool, patience: timedelta = PATIENCE) -> list[int]:
+    def ranks_where(self, condition: bool, timeout: timedelta = GROUP_TIMEOUT) -> list[int]:
         # Not a collective: after an error on one rank, it could be paired with a peer's forward pass.
         self._votes_held += 1
         self._store.set(f"vote {self._votes_held} {self.rank}", "yes" if condition else "no")
         keys = [f"vote {self._votes_held} {rank}" for rank in range(self.size)]
         try:
-            self._store.wait(keys, patience)
+            self._store.wait(keys, timeout)
         except RuntimeError as error:
             raise TimeoutError from error
         return [rank for rank, key in enumerate(keys) if self._store.get(key) == b"yes"]

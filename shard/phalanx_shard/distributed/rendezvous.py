@@ -1,4 +1,4 @@
-"""Where a group's ranks find each other. Rank 0 opens the place, and tells the others when they ask to join."""
+"""The rendezvous of a process group: an in-memory file or a TCP store, which rank 0 opens and the others ask for."""
 
 import os
 import socket
@@ -26,12 +26,12 @@ class TcpRendezvous:
     store_port: int
     listener: int | None = None  # rank 0's descriptor; left to itself, the store would listen on every address
 
-    def open_store(self, patience: timedelta) -> "distributed.Store":  # type: ignore[name-defined]
+    def open_store(self, timeout: timedelta) -> "distributed.Store":  # type: ignore[name-defined]
         return distributed.TCPStore(  # type: ignore[attr-defined]
             self.store_host,
             self.store_port,
             is_master=self.listener is not None,
-            timeout=patience,
+            timeout=timeout,
             wait_for_workers=False,
             master_listen_fd=self.listener,
         )

@@ -1,4 +1,4 @@
-"""The input of one forward pass: a flat run of tokens from many sequences, with no padding."""
+"""A forward pass's input: one flat, unpadded batch of tokens from many sequences, with their block tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

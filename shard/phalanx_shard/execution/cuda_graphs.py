@@ -1,4 +1,4 @@
-"""Decode steps as recorded graphs: padded to one of a few sizes, and run on buffers that never move.
+"""CUDA graphs for decode steps, which are padded to one of a few batch sizes and run on static buffers.
 
 Every row is presented as a sequence of its own. All rows' keys are cached before any row attends, so a draft's tokens
 can be rows too, each with a copy of their sequence's block table.

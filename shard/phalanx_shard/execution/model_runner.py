@@ -1,4 +1,4 @@
-"""Running the router's steps. Every rank does the same, except that only rank 0 has logits and samples."""
+"""The model runner: executes the router's steps. Every rank runs the forward pass, and only rank 0 samples."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from phalanx_shard.execution.cuda_graphs import DecodeGraphs
 from phalanx_shard.execution.sequence import SequenceState
 from phalanx_shard.execution.transfers import read_back, upload
 from phalanx_shard.kernels.interface import Kernels
-from phalanx_shard.layers.network import Network
+from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.sampling import sampler
 from phalanx_shard.sampling.grammar import Grammars
 
@@ -24,7 +24,7 @@ _PROMPT_ROWS_PER_SLICE = 64
 
 
 class ModelRunner:
-    def __init__(self, model: Network, kernels: Kernels, group: ProcessGroup) -> None:
+    def __init__(self, model: CausalLM, kernels: Kernels, group: ProcessGroup) -> None:
         self.group = group
         self.graphs: DecodeGraphs | None = None
         self._model = model
@@ -105,7 +105,7 @@ class ModelRunner:
             hidden = hidden.index_select(0, upload(last_rows, np.int64, device))
         if (logits := self._logits(hidden)) is None:
             return None, self.group.broadcast(torch.zeros(len(last_rows), dtype=torch.int32, device=device))
-        rows = [sampler.Row(sequence, guessed) for sequence in sequences for guessed in range(len(sequence.draft) + 1)]
+        rows = [sampler.Row(sequence, count) for sequence in sequences for count in range(len(sequence.draft) + 1)]
         drawn = sampler.sample(self._kernels, logits, rows)
         return drawn, self.group.broadcast(drawn.tensors[0])
 

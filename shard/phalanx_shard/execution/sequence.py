@@ -1,4 +1,4 @@
-"""What a shard remembers of a sequence. The router can rebuild all of it."""
+"""A shard's state for one sequence: tokens, KV cache blocks, sampling state. The router can rebuild all of it."""
 
 from array import array
 
@@ -38,12 +38,12 @@ class SequenceState:
 
         `sampled` has the token after the last known one, and then the token after each of the draft's.
         """
-        right = next((index for index, guess in enumerate(self.draft) if guess != sampled[index]), len(self.draft))
-        self.token_ids += sampled[: right + 1]
-        self.computed_tokens += right
+        matched = next((index for index, token in enumerate(self.draft) if token != sampled[index]), len(self.draft))
+        self.token_ids += sampled[: matched + 1]
+        self.computed_tokens += matched
         if self.draft:
-            self._proposer.learn(len(self.draft), right)
-        return right + 1
+            self._proposer.learn(len(self.draft), matched)
+        return matched + 1
 
     @property
     def is_caught_up(self) -> bool:

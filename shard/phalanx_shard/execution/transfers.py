@@ -1,4 +1,4 @@
-"""Moving a step's small arrays to the device and its results back. Only `read_back` waits for the device."""
+"""Host-to-device and device-to-host copies of a step's small arrays. Only `read_back` synchronizes."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Getting a GPU rank ready: compile the kernels, run the worst step, give the rest to the cache, record graphs.
+"""GPU warm-up: compile the kernels, profile the largest step's memory, size the KV cache, capture CUDA graphs.
 
 The steps follow from the settings and the config alone, so every rank runs the same collectives.
 """
@@ -13,13 +13,13 @@ from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.execution.cuda_graphs import DecodeGraphs, default_sizes
 from phalanx_shard.execution.model_runner import ModelRunner
-from phalanx_shard.layers.network import Network
+from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.gpu import Gpu
-from phalanx_shard.self_check.replay import check_replay
-from phalanx_shard.self_check.verdict import SelfCheck
+from phalanx_shard.self_check.fallback import SelfCheck
+from phalanx_shard.self_check.graph_replay import check_replay
 
 # For steps of other shapes, which split torch's blocks differently, and for each serving thread's cuBLAS workspace.
 MARGIN_BYTES = 1 << 30
@@ -32,7 +32,7 @@ class WarmUp:
         options: ShardOptions,
         config: ModelConfig,
         gpu: Gpu,
-        model: Network,
+        model: CausalLM,
         runner: ModelRunner,
         check: SelfCheck,
     ) -> None:

@@ -1,1 +1,1 @@
-"""The few fused operations that models are made of, and their implementations."""
+"""The kernels: an interface of a few fused operations, with reference, CPU and CUDA backends."""

@@ -1,4 +1,4 @@
-"""The operations that a model is built from.
+"""The kernel interface: the operations that layers are built from, which every backend implements.
 
 Activations are [rows, width] with unit stride along the width. A forward pass may only pass them from one
 kernel to the next, or take column slices of them: anything else would not be part of a recording.

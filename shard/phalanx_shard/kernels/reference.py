@@ -1,4 +1,4 @@
-"""The kernels in plain torch, for any device. The tuned ones are tested against these."""
+"""The reference kernels, in plain torch for any device. The tuned ones are tested against these."""
 
 import math
 from itertools import pairwise

@@ -1,1 +1,1 @@
-"""The layers that model files put together. Each takes its own slice of the weights and runs its own collectives."""
+"""The tensor-parallel layers that models are built from. Each slices its own weights and runs its own collectives."""

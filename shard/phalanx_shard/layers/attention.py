@@ -1,4 +1,4 @@
-"""Self-attention, split over the ranks by query head. A KV head lives on every rank that has a query for it."""
+"""Paged self-attention, tensor parallel by query head. A KV head lives on every rank that has a query for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from torch import Tensor
 from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, Kernels, KVCache
 from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 
 
 @dataclass(frozen=True)
 class Heads:
-    """What a block's heads do between its projections. AttentionSpec describes the fields that it shares."""
+    """A block's attention options: QK norm, RoPE, sliding window, ALiBi. AttentionSpec describes those it shares."""
 
     scale: float
     norms: HeadNorms | None = None
@@ -25,7 +25,7 @@ class Heads:
 
 
 class PagedAttention:
-    """A rank's heads of one block, and their cache."""
+    """A rank's heads of one block, and their KV cache."""
 
     cache: KVCache
 
@@ -47,10 +47,16 @@ class PagedAttention:
 
 class Attention(PagedAttention):
     def __init__(
-        self, rank: Rank, query: Projection, key: Projection, value: Projection, output: Projection, heads: Heads
+        self,
+        loader: WeightLoader,
+        query: Projection,
+        key: Projection,
+        value: Projection,
+        output: Projection,
+        heads: Heads,
     ) -> None:
-        size, group = rank.config.head_size, rank.config.num_heads // rank.config.num_kv_heads
-        own = rank.group.share(rank.config.num_heads)
+        size, group = loader.config.head_size, loader.config.num_heads // loader.config.num_kv_heads
+        own = loader.group.share(loader.config.num_heads)
         first_kv_head, last_kv_head = own[0] // group, own[-1] // group
         query_span = range(own.start * size, own.stop * size)
         kv_span = range(first_kv_head * size, (last_kv_head + 1) * size)
@@ -62,11 +68,11 @@ class Attention(PagedAttention):
             heads.scale,
             heads.window,
             heads.soft_cap,
-            torch.tensor(slopes).to(rank.kernels.device) if slopes else None,
+            torch.tensor(slopes).to(loader.kernels.device) if slopes else None,
         )
-        super().__init__(rank.kernels, spec, heads.norms, heads.rotary)
-        self.qkv = ColumnParallelLinear(rank, query.part(query_span), key.part(kv_span), value.part(kv_span))
-        self.output = RowParallelLinear(rank, output, query_span)
+        super().__init__(loader.kernels, spec, heads.norms, heads.rotary)
+        self.qkv = ColumnParallelLinear(loader, query.part(query_span), key.part(kv_span), value.part(kv_span))
+        self.output = RowParallelLinear(loader, output, query_span)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.output(self.attend(self.qkv(x, batch), batch), batch)

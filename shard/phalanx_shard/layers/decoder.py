@@ -1,4 +1,4 @@
-"""The stack of pre-norm blocks that every family so far is an instance of."""
+"""The decoder-only transformer that every built-in family is an instance of: embedding, pre-norm blocks, LM head."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,12 +8,12 @@ from torch import Tensor
 from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import Attention
+from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.embedding import Embedding
 from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.linear import Linear
-from phalanx_shard.layers.lora import LowRankUpdate
+from phalanx_shard.layers.lora import LoraLayer
 from phalanx_shard.layers.mlp import Mlp
-from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.norm import Norm
 
 
@@ -56,7 +56,7 @@ class ParallelBlock(Block):
 
 
 @dataclass(frozen=True)
-class Decoder(Network):
+class Decoder(CausalLM):
     embedding: Embedding
     blocks: list[Block]
     norm: Norm
@@ -87,19 +87,19 @@ class Decoder(Network):
     @property
     def projections(self) -> list[PackedWeight]:
         """The matrices that every row is multiplied by."""
-        return [each.weight for each in self._linears] + [each.router for each in self.mixtures]
+        return [each.weight for each in self._linears] + [each.router for each in self.moe_layers]
 
     @property
-    def mixtures(self) -> list[Experts]:
+    def moe_layers(self) -> list[Experts]:
         return [block.mlp for block in self.blocks if isinstance(block.mlp, Experts)]
 
     @property
-    def updates(self) -> list[LowRankUpdate]:
-        return [each.update for each in self._linears if each.update is not None]
+    def lora_layers(self) -> list[LoraLayer]:
+        return [each.lora for each in self._linears if each.lora is not None]
 
     @property
     def weights(self) -> list[PackedWeight]:
-        return [*self.projections, *self.tables, *(stack for each in self.mixtures for stack in (each.up, each.down))]
+        return [*self.projections, *self.tables, *(stack for each in self.moe_layers for stack in (each.up, each.down))]
 
     @property
     def _linears(self) -> list[Linear]:

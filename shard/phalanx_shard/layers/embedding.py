@@ -1,4 +1,4 @@
-"""A table split over the ranks by id. It serves as an embedding, as the output head, or as both."""
+"""The vocabulary-parallel embedding, which also serves as the LM head, tied or not."""
 
 from dataclasses import replace
 
@@ -7,22 +7,22 @@ from torch import Tensor
 
 from phalanx_shard.kernels.interface import Activation
 from phalanx_shard.layers.linear import Projection
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 
 
 class Embedding:
-    def __init__(self, rank: Rank, name: str, num_ids: int, scale: float = 1.0) -> None:
+    def __init__(self, loader: WeightLoader, name: str, num_ids: int, scale: float = 1.0) -> None:
         """The scale is for look-ups only, and not for logits."""
-        self._kernels, self._group = rank.kernels, rank.group
-        self._ids = rank.group.share(num_ids)
-        self._widths = [len(rank.group.share(num_ids, peer)) for peer in range(rank.group.size)]
-        rows = Projection(name, num_ids, rank.config.hidden_size).part(self._ids)
-        self.table = self._scaled_table = rank.pack(rows.read_weight(rank))
+        self._kernels, self._group = loader.kernels, loader.group
+        self._ids = loader.group.share(num_ids)
+        self._widths = [len(loader.group.share(num_ids, peer)) for peer in range(loader.group.size)]
+        rows = Projection(name, num_ids, loader.config.hidden_size).part(self._ids)
+        self.table = self._scaled_table = loader.pack(rows.read_weight(loader))
         if scale != 1:
             scales = (
-                torch.ones(len(self._ids)).to(rank.kernels.device) if self.table.scales is None else self.table.scales
+                torch.ones(len(self._ids)).to(loader.kernels.device) if self.table.scales is None else self.table.scales
             )
-            rounded = torch.tensor(scale).to(rank.weight_dtype).item()  # as in training
+            rounded = torch.tensor(scale).to(loader.weight_dtype).item()  # as in training
             self._scaled_table = replace(self.table, scales=scales * rounded)
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -38,16 +38,16 @@ class Embedding:
         return whole.float()
 
 
-def token_tables(rank: Rank, name: str, head_name: str, scale: float = 1.0) -> tuple[Embedding, Embedding]:
+def token_tables(loader: WeightLoader, name: str, head_name: str, scale: float = 1.0) -> tuple[Embedding, Embedding]:
     """The embedding and the output head. As in transformers, a tied table may be stored under either name or both.
 
     Fine-tuning often leaves a config that ties two tables which have grown apart, and then both are used.
     """
-    stored, size, is_tied = rank.checkpoint, rank.config.vocab_size, rank.config.get("tie_word_embeddings")
+    stored, size, is_tied = loader.checkpoint, loader.config.vocab_size, loader.config.get("tie_word_embeddings")
     if is_tied and f"{head_name}.weight" in stored:
         if f"{name}.weight" in stored:
             is_tied = not stored.differ(f"{name}.weight", f"{head_name}.weight")
         else:
             name = head_name
-    embedding = Embedding(rank, name, size, scale)
-    return embedding, embedding if is_tied else Embedding(rank, head_name, size)
+    embedding = Embedding(loader, name, size, scale)
+    return embedding, embedding if is_tied else Embedding(loader, head_name, size)

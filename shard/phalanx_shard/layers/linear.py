@@ -1,4 +1,4 @@
-"""Linear layers, split over the ranks by their outputs or by their inputs."""
+"""Column-parallel and row-parallel linear layers, and how their weights lie in a checkpoint."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from phalanx_shard.execution.batch import Batch
-from phalanx_shard.layers.lora import LowRankUpdate
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.layers.lora import LoraLayer
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import Adapter
 
 
-class Strand(NamedTuple):
-    """One of several layers whose outputs are stored in turns."""
+class Interleaving(NamedTuple):
+    """Which of several layers this is, when their outputs are stored interleaved, `run` at a time."""
 
     number: int = 0
     of: int = 1
     run: int = 1
 
 
-_WHOLE = Strand()
+_WHOLE = Interleaving()
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Projection:
     bias: bool = False
     transposed: bool = False  # stored as [in, out]
     outputs: range | None = None
-    strand: Strand = _WHOLE  # `outputs` counts within it
+    interleaving: Interleaving = _WHOLE  # `outputs` counts within it
 
     @property
     def span(self) -> range:
-        return range(self.out_features // self.strand.of) if self.outputs is None else self.outputs
+        return range(self.out_features // self.interleaving.of) if self.outputs is None else self.outputs
 
     def part(self, outputs: range) -> "Projection":
         return replace(self, outputs=self.span[outputs.start : outputs.stop])
@@ -49,60 +49,60 @@ class Projection:
         """Take apart layers that are stored one after the other."""
         return [self.part(range(sum(widths[:index]), sum(widths[: index + 1]))) for index in range(len(widths))]
 
-    def unweave(self, count: int, run: int) -> list["Projection"]:
-        """Take apart layers whose outputs are stored in turns, `run` at a time. Their parts must be whole runs."""
-        return [replace(self, strand=Strand(index, count, run)) for index in range(count)]
+    def deinterleave(self, count: int, run: int) -> list["Projection"]:
+        """Take apart layers whose outputs are interleaved, `run` at a time. Their parts must be whole runs."""
+        return [replace(self, interleaving=Interleaving(index, count, run)) for index in range(count)]
 
     def select(self, read: Callable[[range], Tensor]) -> Tensor:
         """This projection's outputs, from a function that reads a span of the stored ones along its first axis."""
-        index, count, run = self.strand
+        index, count, run = self.interleaving
         stored = read(range(self.span.start * count, self.span.stop * count))
         return stored if count == 1 else stored.unflatten(0, (-1, count, run))[:, index].flatten(0, 1)
 
-    def read_weight(self, rank: Rank, inputs: range | None = None) -> Tensor:
+    def read_weight(self, loader: WeightLoader, inputs: range | None = None) -> Tensor:
         name, shape = f"{self.name}.weight", (self.out_features, self.in_features)
         columns = range(self.in_features) if inputs is None else inputs
 
         def read(rows: range) -> Tensor:
             if self.transposed:
-                return rank.checkpoint.read(name, shape[::-1], columns, rows).T
-            return rank.checkpoint.read(name, shape, rows, columns)
+                return loader.checkpoint.read(name, shape[::-1], columns, rows).T
+            return loader.checkpoint.read(name, shape, rows, columns)
 
-        return self.select(read).to(rank.weight_dtype)
+        return self.select(read).to(loader.weight_dtype)
 
-    def read_bias(self, rank: Rank) -> Tensor:
-        return self.select(lambda rows: rank.checkpoint.read(f"{self.name}.bias", (self.out_features,), rows))
+    def read_bias(self, loader: WeightLoader) -> Tensor:
+        return self.select(lambda rows: loader.checkpoint.read(f"{self.name}.bias", (self.out_features,), rows))
 
 
 class Linear:
     """Some projections of one input, side by side in a single product, with what adapters add to them."""
 
-    def __init__(self, rank: Rank, parts: Sequence[Projection], inputs: range, bias: Tensor | None) -> None:
-        self._kernels, self._group = rank.kernels, rank.group
-        weights = [part.read_weight(rank, inputs) for part in parts]
-        self.weight = rank.pack(torch.cat(weights) if len(parts) > 1 else weights[0], bias)
-        factors = [_joined_factors(adapter, parts, inputs) for adapter in rank.adapters]
-        self.update = LowRankUpdate(rank.kernels, factors) if any(len(a) for a, _ in factors) else None
+    def __init__(self, loader: WeightLoader, parts: Sequence[Projection], inputs: range, bias: Tensor | None) -> None:
+        self._kernels, self._group = loader.kernels, loader.group
+        weights = [part.read_weight(loader, inputs) for part in parts]
+        self.weight = loader.pack(torch.cat(weights) if len(parts) > 1 else weights[0], bias)
+        factors = [_joined_factors(adapter, parts, inputs) for adapter in loader.adapters]
+        self.lora = LoraLayer(loader.kernels, factors) if any(len(a) for a, _ in factors) else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         y = self._kernels.linear(x, self.weight)
-        return y if self.update is None or batch.by_adapter is None else self.update(x, y, batch.by_adapter)
+        return y if self.lora is None or batch.by_adapter is None else self.lora(x, y, batch.by_adapter)
 
 
 class ColumnParallelLinear(Linear):
     """Takes the whole input, and gives this rank's parts of the outputs."""
 
-    def __init__(self, rank: Rank, *parts: Projection) -> None:
-        bias = torch.cat([part.read_bias(rank) for part in parts]) if parts[0].bias else None
-        super().__init__(rank, parts, range(parts[0].in_features), bias)
+    def __init__(self, loader: WeightLoader, *parts: Projection) -> None:
+        bias = torch.cat([part.read_bias(loader) for part in parts]) if parts[0].bias else None
+        super().__init__(loader, parts, range(parts[0].in_features), bias)
 
 
 class RowParallelLinear(Linear):
     """Takes this rank's span of the inputs, and gives every rank the whole output."""
 
-    def __init__(self, rank: Rank, projection: Projection, inputs: range) -> None:
-        adds_bias = projection.bias and rank.group.rank == 0  # or the sum would have it once per rank
-        super().__init__(rank, [projection], inputs, projection.read_bias(rank) if adds_bias else None)
+    def __init__(self, loader: WeightLoader, projection: Projection, inputs: range) -> None:
+        adds_bias = projection.bias and loader.group.rank == 0  # or the sum would have it once per rank
+        super().__init__(loader, [projection], inputs, projection.read_bias(loader) if adds_bias else None)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._group.all_reduce(super().__call__(x, batch))

@@ -1,4 +1,4 @@
-"""What the LoRA adapters add to one linear layer: two thin products, by each row's adapter."""
+"""Multi-LoRA for one linear layer: a shrink and an expand grouped GEMM, by each row's adapter."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from phalanx_shard.kernels.interface import Kernels
 _RANK_MULTIPLE = 16  # which lets a GPU load 16 bytes at a time
 
 
-class LowRankUpdate:
+class LoraLayer:
     def __init__(self, kernels: Kernels, factors: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Takes each adapter's A [rank, in] and B [out, rank]. Zeros make the ranks equal. Never quantized."""
         self._kernels = kernels

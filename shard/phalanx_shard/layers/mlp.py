@@ -1,4 +1,4 @@
-"""The feed-forward layer, split over the ranks along its inner width."""
+"""The MLP (feed-forward layer), gated or not, tensor parallel along its intermediate size."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from phalanx.internal.errors import FatalError
 from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import Activation
 from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -27,13 +27,13 @@ def activation_named(name: str) -> Activation:
 
 class Mlp:
     def __init__(
-        self, rank: Rank, activation: str, *, up: Projection, down: Projection, gate: Projection | None = None
+        self, loader: WeightLoader, activation: str, *, up: Projection, down: Projection, gate: Projection | None = None
     ) -> None:
-        self._kernels = rank.kernels
+        self._kernels = loader.kernels
         self.activation, self.gated = activation_named(activation), gate is not None
-        inner = rank.group.share(down.in_features)
-        self.up = ColumnParallelLinear(rank, *(whole.part(inner) for whole in (gate, up) if whole is not None))
-        self.down = RowParallelLinear(rank, down, inner)
+        inner = loader.group.share(down.in_features)
+        self.up = ColumnParallelLinear(loader, *(whole.part(inner) for whole in (gate, up) if whole is not None))
+        self.down = RowParallelLinear(loader, down, inner)
         self.up_width = self.up.weight.out_features
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

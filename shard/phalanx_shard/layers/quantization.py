@@ -1,4 +1,4 @@
-"""Weight-only int8, done at load time."""
+"""Weight-only int8 quantization, per output channel, done at load time."""
 
 import torch
 from torch import Tensor

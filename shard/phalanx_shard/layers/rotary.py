@@ -1,4 +1,4 @@
-"""The table of rotary angles, with the scalings that stretch it to longer contexts."""
+"""Rotary position embeddings (RoPE): the cos/sin table, with linear, dynamic, Llama 3, YaRN and LongRoPE scaling."""
 
 import math
 
@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
-from phalanx_shard.layers.rank import Rank
 from phalanx_shard.loader.rope_config import Rope
+from phalanx_shard.loader.weight_loader import WeightLoader
 
 
-def rotary_table(rank: Rank, rope: Rope) -> Tensor:
+def rotary_table(loader: WeightLoader, rope: Rope) -> Tensor:
     """[positions, rotated dimensions]: the cosines, then the sines. In float32 throughout, as models were trained."""
-    size, length = int(rank.config.head_size * rope["partial_rotary_factor"]), rank.config.context_tokens
+    size, length = int(loader.config.head_size * rope["partial_rotary_factor"]), loader.config.context_tokens
     theta = rope["rope_theta"]
     if rope["rope_type"] == "dynamic":
-        theta *= (1 + rope["factor"] * (length / rank.config.max_positions - 1)) ** (size / (size - 2))
+        theta *= (1 + rope["factor"] * (length / loader.config.max_positions - 1)) ** (size / (size - 2))
     frequencies = 1.0 / theta ** (torch.arange(0, size, 2).float() / size)
     magnitude = 1.0
     match rope["rope_type"]:
@@ -37,7 +37,7 @@ def rotary_table(rank: Rank, rope: Rope) -> Tensor:
     if rope["rope_type"] in ("yarn", "longrope"):
         magnitude = rope.get("attention_factor", magnitude)
     angles = torch.arange(length).float().outer(frequencies)
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude).to(rank.kernels.device)
+    return (torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude).to(loader.kernels.device)
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reading slices of a safetensors checkpoint."""
+"""Reads a rank's slices of the tensors in a safetensors checkpoint."""
 
 import math
 import re
@@ -16,12 +16,12 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # What has been read stays resident until its file is mapped anew, which takes too long to do for each expert's matrix.
 _BYTES_PER_MAPPING = 16 << 20
 _ROWS_PER_COMPARISON = 8192
-# Masks and angles that older checkpoints stored, and the parts of a multimodal model that text does not pass through.
+# Masks and RoPE buffers that older checkpoints stored, and the vision half of a multimodal model.
 _NOT_NEEDED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.|vision_tower\.|multi_modal_projector\.")
 
 
 class Weights(Protocol):
-    """What a model is built from: a Checkpoint, or made-up tensors."""
+    """What a model is built from: a Checkpoint, or dummy weights."""
 
     @property
     def dtype(self) -> torch.dtype: ...

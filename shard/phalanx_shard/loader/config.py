@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, with its defaults filled in and its spellings made one. Imports no torch."""
+"""The model config: a checkpoint's config.json, with defaults filled in and aliases resolved. Imports no torch."""
 
 import math
 from pathlib import Path
@@ -31,7 +31,7 @@ class ModelConfig:
         self.directory, self.trusts_remote_code = directory, trust_remote_code
         self._path = directory / "config.json"
         raw = self._checked(read_json(self._path))
-        self.architecture, self.family = _find_family(raw)  # no family if the model is borrowed from transformers
+        self.architecture, self.family = _find_family(raw)  # the Transformers backend has no family
         text = self._checked(raw.get("text_config") or {})
         merged = raw | {key: text[key] for key in text if key != "tie_word_embeddings"}  # the head is the outer model's
         if quantization := raw.get("quantization_config") or merged.get("quantization_config"):
@@ -40,7 +40,7 @@ class ModelConfig:
         if self.family is None:
             values = read_fields(directory, raw, self.architecture, trust_remote_code)
         else:
-            values = {**self.family.defaults, **{self.family.spellings.get(key, key): merged[key] for key in merged}}
+            values = {**self.family.defaults, **{self.family.aliases.get(key, key): merged[key] for key in merged}}
         # A null switches off what the family has by default, such as a window.
         self._values = {key: value for key, value in values.items() if value is not None}
         self._check_layer_types()

@@ -1,4 +1,4 @@
-"""Made-up weights, for measuring a model that has not been downloaded and for checking kernels."""
+"""Dummy weights, random or on the meta device: for the self-check, and to size a model that is not downloaded."""
 
 import math
 import zlib

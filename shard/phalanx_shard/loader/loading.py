@@ -1,4 +1,4 @@
-"""Putting a rank together: device, kernels, group, weights and cache."""
+"""Loads a shard: chooses its device, kernels and process group, builds the model, and allocates the KV cache."""
 
 import logging
 from dataclasses import dataclass
@@ -17,19 +17,19 @@ from phalanx_shard.distributed.rendezvous import Rendezvous
 from phalanx_shard.execution.model_runner import ModelRunner
 from phalanx_shard.execution.warm_up import WarmUp
 from phalanx_shard.kernels.interface import Kernels
-from phalanx_shard.layers.network import Network
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.checkpoint import Checkpoint, Weights
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import open_adapters
 from phalanx_shard.options import ShardOptions
-from phalanx_shard.platform.backends import Backend, name_of
+from phalanx_shard.platform.backends import Platform, name_of
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.platform.resources import Cores, Resources
+from phalanx_shard.self_check.fallback import SelfCheck
 from phalanx_shard.self_check.kernels import check_kernels
-from phalanx_shard.self_check.verdict import SelfCheck
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _LEAST_HOST_IDLE_BYTES = 512 << 20
 @dataclass(frozen=True)
 class LoadedShard:
     runner: ModelRunner
-    model: Network
+    model: CausalLM
     info: pb.ShardInfo
     device: torch.device
     cores: Cores
@@ -70,37 +70,37 @@ def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
 def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig, weights: Weights) -> LoadedShard:
     gpu = Gpu(options.slot, options.cuda_memory_fraction) if options.device == "cuda" else None
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    backend = Backend(options, rendezvous, gpu, dtype)
-    check = SelfCheck(backend.group, gpu, failure_is_fatal=options.kernels == "tuned")
+    platform = Platform(options, rendezvous, gpu, dtype)
+    check = SelfCheck(platform.group, gpu, failure_is_fatal=options.kernels == "tuned")
     adapters = open_adapters(options)
 
-    def build(kernels: Kernels) -> Network:
-        rank = Rank(config, weights, kernels, backend.group, dtype, options.quantize == "int8", adapters)
+    def build(kernels: Kernels) -> CausalLM:
+        loader = WeightLoader(config, weights, kernels, platform.group, dtype, options.quantize == "int8", adapters)
         if config.family is not None:
-            return build_model(rank)
+            return build_model(loader)
         from phalanx_shard.models.transformers_backend.model import TransformersModel  # needs the extra
 
-        return TransformersModel(rank)
+        return TransformersModel(loader)
 
-    def build_tuned() -> tuple[Kernels, Network]:
-        kernels = backend.tuned_kernels()
+    def build_tuned() -> tuple[Kernels, CausalLM]:
+        kernels = platform.tuned_kernels()
         model = build(kernels)
-        check_kernels(kernels, model, config, dtype, backend.cache_dtype)
+        check_kernels(kernels, model, config, dtype, platform.cache_dtype)
         return kernels, model
 
-    def build_best() -> tuple[Kernels, Network]:
+    def build_best() -> tuple[Kernels, CausalLM]:
         if options.kernels != "reference" and (built := check.attempt("kernels", build_tuned)):
             return built
         if gpu is not None:
             gpu.release_unused()
-        kernels = backend.switch_to_reference()
+        kernels = platform.switch_to_reference()
         return kernels, build(kernels)
 
     if gpu is None:
         kernels, model = build_best()
         model.verify()
-        num_blocks = _allocate_host_cache(options, model, backend.cache_dtype)
-        runner = ModelRunner(model, kernels, backend.group)
+        num_blocks = _allocate_host_cache(options, model, platform.cache_dtype)
+        runner = ModelRunner(model, kernels, platform.group)
     else:
         estimate = MemoryEstimate.of(config, options, dtype)
         if estimate.weight_bytes + estimate.cache_bytes > gpu.allowed_bytes:
@@ -108,11 +108,11 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         try:
             kernels, model = build_best()
             model.verify()
-            runner = ModelRunner(model, kernels, backend.group)
+            runner = ModelRunner(model, kernels, platform.group)
             warm_up = WarmUp(options, config, gpu, model, runner, check)
             # The reference attention loops over sequences on the host, which a graph cannot hold.
             with_graphs = kernels.name == "tuned" and model.is_recordable
-            num_blocks = warm_up.run(backend.cache_dtype, estimate, with_graphs)
+            num_blocks = warm_up.run(platform.cache_dtype, estimate, with_graphs)
         except torch.OutOfMemoryError as error:
             step_bytes = max(estimate.step_bytes, gpu.allowed_bytes - estimate.weight_bytes)
             refusal = estimate._replace(step_bytes=step_bytes).refusal(options, gpu.allowed_bytes)
@@ -132,8 +132,8 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         architecture=config.architecture,
         device=options.device,
         dtype=options.quantize or name_of(dtype),
-        kv_cache_dtype=name_of(backend.cache_dtype),
-        compute_dtype=name_of(backend.compute_dtype),
+        kv_cache_dtype=name_of(platform.cache_dtype),
+        compute_dtype=name_of(platform.compute_dtype),
         kernels=kernels.name,
         cuda_graphs=runner.graphs.sizes if runner.graphs else [],
         fallbacks=check.fallbacks,
@@ -141,7 +141,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         max_idle_blocks=_host_idle_blocks(options, model, num_blocks) if gpu is None else 0,
         sized_for={} if gpu is None else _step_limits(options),
     )
-    return LoadedShard(runner, model, info, backend.device, backend.cores, gpu)
+    return LoadedShard(runner, model, info, platform.device, platform.cores, gpu)
 
 
 def _step_limits(options: ShardOptions) -> dict[str, int]:
@@ -152,12 +152,12 @@ def _step_limits(options: ShardOptions) -> dict[str, int]:
     }
 
 
-def _host_idle_blocks(options: ShardOptions, model: Network, num_blocks: int) -> int:
+def _host_idle_blocks(options: ShardOptions, model: CausalLM, num_blocks: int) -> int:
     weight_bytes = sum(weight.data.nbytes for weight in model.weights)
     return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // model.cache_bytes
 
 
-def _allocate_host_cache(options: ShardOptions, model: Network, dtype: torch.dtype) -> int:
+def _allocate_host_cache(options: ShardOptions, model: CausalLM, dtype: torch.dtype) -> int:
     """Returns the number of blocks."""
     block_bytes = model.allocate_cache(1, dtype)
     free_bytes = Resources().free_bytes() // (options.most_shards_on_host or options.num_slots)

@@ -1,4 +1,4 @@
-"""The memory that a rank needs, worked out from a model's config alone."""
+"""Estimates a rank's memory for weights, activations and KV cache, from the model's config alone."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,10 @@ import torch
 from phalanx.internal.protocol import RESERVED_BLOCKS, TOKENS_PER_BLOCK, blocks_for
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.kernels.reference import ReferenceKernels
-from phalanx_shard.layers.rank import Rank
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import MetaWeights
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import open_adapters
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.backends import activation_dtype_of, cache_dtype_of
@@ -65,14 +65,14 @@ def _measure_on_meta(
     """The bytes of the weights, the most that a layer reads and writes per row, and the bytes of a block."""
     kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activations)
     group = ProcessGroup(options.rank, options.num_shard)
-    model = build_model(Rank(config, MetaWeights(dtype), kernels, group, dtype, False, open_adapters(options)))
+    model = build_model(WeightLoader(config, MetaWeights(dtype), kernels, group, dtype, False, open_adapters(options)))
     if options.quantize:
         weight_bytes = sum(weight.data.numel() + 4 * weight.out_features for weight in model.weights)
     else:
         weight_bytes = sum(weight.data.nbytes for weight in model.weights)
-    adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.updates)
+    adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.lora_layers)
     widths = [weight.out_features + weight.in_features for weight in model.projections]
-    widths += [each.per_row * (each.up_width + config.hidden_size) for each in model.mixtures]
+    widths += [each.per_row * (each.up_width + config.hidden_size) for each in model.moe_layers]
     return weight_bytes + adapted * activations.itemsize, max(widths), model.allocate_cache(1, cache)
 
 

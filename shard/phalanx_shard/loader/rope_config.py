@@ -1,4 +1,4 @@
-"""The rotary parameters in a config.json, as transformers 5 spells them, whichever way the file does."""
+"""The RoPE parameters and scaling in a config.json, normalized to the form that transformers 5 uses."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,8 +46,8 @@ def read_rope(config: Mapping[str, Any], for_windows: bool = False) -> Rope:
 def context_limits(rope: Rope, max_positions: int) -> tuple[int, int]:
     """The context that is served by default, and the longest that can be asked for.
 
-    Past the first, dynamic scaling and LongRoPE change the angles of all tokens, those in the cache included. So a
-    server that is asked for more uses the angles of its longest sequence throughout.
+    Past the first, dynamic scaling and LongRoPE change the frequencies for all tokens, cached ones included. So a
+    server that is asked for more uses the frequencies of its longest sequence throughout.
     """
     original = rope["original_max_position_embeddings"]
     match rope["rope_type"]:

@@ -1,4 +1,4 @@
-"""Reading a LoRA adapter as PEFT saves it."""
+"""Reads a LoRA adapter's weights, as PEFT saves them."""
 
 import hashlib
 import re

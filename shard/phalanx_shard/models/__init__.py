@@ -1,4 +1,4 @@
-"""The table of model families. It imports no torch, so the launcher can refuse a model before downloading it."""
+"""The registry of model families. It imports no torch, so the launcher can refuse a model before downloading it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,10 +7,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Family:
-    module: str  # in this package, with a function `build(rank) -> Decoder`
+    module: str  # in this package, with a function `build(loader) -> Decoder`
     model_type: str
     defaults: Mapping[str, Any]  # what transformers assumes for fields that a config leaves out
-    spellings: Mapping[str, str] = field(default_factory=dict)  # the family's name for a field -> the usual one
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the family's name for a field -> the usual one
 
 
 def _shape(vocab: int, hidden: int, inner: int | None, layers: int, heads: int, positions: int) -> dict[str, Any]:

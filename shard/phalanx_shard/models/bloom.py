@@ -1,4 +1,4 @@
-"""BLOOM: no positions but ALiBi's penalty on distance, and a norm after the embedding."""
+"""BLOOM: ALiBi in place of position embeddings, and a norm after the embedding."""
 
 from functools import partial
 
@@ -9,28 +9,28 @@ from phalanx_shard.layers.embedding import token_tables
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import layer_norm
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 
 
-def build(rank: Rank) -> Decoder:
-    config, hidden = rank.config, rank.config.hidden_size
+def build(loader: WeightLoader) -> Decoder:
+    config, hidden = loader.config, loader.config.hidden_size
     if config.get("apply_residual_connection_post_layernorm"):
         raise FatalError("config.json sets apply_residual_connection_post_layernorm, which is not supported")
     layer = partial(Projection, bias=True)
-    norm = partial(layer_norm, rank, eps=config.number("layer_norm_epsilon"))
+    norm = partial(layer_norm, loader, eps=config.number("layer_norm_epsilon"))
     heads = Heads(scale=config.head_size**-0.5, alibi_slopes=_slopes(config.num_heads))
     # The original checkpoints were saved without the model's outer wrapper.
-    root = "" if "ln_f.weight" in rank.checkpoint else "transformer."
+    root = "" if "ln_f.weight" in loader.checkpoint else "transformer."
 
     def block(name: str) -> Block:
         fused = layer(f"{name}.self_attention.query_key_value", 3 * hidden, hidden)
-        query, key, value = fused.unweave(3, config.head_size)
-        attention = Attention(rank, query, key, value, layer(f"{name}.self_attention.dense", hidden, hidden), heads)
+        query, key, value = fused.deinterleave(3, config.head_size)
+        attention = Attention(loader, query, key, value, layer(f"{name}.self_attention.dense", hidden, hidden), heads)
         up = layer(f"{name}.mlp.dense_h_to_4h", 4 * hidden, hidden)
-        mlp = Mlp(rank, "gelu_new", up=up, down=layer(f"{name}.mlp.dense_4h_to_h", hidden, 4 * hidden))
+        mlp = Mlp(loader, "gelu_new", up=up, down=layer(f"{name}.mlp.dense_4h_to_h", hidden, 4 * hidden))
         return Block(norm(f"{name}.input_layernorm"), attention, norm(f"{name}.post_attention_layernorm"), mlp)
 
-    embedding, head = token_tables(rank, f"{root}word_embeddings", "lm_head")
+    embedding, head = token_tables(loader, f"{root}word_embeddings", "lm_head")
     return Decoder(
         embedding,
         [block(f"{root}h.{index}") for index in range(config.num_layers)],

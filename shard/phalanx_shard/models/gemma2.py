@@ -1,11 +1,11 @@
-"""Gemma 2: norms on both sides of each layer, windows in every other block, and soft caps on scores and logits."""
+"""Gemma 2: norms on both sides of each layer, a sliding window in every other block, and logit soft-capping."""
 
 from phalanx.internal.errors import FatalError
 from phalanx_shard.layers.attention import Heads
 from phalanx_shard.layers.decoder import Block, Decoder, SandwichBlock
 from phalanx_shard.layers.embedding import token_tables
 from phalanx_shard.layers.norm import Norm, rms_norm
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.models.llama import Llama
 
 
@@ -13,7 +13,7 @@ class Gemma2(Llama):
     def decoder(self, root: str = "model", head_name: str = "lm_head") -> Decoder:
         if self.config.get("use_bidirectional_attention"):
             raise FatalError("config.json sets use_bidirectional_attention, so this model does not generate text")
-        embedding, head = token_tables(self.rank, f"{root}.embed_tokens", head_name, scale=self.hidden**0.5)
+        embedding, head = token_tables(self.loader, f"{root}.embed_tokens", head_name, scale=self.hidden**0.5)
         soft_cap = self.config.number("final_logit_softcapping", 0.0)
         return Decoder(embedding, self.blocks(root), self.norm(f"{root}.norm"), head, logit_soft_cap=soft_cap)
 
@@ -28,7 +28,7 @@ class Gemma2(Llama):
         )
 
     def norm(self, name: str) -> Norm:
-        return rms_norm(self.rank, name, self.config.number("rms_norm_eps"), offset=1.0)
+        return rms_norm(self.loader, name, self.config.number("rms_norm_eps"), offset=1.0)
 
     def heads(self, name: str, index: int) -> Heads:
         return Heads(
@@ -45,5 +45,5 @@ class Gemma2(Llama):
         return str(self.config.get("hidden_activation", "gelu_pytorch_tanh"))
 
 
-def build(rank: Rank) -> Decoder:
-    return Gemma2(rank).decoder()
+def build(loader: WeightLoader) -> Decoder:
+    return Gemma2(loader).decoder()

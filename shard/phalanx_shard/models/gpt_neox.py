@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: attention beside the feed-forward layer, and only a part of each head rotated."""
+"""GPT-NeoX and Pythia: attention and MLP in parallel, and partial RoPE."""
 
 from functools import partial
 
@@ -8,30 +8,30 @@ from phalanx_shard.layers.embedding import token_tables
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import layer_norm
-from phalanx_shard.layers.rank import Rank
 from phalanx_shard.layers.rotary import rotary_table
+from phalanx_shard.loader.weight_loader import WeightLoader
 
 
-def build(rank: Rank) -> Decoder:
-    config = rank.config
+def build(loader: WeightLoader) -> Decoder:
+    config = loader.config
     hidden, inner, bias = config.hidden_size, config.count("intermediate_size"), config.get("attention_bias")
-    norm = partial(layer_norm, rank, eps=config.number("layer_norm_eps"))
-    heads = Heads(scale=config.head_size**-0.5, rotary=rotary_table(rank, config.rope))
+    norm = partial(layer_norm, loader, eps=config.number("layer_norm_eps"))
+    heads = Heads(scale=config.head_size**-0.5, rotary=rotary_table(loader, config.rope))
     kind = ParallelBlock if config.get("use_parallel_residual") else Block
 
     def block(name: str) -> Block:
         fused = Projection(f"{name}.attention.query_key_value", 3 * hidden, hidden, bias)
-        query, key, value = fused.unweave(3, config.head_size)
+        query, key, value = fused.deinterleave(3, config.head_size)
         output = Projection(f"{name}.attention.dense", hidden, hidden, bias)
         mlp = Mlp(
-            rank,
+            loader,
             config.get("hidden_act"),
             up=Projection(f"{name}.mlp.dense_h_to_4h", inner, hidden, bias=True),
             down=Projection(f"{name}.mlp.dense_4h_to_h", hidden, inner, bias=True),
         )
-        attention = Attention(rank, query, key, value, output, heads)
+        attention = Attention(loader, query, key, value, output, heads)
         return kind(norm(f"{name}.input_layernorm"), attention, norm(f"{name}.post_attention_layernorm"), mlp)
 
-    embedding, head = token_tables(rank, "gpt_neox.embed_in", "embed_out")
+    embedding, head = token_tables(loader, "gpt_neox.embed_in", "embed_out")
     blocks = [block(f"gpt_neox.layers.{index}") for index in range(config.num_layers)]
     return Decoder(embedding, blocks, norm("gpt_neox.final_layer_norm"), head)

@@ -9,20 +9,20 @@ from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import Norm, rms_norm
-from phalanx_shard.layers.rank import Rank
 from phalanx_shard.layers.rotary import rotary_table
+from phalanx_shard.loader.weight_loader import WeightLoader
 
 
 class Llama:
     """A method's `name` is that of its layer in the checkpoint, and `index` counts the blocks."""
 
-    def __init__(self, rank: Rank) -> None:
-        self.rank, self.config = rank, rank.config
-        self.hidden = rank.config.hidden_size
-        self.rotary = rotary_table(rank, rank.config.rope)
+    def __init__(self, loader: WeightLoader) -> None:
+        self.loader, self.config = loader, loader.config
+        self.hidden = loader.config.hidden_size
+        self.rotary = rotary_table(loader, loader.config.rope)
 
     def decoder(self) -> Decoder:
-        embedding, head = token_tables(self.rank, "model.embed_tokens", "lm_head")
+        embedding, head = token_tables(self.loader, "model.embed_tokens", "lm_head")
         return Decoder(embedding, self.blocks("model"), self.norm("model.norm"), head)
 
     def blocks(self, root: str) -> list[Block]:
@@ -37,12 +37,12 @@ class Llama:
         )
 
     def norm(self, name: str) -> Norm:
-        return rms_norm(self.rank, name, self.config.number("rms_norm_eps"))
+        return rms_norm(self.loader, name, self.config.number("rms_norm_eps"))
 
     def attention(self, name: str, index: int) -> Attention:
         bias = self.config.get("attention_bias", False)
         output = Projection(f"{name}.o_proj", self.hidden, self.config.query_width, bias)
-        return Attention(self.rank, *self.qkv(name, bias), output, self.heads(name, index))
+        return Attention(self.loader, *self.qkv(name, bias), output, self.heads(name, index))
 
     def qkv(self, name: str, bias: bool) -> tuple[Projection, Projection, Projection]:
         layer = partial(Projection, in_features=self.hidden, bias=bias)
@@ -56,7 +56,7 @@ class Llama:
         inner = self.config.count("intermediate_size")
         layer = partial(Projection, bias=self.config.get("mlp_bias", False))
         return Mlp(
-            self.rank,
+            self.loader,
             self.activation(),
             gate=layer(f"{block_name}.mlp.gate_proj", inner, self.hidden),
             up=layer(f"{block_name}.mlp.up_proj", inner, self.hidden),
@@ -67,5 +67,5 @@ class Llama:
         return str(self.config.get("hidden_act"))
 
 
-def build(rank: Rank) -> Decoder:
-    return Llama(rank).decoder()
+def build(loader: WeightLoader) -> Decoder:
+    return Llama(loader).decoder()

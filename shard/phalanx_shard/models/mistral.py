@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from phalanx_shard.layers.attention import Heads
 from phalanx_shard.layers.decoder import Decoder
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.models.llama import Llama
 
 
@@ -13,5 +13,5 @@ class Mistral(Llama):
         return replace(super().heads(name, index), window=self.config.window(index, slides=True))
 
 
-def build(rank: Rank) -> Decoder:
-    return Mistral(rank).decoder()
+def build(loader: WeightLoader) -> Decoder:
+    return Mistral(loader).decoder()

@@ -3,7 +3,7 @@
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.models.mistral import Mistral
 
 
@@ -17,8 +17,8 @@ class Phi3(Mistral):
         inner = self.config.count("intermediate_size")
         gate, up = Projection(f"{block_name}.mlp.gate_up_proj", 2 * inner, self.hidden).split(inner, inner)
         down = Projection(f"{block_name}.mlp.down_proj", self.hidden, inner)
-        return Mlp(self.rank, self.activation(), gate=gate, up=up, down=down)
+        return Mlp(self.loader, self.activation(), gate=gate, up=up, down=down)
 
 
-def build(rank: Rank) -> Decoder:
-    return Phi3(rank).decoder()
+def build(loader: WeightLoader) -> Decoder:
+    return Phi3(loader).decoder()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from phalanx_shard.layers.attention import Heads
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.linear import Projection
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.models.llama import Llama
 
 
@@ -22,5 +22,5 @@ class Qwen2(Qwen):
         return super().qkv(name, bias=True)
 
 
-def build(rank: Rank) -> Decoder:
-    return Qwen2(rank).decoder()
+def build(loader: WeightLoader) -> Decoder:
+    return Qwen2(loader).decoder()

@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3 with mixtures of experts in some or all blocks. If it has a window, every block has it."""
+"""Qwen3-MoE: Qwen3 with MoE layers in some or all blocks. If it has a sliding window, every block has it."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from phalanx_shard.layers.attention import Heads
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.mlp import Mlp
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.models.qwen3 import Qwen3
 
 
@@ -24,7 +24,7 @@ class Qwen3Moe(Qwen3):
         if index in dense_blocks or not config.get("num_experts") or (index + 1) % config.count("decoder_sparse_step"):
             return super().mlp(block_name, index)
         return Experts(
-            self.rank,
+            self.loader,
             f"{block_name}.mlp",
             inner=config.count("moe_intermediate_size"),
             normalize=bool(config.get("norm_topk_prob")),
@@ -32,5 +32,5 @@ class Qwen3Moe(Qwen3):
         )
 
 
-def build(rank: Rank) -> Decoder:
-    return Qwen3Moe(rank).decoder()
+def build(loader: WeightLoader) -> Decoder:
+    return Qwen3Moe(loader).decoder()

@@ -1,4 +1,4 @@
-"""Which kernels and collectives a rank uses, given its device and its settings."""
+"""Chooses a rank's kernel backend, process group and compute dtype, from its device and its settings."""
 
 import torch
 
@@ -25,8 +25,8 @@ def cache_dtype_of(options: ShardOptions, compute_dtype: torch.dtype) -> torch.d
     return compute_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
 
 
-class Backend:
-    """The group is made once, since ranks need it to agree on their kernels. It serves either kind."""
+class Platform:
+    """Makes the process group once: ranks need it to agree on tuned or reference kernels, and it serves both."""
 
     def __init__(
         self, options: ShardOptions, rendezvous: Rendezvous, gpu: Gpu | None, weight_dtype: torch.dtype
@@ -71,7 +71,7 @@ class Backend:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every key length, which is every step
 
     def _open_tuned_cpu(self, rendezvous: Rendezvous, weight_dtype: torch.dtype) -> None:
-        # Imported here so that the other back ends do not pay for loading LLVM.
+        # Imported here so that the other backends do not pay for loading LLVM.
         from phalanx_shard.kernels.cpu.backend import CpuKernels
         from phalanx_shard.kernels.cpu.collectives import SharedMemoryProcessGroup
 
@@ -80,7 +80,7 @@ class Backend:
         self.compute_dtype = _cpu_compute_dtype(options, weight_dtype)
         self._cpu_kernels = kernels = CpuKernels(self.cores, bfloat16_products=self.compute_dtype == torch.bfloat16)
         if isinstance(rendezvous, TcpRendezvous):
-            self.group = GlooProcessGroup(options.rank, options.num_shard, rendezvous, kernels.workers.apply)
+            self.group = GlooProcessGroup(options.rank, options.num_shard, rendezvous, kernels.pool.apply)
         elif options.num_shard > 1:
             self.group = SharedMemoryProcessGroup(options.rank, options.num_shard, rendezvous, kernels)
 

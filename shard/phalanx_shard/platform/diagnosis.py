@@ -1,4 +1,4 @@
-"""What `phalanx doctor` learns through torch: the devices, whether a model fits, and the self-check's verdict."""
+"""The checks of `phalanx doctor` that need torch: the devices, whether a model fits, and the kernels' self-check."""
 
 from collections.abc import Iterator
 from copy import copy

@@ -1,4 +1,4 @@
-"""A rank's GPU. The start-up code reaches CUDA only through this, so the tests can run the rest of it on a CPU."""
+"""A rank's GPU: memory accounting and CUDA graph capture. Start-up uses CUDA only here, so tests can replace it."""
 
 import gc
 from collections.abc import Callable, Sequence

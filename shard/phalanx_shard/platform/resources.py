@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, which in a container is less than the host has."""
+"""The CPU cores and memory that this process may use, within its affinity mask and cgroup limits."""
 
 import math
 import os

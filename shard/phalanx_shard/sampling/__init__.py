@@ -1,1 +1,1 @@
-"""From logits to tokens, on rank 0. All of it is a function of a sequence's ids and settings."""
+"""Sampling, on rank 0: logits processors, then a token. All of it is a function of a sequence's ids and settings."""

@@ -1,4 +1,4 @@
-"""Holding a sequence to its grammar, by removing the tokens that cannot come next."""
+"""Structured output (guided decoding): masks the tokens that a sequence's grammar does not allow next."""
 
 import time
 from functools import lru_cache, partial

@@ -1,4 +1,4 @@
-"""A sequence's penalties and logit bias, as changes to the few logits that they concern."""
+"""Repetition, frequency and presence penalties and logit bias, as sparse changes to a sequence's logits."""
 
 from array import array
 from copy import copy
@@ -34,15 +34,15 @@ class Penalties:
         for token_id, bias in settings.logit_bias.items():
             self._table[self._place(token_id) + 1] = bias
 
-    def changes(self, token_ids: list[int], guesses: list[int]) -> Changes:
-        """For the position after the known tokens, which only ever grow, and then these guesses."""
+    def changes(self, token_ids: list[int], draft: list[int]) -> Changes:
+        """For the position after the known tokens, which only ever grow, and then these draft tokens."""
         self._count(token_ids[self._counted_tokens :])
-        if not guesses:
+        if not draft:
             return self._changes()
-        guessed = copy(self)
-        guessed._place_of_token, guessed._table = copy(self._place_of_token), copy(self._table)
-        guessed._count(guesses)
-        return guessed._changes()
+        drafted = copy(self)
+        drafted._place_of_token, drafted._table = copy(self._place_of_token), copy(self._table)
+        drafted._count(draft)
+        return drafted._changes()
 
     def _place(self, token_id: int) -> int:
         if token_id not in self._place_of_token:

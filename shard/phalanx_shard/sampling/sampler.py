@@ -1,4 +1,4 @@
-"""Drawing a batch's next tokens, and scoring tokens that are already known. Nothing here waits for the device."""
+"""The sampler: draws a batch's next tokens, and computes their logprobs or a prompt's. It never synchronizes."""
 
 import hashlib
 import logging
@@ -16,7 +16,7 @@ from phalanx.internal.grammars import GrammarError
 from phalanx_shard.execution.sequence import SequenceState
 from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Draw, Kernels
-from phalanx_shard.sampling.adjust import Adjustments
+from phalanx_shard.sampling.logits_processors import LogitsProcessors
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     """The position after a sequence's known tokens and so many of its draft."""
 
     sequence: SequenceState
-    guessed_tokens: int
+    draft_tokens: int
 
 
 class Scored(NamedTuple):
@@ -88,16 +88,16 @@ def _adjust(logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, dict[int, str]
     errors: dict[int, str] = {}
     if not (adjusting := [(index, row) for index, row in enumerate(rows) if row.sequence.adjusts_logits]):
         return logits, errors
-    adjustments = Adjustments(logits.shape[1])
-    for index, (sequence, guessed_tokens) in adjusting:
+    processors = LogitsProcessors(logits.shape[1])
+    for index, (sequence, draft_tokens) in adjusting:
         try:
-            adjustments.add(index, sequence, sequence.draft[:guessed_tokens])
+            processors.add(index, sequence, sequence.draft[:draft_tokens])
         except GrammarError as error:
             errors[index] = f"the grammar {error}"
         except Exception as error:
             logger.exception("adjusting a sequence's logits failed")
             errors[index] = f"sampling failed: {type(error).__name__}"
-    return adjustments.applied_to(logits), errors
+    return processors.applied_to(logits), errors
 
 
 def _alternatives(token_ids: list[int], logprobs: list[float]) -> pb.Alternatives:
@@ -106,6 +106,6 @@ def _alternatives(token_ids: list[int], logprobs: list[float]) -> pb.Alternative
 
 
 def _draw(row: Row) -> Draw:
-    settings, position = row.sequence.settings, len(row.sequence.token_ids) + row.guessed_tokens
+    settings, position = row.sequence.settings, len(row.sequence.token_ids) + row.draft_tokens
     number = uniform(settings.seed, position) if settings.temperature else 0.0
     return Draw(settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.typical_p, number)

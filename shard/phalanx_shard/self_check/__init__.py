@@ -1,1 +1,1 @@
-"""Before serving, tuned code is compared with plain code on the actual device and the model's shapes."""
+"""The start-up self-check: compares tuned code with reference code, on the actual device and the model's shapes."""

@@ -1,4 +1,4 @@
-"""Each tuned kernel against the reference one. The shapes are the model's, and the numbers are made up."""
+"""Checks each tuned kernel against the reference one, on random inputs of the model's shapes."""
 
 import math
 from dataclasses import replace
@@ -12,14 +12,14 @@ from phalanx.internal.protocol import blocks_for
 from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, Kernels, NormSpec, PackedWeight
 from phalanx_shard.kernels.reference import ReferenceKernels
+from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.mlp import Mlp
-from phalanx_shard.layers.network import Network
 from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import noise
-from phalanx_shard.self_check.verdict import MismatchError, compare
+from phalanx_shard.self_check.fallback import MismatchError, compare
 
 
 class _Effort(NamedTuple):
@@ -44,7 +44,7 @@ _LIKELY_TOKENS = 12
 
 @torch.inference_mode()
 def check_kernels(
-    tuned: Kernels, model: Network, config: ModelConfig, weight_dtype: torch.dtype, cache_dtype: torch.dtype
+    tuned: Kernels, model: CausalLM, config: ModelConfig, weight_dtype: torch.dtype, cache_dtype: torch.dtype
 ) -> None:
     """Raises MismatchError. Runs no collective, so an error on one rank leaves no other waiting."""
     check = _Comparison(tuned, weight_dtype, cache_dtype)
@@ -61,13 +61,13 @@ def check_kernels(
 
 
 def _check_layers(check: "_Comparison", model: Decoder, config: ModelConfig) -> None:
-    for mixture in model.mixtures[:1]:
-        check.choice(mixture)
-        check.grouped_product(mixture.up, mixture.count, repeats=mixture.per_row)
-        check.grouped_product(mixture.down, mixture.count)
-    for update in {(each.shrink.in_features, each.expand.data.shape): each for each in model.updates}.values():
-        check.grouped_product(update.shrink, update.num_adapters)
-        check.grouped_product(update.expand, update.num_adapters, adds=True)
+    for experts in model.moe_layers[:1]:
+        check.choice(experts)
+        check.grouped_product(experts.up, experts.count, repeats=experts.per_row)
+        check.grouped_product(experts.down, experts.count)
+    for lora in {(each.shrink.in_features, each.expand.data.shape): each for each in model.lora_layers}.values():
+        check.grouped_product(lora.shrink, lora.num_adapters)
+        check.grouped_product(lora.expand, lora.num_adapters, adds=True)
     check.norm(model.norm.spec)
     check.activation(model.blocks[0].mlp)
     if model.logit_soft_cap:

@@ -1,6 +1,6 @@
-"""Guessing a sequence's next tokens from its own past: what followed the last few tokens before?
+"""N-gram speculative decoding (prompt lookup): drafts what followed a sequence's last few tokens earlier in it.
 
-This happens in the shards, since a router that runs a step ahead has not seen the last tokens yet. Guesses follow
+This happens in the shards, since a router that runs a step ahead has not seen the last tokens yet. Drafts follow
 from the ids alone, so every rank makes the same.
 """
 

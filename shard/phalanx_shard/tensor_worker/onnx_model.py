@@ -1,4 +1,4 @@
-"""model.onnx, run by ONNX Runtime."""
+"""Runs a tensor model's model.onnx with ONNX Runtime."""
 
 import logging
 import os

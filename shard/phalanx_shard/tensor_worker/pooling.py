@@ -1,4 +1,4 @@
-"""An embedding model's extra output. Pooling here keeps a vector for every token from crossing the socket."""
+"""Pooling for embedding models (mean, CLS, last token), done here so that per-token vectors stay in the worker."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""model.pt2 from torch.export, and model.pt from TorchScript. numpy has no bfloat16, so callers see float32."""
+"""Runs model.pt2 (torch.export) and model.pt (TorchScript). numpy has no bfloat16, so callers see float32."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Running a model on invented inputs before it serves, which also shows whether requests may be merged.
+"""Warms a tensor model up on dummy inputs, which also shows whether dynamic batching is safe for it.
 
 Shapes do not show that: a softmax over the first axis gives a row for each row, but each depends on the others.
 """
@@ -18,7 +18,7 @@ _GUESSED_SIZE = 8
 _TOLERANCE_ALONE, _TOLERANCE_AMONG_OTHERS = 2e-2, 1e-5
 
 
-class _Inventor:
+class _DummyInputs:
     def __init__(self, model: Runtime, has_only_zeros: bool) -> None:
         self._model, self._has_only_zeros = model, has_only_zeros
         self._random = np.random.default_rng(0)
@@ -40,7 +40,7 @@ class _Inventor:
 
 def prepare(model: Runtime, max_rows: int, is_warmed_up: bool, has_independent_rows: bool) -> int:
     """Returns the most rows that requests may be merged to, or 0. Raises FatalError if the model cannot run."""
-    inventor, why_not = _warm_up(model) if is_warmed_up else (None, "warm_up is off")
+    dummies, why_not = _warm_up(model) if is_warmed_up else (None, "warm_up is off")
     first_axes = [spec.ranges[0] if spec.ranges else range(1) for spec in model.inputs if spec.ranges is not None]
     least = max([1, *(sizes[0] for sizes in first_axes)])
     most = min([max_rows, *(sizes[-1] for sizes in first_axes)])
@@ -48,40 +48,40 @@ def prepare(model: Runtime, max_rows: int, is_warmed_up: bool, has_independent_r
         return 0
     if has_independent_rows:
         return most
-    if inventor is not None:
-        why_not = _try_merging(model, inventor, least, count=min(3, most // least))
+    if dummies is not None:
+        why_not = _try_merging(model, dummies, least, count=min(3, most // least))
     if why_not:
         logger.warning(f"requests will not be merged, since {why_not}; see `independent_rows`")
     return 0 if why_not else most
 
 
-def _warm_up(model: Runtime) -> tuple[_Inventor | None, str]:
-    """What invents inputs that the model takes, or why there are none."""
+def _warm_up(model: Runtime) -> tuple[_DummyInputs | None, str]:
+    """A source of dummy inputs that the model accepts, or why there is none."""
     if vague := [spec.name for spec in model.inputs if spec.dtype is None or spec.ranges is None]:
         return None, f"the model cannot be tried without a dtype and shape for `{vague[0]}` in config.yaml"
     for has_only_zeros in (False, True):
-        inventor = _Inventor(model, has_only_zeros)
+        dummies = _DummyInputs(model, has_only_zeros)
         try:
-            outputs = model.run(inventor.inputs())
+            outputs = model.run(dummies.inputs())
         except Exception as error:
             problem = describe(error)
         else:
             if not outputs:
                 raise FatalError("the model returns no tensor")
             model.outputs = model.outputs or [TensorSpec(name, array.dtype) for name, array in outputs.items()]
-            return inventor, ""
+            return dummies, ""
     if not model.example_shapes and any(FREE in (spec.shape or ())[1:] for spec in model.inputs):
         return None, f"the model failed on inputs of guessed sizes ({problem}), which config.yaml could give"
     raise FatalError(f"the model failed on invented inputs, which `warm_up: false` would skip: {problem}")
 
 
-def _try_merging(model: Runtime, inventor: _Inventor, rows: int, count: int) -> str:
+def _try_merging(model: Runtime, dummies: _DummyInputs, rows: int, count: int) -> str:
     """One request runs alone, and twice as the second of several. Returns what went wrong, if anything."""
-    request = inventor.inputs(rows)
+    request = dummies.inputs(rows)
     try:
         alone, results = model.run(request), []
         for _ in range(2):
-            requests = [request if index == 1 else inventor.inputs(rows) for index in range(count)]
+            requests = [request if index == 1 else dummies.inputs(rows) for index in range(count)]
             results.append(model.run({name: np.concatenate([each[name] for each in requests]) for name in request}))
     except Exception as error:
         return f"the model failed on a batch ({describe(error)})"

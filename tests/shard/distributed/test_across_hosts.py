@@ -29,10 +29,10 @@ def tcp_rendezvous(count):
 
 
 def test_ranks_on_three_hosts_compute_the_same_bits_as_on_one(tiny_mixtral, tmp_path):
-    def results(meetings, kind):
+    def results(rendezvous, kind):
         def run(rank):
             settings = {"device": "cpu", "kernels": "tuned", "shard_threads": 2, "max_batch_total_tokens": 1024}
-            shard = load(tiny_mixtral, meetings[rank], num_shard=3, rank=rank, **settings)
+            shard = load(tiny_mixtral, rendezvous[rank], num_shard=3, rank=rank, **settings)
             assert isinstance(shard.runner.group, kind)
             return shard
 

@@ -15,10 +15,10 @@ from phalanx_shard.execution.cuda_graphs import FixedInputs
 from phalanx_shard.execution.model_runner import ModelRunner
 from phalanx_shard.execution.transfers import copy_together
 from phalanx_shard.kernels.cuda.backend import CudaKernels
-from phalanx_shard.layers.rank import Rank
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import DummyWeights
+from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import Adapter
 from tests.support import checkpoints
 
@@ -60,7 +60,9 @@ def build(monkeypatch):
     def build(directory, quantized=False, adapters=()):
         kernels, dtype = CudaKernels(META, torch.bfloat16), torch.bfloat16
         model = build_model(
-            Rank(ModelConfig(directory), DummyWeights(dtype), kernels, ProcessGroup(), dtype, quantized, adapters)
+            WeightLoader(
+                ModelConfig(directory), DummyWeights(dtype), kernels, ProcessGroup(), dtype, quantized, adapters
+            )
         )
         model.allocate_cache(64, dtype)
         return model, kernels

@@ -4,8 +4,8 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.execution.sequence import SequenceState
 from phalanx_shard.sampling import sampler
-from phalanx_shard.sampling.adjust import Adjustments
 from phalanx_shard.sampling.grammar import Grammars
+from phalanx_shard.sampling.logits_processors import LogitsProcessors
 
 
 def settings(**changes):
@@ -26,11 +26,11 @@ def sequence(token_ids, prompt_tokens, **changes):
 
 
 def adjust(logits, *rows):
-    """A row is a sequence and its guesses."""
-    adjustments = Adjustments(logits.shape[1])
-    for index, (state, guesses) in enumerate(rows):
-        adjustments.add(index, state, guesses)
-    return adjustments.applied_to(logits)
+    """A row is a sequence and its draft."""
+    processors = LogitsProcessors(logits.shape[1])
+    for index, (state, draft) in enumerate(rows):
+        processors.add(index, state, draft)
+    return processors.applied_to(logits)
 
 
 def adjusted(token_ids, prompt_tokens, **changes):
@@ -42,10 +42,10 @@ def test_rows_are_adjusted_as_if_alone_and_guesses_leave_no_trace():
     kinds = [{"repetition_penalty": 1.3}, {}, {"watermark": pb.Watermark(gamma=0.5, delta=2), "presence_penalty": 1}]
     kinds += [{"frequency_penalty": 0.7, "logit_bias": {3: 5, 8: -1}}]
     logits, states = torch.randn(4, 50), [sequence([1, 2, 3, 3], 2, **kind) for kind in kinds]
-    for guesses in ([3, 9], [], [7]):
-        together = adjust(logits, *((state, guesses) for state in states))
+    for draft in ([3, 9], [], [7]):
+        together = adjust(logits, *((state, draft) for state in states))
         for row, kind in enumerate(kinds):
-            alone = adjust(logits[row, None], (sequence([1, 2, 3, 3, *guesses], 2, **kind), []))
+            alone = adjust(logits[row, None], (sequence([1, 2, 3, 3, *draft], 2, **kind), []))
             assert torch.equal(together[row], alone[0])
 
 
@@ -63,13 +63,13 @@ def test_logit_bias():
 
 
 def test_the_watermark_favours_a_share_that_depends_on_the_previous_token():
-    def favoured(previous):
+    def green(previous):
         state = sequence([9, previous], 1, watermark=pb.Watermark(gamma=0.25, delta=3))
         logits = adjust(torch.zeros(1, 100), (state, []))[0]
         return set(torch.nonzero(logits == 3)[:, 0].tolist())
 
     order = torch.randperm(100, generator=torch.Generator().manual_seed(15485863 * 42))
-    assert favoured(42) == set(order[:25].tolist()) != favoured(43)
+    assert green(42) == set(order[:25].tolist()) != green(43)
 
 
 def test_random_numbers_depend_on_seed_and_position():

@@ -16,7 +16,7 @@ from phalanx_shard.loader import loading
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
-from phalanx_shard.platform.backends import Backend
+from phalanx_shard.platform.backends import Platform
 from phalanx_shard.platform.resources import Cores
 from tests.support import in_process
 from tests.support.options import options
@@ -27,7 +27,7 @@ from tests.support.scenario import play
 @pytest.fixture
 def start(monkeypatch, tiny_llama):
     monkeypatch.setattr(loading, "Gpu", PretendGpu)
-    monkeypatch.setattr(Backend, "tuned_kernels", lambda backend: CpuKernels(Cores(1)))
+    monkeypatch.setattr(Platform, "tuned_kernels", lambda platform: CpuKernels(Cores(1)))
     monkeypatch.setattr(CpuKernels, "compile", lambda kernels, forward: forward)  # as on a GPU
     usual = {"device": "cuda", "max_batch_size": 3, "max_batch_prefill_tokens": 40, "max_batch_total_tokens": 512}
     return lambda **settings: in_process.load(tiny_llama, **usual | {"shard_threads": 1} | settings)
@@ -142,7 +142,7 @@ def test_bad_graphs_give_way_to_plain_steps(start, monkeypatch, caplog, capture)
 
 
 def test_kernels_that_cannot_be_loaded_give_way_unless_the_gpu_has_faulted(start, monkeypatch):
-    monkeypatch.setattr(Backend, "tuned_kernels", failing_with(ImportError))
+    monkeypatch.setattr(Platform, "tuned_kernels", failing_with(ImportError))
     info = start().info
     assert (info.fallbacks, info.cuda_graphs, info.kernels) == (["kernels"], [], "reference")
     monkeypatch.setattr(PretendGpu, "synchronize", failing_with(RuntimeError))

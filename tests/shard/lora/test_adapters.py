@@ -71,8 +71,8 @@ def test_adapters_count_in_the_memory_estimate(tiny_llama, tiny_adapters):
         MemoryEstimate.of(ModelConfig(tiny_llama), options(ShardOptions, **values, adapters=each), torch.float32)
         for each in ([], listed)
     )
-    updates = Ranks(tiny_llama, kernels="reference", adapters=listed).shards[0].model.updates
-    held_bytes = sum(each.shrink.data.nbytes + each.expand.data.nbytes for each in updates)
+    lora_layers = Ranks(tiny_llama, kernels="reference", adapters=listed).shards[0].model.lora_layers
+    held_bytes = sum(each.shrink.data.nbytes + each.expand.data.nbytes for each in lora_layers)
     assert adapted.weight_bytes - plain.weight_bytes == held_bytes > 0
 
 

@@ -11,7 +11,7 @@ import torch
 from phalanx.internal.errors import FatalError
 from phalanx_shard.distributed.process_group import TorchProcessGroup
 from phalanx_shard.kernels.cpu.backend import CpuKernels
-from phalanx_shard.self_check import verdict
+from phalanx_shard.self_check import fallback
 from tests.support.servers import Process, Server
 
 # By kernel: how to get its arguments subtly wrong.
@@ -76,8 +76,8 @@ def test_a_cpu_start_imports_nothing_slow(tiny_llama):
 
 def test_a_rank_does_not_wait_for_ever_for_peers_that_it_left_in_a_collective(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_, **__: None)  # the peer never comes
-    monkeypatch.setattr(verdict, "_GRAPH_PATIENCE", timedelta(milliseconds=1))
-    check = verdict.SelfCheck(
+    monkeypatch.setattr(fallback, "_GRAPH_TIMEOUT", timedelta(milliseconds=1))
+    check = fallback.SelfCheck(
         TorchProcessGroup(0, 2, tmp_path / "rendezvous", torch.device("cpu")), None, failure_is_fatal=False
     )
     with pytest.raises(FatalError, match=r"the other shards are stuck; start with --cuda-graphs 0\. ZeroDivisionError"):

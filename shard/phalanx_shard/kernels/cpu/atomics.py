@@ -1,4 +1,4 @@
-"""Atomic counters and waiting, between the threads of a rank and between ranks."""
+"""Atomic counters and spin-waiting, between the threads of a rank and between ranks."""
 
 from typing import Any
 

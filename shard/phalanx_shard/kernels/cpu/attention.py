@@ -83,9 +83,9 @@ def rotate_and_cache(address: int, column: int, first: int, end: int, rows: int,
     keys_start = values_start - paging.num_kv_heads * size
     for row in range(first, end):
         source, position = row_of(qkv, row), paging.positions[row]
-        angles = row_of(rotary, position)
+        cos_sin = row_of(rotary, position)
         for index in range(0, half, LANES):
-            cos, sin = load_within(angles, index, half, 0.0), load_within(angles + half, index, half, 0.0)
+            cos, sin = load_within(cos_sin, index, half, 0.0), load_within(cos_sin + half, index, half, 0.0)
             for start in range(0, values_start, size):
                 low = load_within(source + start, index, half, 0.0)
                 high = load_within(source + start + half, index, half, 0.0)

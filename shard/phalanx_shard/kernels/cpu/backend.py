@@ -1,4 +1,4 @@
-"""The kernel interface on a CPU: allocates each result and launches the compiled kernel that fills it."""
+"""The CPU kernel backend: allocates each result and launches the compiled kernel that fills it."""
 
 from functools import cache
 
@@ -10,8 +10,8 @@ from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, rowwise, sampling
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
-from phalanx_shard.kernels.cpu.program import ALL_ROWS, Workers, matrix, pointer
-from phalanx_shard.kernels.cpu.replay import Replay
+from phalanx_shard.kernels.cpu.program import ALL_ROWS, ThreadPool, matrix, pointer
+from phalanx_shard.kernels.cpu.recording import RecordedForward
 from phalanx_shard.kernels.cpu.tiles import FORMATS, PAIRS, PANEL
 from phalanx_shard.kernels.interface import (
     Activation,
@@ -38,11 +38,11 @@ class CpuKernels(Kernels):
     def __init__(self, cores: Cores, bfloat16_products: bool = False) -> None:
         """With `bfloat16_products`, what is multiplied with bfloat16 weights is first rounded to bfloat16 too."""
         self._bfloat16_products = bfloat16_products
-        self.workers = Workers(cores)
+        self.pool = ThreadPool(cores)
         self.scratch = Scratch()
 
     def compile(self, forward: Forward) -> Forward:
-        return Replay(forward, self.workers)
+        return RecordedForward(forward, self.pool)
 
     def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
         bias, scales = (None if each is None else pad(each.float(), (0, -len(each) % PANEL)) for each in (bias, scales))
@@ -55,7 +55,7 @@ class CpuKernels(Kernels):
         if FORMATS[panels.dtype] == PAIRS:
             wide, x = x, self.scratch.rows(rows, panels.shape[1])
             narrowing = linear.NarrowArguments(matrix(wide), matrix(x))
-            self.workers.launch(linear.narrow, narrowing, rows, rows_per_item=rowwise.ROWS_PER_ITEM)
+            self.pool.launch(linear.narrow, narrowing, rows, rows_per_item=rowwise.ROWS_PER_ITEM)
         y = self.scratch.rows(rows, weight.out_features)
         columns = self._columns(panels.shape[0], panels.nbytes)
         values = linear.LinearArguments(
@@ -67,26 +67,26 @@ class CpuKernels(Kernels):
             matrix(y),
             columns,
         )
-        self.workers.launch(linear.linear, values, rows, columns=columns, rows_per_item=linear.ROWS_PER_ITEM)
+        self.pool.launch(linear.linear, values, rows, columns=columns, rows_per_item=linear.ROWS_PER_ITEM)
         return y
 
     def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         experts, shares = self.scratch.integers(len(logits) * count), self.scratch.rows(len(logits), count)
         values = grouped_gemm.ChooseArguments(matrix(logits), normalize, pointer(experts), matrix(shares))
-        self.workers.launch(grouped_gemm.choose_experts, values, len(logits), rows_per_item=rowwise.ROWS_PER_ITEM)
+        self.pool.launch(grouped_gemm.choose_experts, values, len(logits), rows_per_item=rowwise.ROWS_PER_ITEM)
         return experts, shares
 
     def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
         rows = len(group_of_row)
         grouping = Grouping(group_of_row, self.scratch.integers(rows), self.scratch.integers(num_groups + 1))
-        self.workers.launch(grouped_gemm.group_rows, _groups(grouping), rows, rows_per_item=ALL_ROWS)
+        self.pool.launch(grouped_gemm.group_rows, _groups(grouping), rows, rows_per_item=ALL_ROWS)
         return grouping
 
     def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
         rows, panels, outputs = len(grouping.order), weight.data, weight.out_features // grouping.num_groups
         y = self.scratch.rows(rows, outputs) if onto is None else onto
         columns = self._columns(-(-outputs // PANEL), panels.nbytes // grouping.num_groups)
-        workspace_rows = self.workers.count * linear.ROWS_PER_ITEM
+        workspace_rows = self.pool.count * linear.ROWS_PER_ITEM
         inputs = self.scratch.rows(workspace_rows, panels.shape[1])
         results = self.scratch.rows(workspace_rows, -(-(outputs // PANEL + 2) // columns) * PANEL)
         values = grouped_gemm.ProductArguments(
@@ -102,7 +102,7 @@ class CpuKernels(Kernels):
             matrix(inputs),
             matrix(results),
         )
-        self.workers.launch(
+        self.pool.launch(
             grouped_gemm.grouped_linear, values, rows, columns=columns, rows_per_item=rowwise.ROWS_PER_ITEM
         )
         return y
@@ -110,12 +110,12 @@ class CpuKernels(Kernels):
     def mix(self, x: Tensor, shares: Tensor) -> Tensor:
         y = self.scratch.rows(len(shares), x.shape[1])
         values = grouped_gemm.MixArguments(matrix(x), matrix(shares), matrix(y))
-        self.workers.launch(grouped_gemm.mix, values, len(y), rows_per_item=rowwise.ROWS_PER_ITEM)
+        self.pool.launch(grouped_gemm.mix, values, len(y), rows_per_item=rowwise.ROWS_PER_ITEM)
         return y
 
     def _columns(self, num_panels: int, weight_bytes: int) -> int:
         """Into how many work items a matrix's panels are split."""
-        threads = self.workers.count
+        threads = self.pool.count
         return min(num_panels, threads * -(-weight_bytes // (threads * _WEIGHT_BYTES_PER_ITEM)))
 
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
@@ -130,7 +130,7 @@ class CpuKernels(Kernels):
             pointer(table.scales),
             matrix(y),
         )
-        self.workers.launch(linear.embed, values, len(ids))
+        self.pool.launch(linear.embed, values, len(ids))
         return y
 
     def add_and_norm(self, x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
@@ -145,13 +145,13 @@ class CpuKernels(Kernels):
             matrix(y),
             matrix(total),
         )
-        self.workers.launch(rowwise.add_and_norm, values, len(x), rows_per_item=rowwise.ROWS_PER_ITEM)
+        self.pool.launch(rowwise.add_and_norm, values, len(x), rows_per_item=rowwise.ROWS_PER_ITEM)
         return y, total
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         y = self.scratch.rows(len(x), x.shape[1] // 2 if gated else x.shape[1])
         values = rowwise.ActivateArguments(matrix(x), activation, matrix(y))
-        self.workers.launch(rowwise.activate, values, len(x), rows_per_item=rowwise.ROWS_PER_ITEM)
+        self.pool.launch(rowwise.activate, values, len(x), rows_per_item=rowwise.ROWS_PER_ITEM)
         return y
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
@@ -167,20 +167,20 @@ class CpuKernels(Kernels):
         values = rowwise.HeadNormArguments(
             matrix(qkv), matrix(norms.weights), float(norms.eps), spec.num_query_heads, spec.num_kv_heads
         )
-        self.workers.launch(rowwise.norm_heads, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
+        self.pool.launch(rowwise.norm_heads, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
 
     def rotate_and_cache(
         self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         values = attention.RotateArguments(matrix(qkv), matrix(rotary), _paging(cache, spec, batch))
-        self.workers.launch(attention.rotate_and_cache, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
+        self.pool.launch(attention.rotate_and_cache, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
         return qkv[:, : spec.num_query_heads * spec.head_size]
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
         tokens_per_pass = max(1, attention.QUERIES_PER_PASS // spec.largest_group)
         workspace_rows = tokens_per_pass * spec.largest_group + 1
         workspace = self.scratch.rows(
-            self.workers.count * workspace_rows,
+            self.pool.count * workspace_rows,
             2 * _whole_panels(spec.head_size) + batch.block_table.shape[1] * TOKENS_PER_BLOCK,
         )
         y = self.scratch.rows(*queries.shape)
@@ -197,17 +197,17 @@ class CpuKernels(Kernels):
             workspace_rows,
             matrix(y),
         )
-        self.workers.launch(attention.attend, values, len(queries), columns=spec.num_kv_heads)
+        self.pool.launch(attention.attend, values, len(queries), columns=spec.num_kv_heads)
         return y
 
     def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         rows, vocab = logits.shape
         token_ids, scores = torch.empty(rows, dtype=torch.int32), self.scratch.rows(rows, vocab)
-        workspace = self.scratch.rows(self.workers.count * sampling.WORKSPACE_ROWS, vocab)
+        workspace = self.scratch.rows(self.pool.count * sampling.WORKSPACE_ROWS, vocab)
         values = sampling.SampleArguments(
             matrix(logits), matrix(settings), pointer(token_ids), matrix(scores), matrix(workspace)
         )
-        self.workers.launch(sampling.sample, values, rows)
+        self.pool.launch(sampling.sample, values, rows)
         return token_ids, scores
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, top_n: int) -> Logprobs:
@@ -215,7 +215,7 @@ class CpuKernels(Kernels):
         result = Logprobs(torch.empty(rows), torch.empty(rows, top_n, dtype=torch.int32), torch.empty(rows, top_n))
         chosen, top_ids, top = map(pointer, result)
         values = sampling.LogprobsArguments(matrix(logits), pointer(token_ids), chosen, top_n, top_ids, top)
-        self.workers.launch(sampling.logprobs, values, rows)
+        self.pool.launch(sampling.logprobs, values, rows)
         return result
 
 

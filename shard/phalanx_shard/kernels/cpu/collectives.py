@@ -40,7 +40,7 @@ def _mailbox(boxes: Mailboxes, rank: int, exchange: int) -> Floats:
 
 
 @device_function
-def _meet(boxes: Mailboxes) -> bool:
+def _barrier(boxes: Mailboxes) -> bool:
     """Publish this rank's mailbox and wait for the others'. False if this rank was told to give up."""
     own = boxes.headers + boxes.rank * _HEADER_WORDS
     if atomics.read(own + _ABORTED):
@@ -75,7 +75,7 @@ def exchange(address: int, column: int, first: int, end: int, rows: int, thread:
             if senders.start <= boxes.rank < senders.stop:
                 for row in range(height):
                     copy_row(row_of(source, top + row) + left, _mailbox(boxes, boxes.rank, count) + row * span, span)
-            if not _meet(boxes):
+            if not _barrier(boxes):
                 return
             for row in range(height if target.width else 0):
                 output = row_of(target, top + row) + left
@@ -130,4 +130,4 @@ class SharedMemoryProcessGroup(ProcessGroup):
 
     def _exchange(self, sender: int, source: Tensor | None, target: Tensor | None, rows: int, width: int) -> None:
         values = ExchangeArguments(self._boxes, sender, matrix(source), matrix(target), width)
-        self._kernels.workers.launch(exchange, values, rows, rows_per_item=ALL_ROWS)
+        self._kernels.pool.launch(exchange, values, rows, rows_per_item=ALL_ROWS)

@@ -1,4 +1,4 @@
-"""How kernel code is compiled, and kept on disk between runs."""
+"""JIT compilation of the CPU kernels with numba, and their cache on disk."""
 
 import hashlib
 import logging

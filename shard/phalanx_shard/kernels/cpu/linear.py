@@ -1,4 +1,4 @@
-"""Matrix products with packed weights, and embedding look-ups in the same packing."""
+"""GEMM with packed weights, and embedding look-ups in the same packing."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Memory for weights, caches and activations."""
+"""Allocators for weights, the KV cache and activations."""
 
 import math
 import mmap

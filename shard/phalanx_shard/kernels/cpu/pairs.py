@@ -1,4 +1,4 @@
-"""Products in bfloat16, on processors that do two of them in the time of one in float32.
+"""AVX-512 BF16 dot products, which multiply a pair of bfloat16 values in the time of one float32.
 
 Two bfloat16 values that are neighbours in depth share a 32-bit word. Rows of such words pass for float32 rows of
 half the width, and one instruction multiplies both pairs in each lane and adds them to a float32 sum.

@@ -1,4 +1,4 @@
-"""Running kernels on a rank's threads, one at a time or a recorded forward pass at once.
+"""The thread pool that launches CPU kernels, one at a time or as the program of a recorded forward pass.
 
 A launch is a kernel, its arguments and a grid of work items: `columns` by however many blocks of
 `rows_per_item` rows it has. Those are the batch's rows, or a multiple of them, as when each goes to several
@@ -139,7 +139,7 @@ class Program:
         self.address, self.length = self.words.buffer_info()[0], len(launches)
 
 
-class Workers:
+class ThreadPool:
     """The threads that run kernels: the caller's, and helpers that sleep between programs."""
 
     def __init__(self, cores: Cores) -> None:

@@ -1,4 +1,4 @@
-"""Kernels that work on each row by itself: norms and activations."""
+"""Row-wise kernels: RMSNorm, LayerNorm, QK norm and activations."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Drawing tokens and computing logprobs, a row at a time, without sorting the vocabulary."""
+"""Sampling kernels (top-k, top-p, min-p, typical) and logprobs, a row at a time, without sorting the vocabulary."""
 
 import math
 from typing import NamedTuple

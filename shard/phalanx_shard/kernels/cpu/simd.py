@@ -1,4 +1,4 @@
-"""Pointers and vectors for kernel code: portable LLVM vectors of float32, as wide as the host's registers.
+"""SIMD intrinsics and pointers for kernel code: portable LLVM vectors of float32, as wide as the host's registers.
 
 Arithmetic is IEEE, lane by lane. Nothing is reassociated or fused unless the code says so.
 """

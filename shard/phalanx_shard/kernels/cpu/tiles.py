@@ -1,4 +1,4 @@
-"""The register tile behind every matrix product, attention's two included.
+"""The GEMM microkernel: the register tile behind every matrix product, attention's two included.
 
 A panel is PANEL adjacent columns of a matrix, two vectors wide. A tile multiplies a few rows of float32 by one
 panel, with all its sums in registers. Each sum is one chain of fused multiply-adds in order of depth, so the

@@ -1,4 +1,4 @@
-"""Paged attention over a flat batch, with an online softmax.
+"""Paged attention over a flat batch, with an online softmax and split-KV, as in FlashAttention and Flash-Decoding.
 
 A program takes a *tile*: some adjacent tokens of one sequence, times the query heads of one KV head, so that those
 share each key that is read. Sequences with few rows get one small tile each, and the others get large tiles in a

@@ -1,4 +1,4 @@
-"""The kernel interface on an NVIDIA GPU: Triton kernels, and cuBLAS for products with unquantized weights."""
+"""The CUDA kernel backend: Triton kernels, and cuBLAS for GEMMs with unquantized weights."""
 
 import torch
 from torch import Tensor

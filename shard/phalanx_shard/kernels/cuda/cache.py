@@ -1,4 +1,4 @@
-"""The layout of the KV cache, and the kernel that rotates a step's heads and writes to it."""
+"""The paged KV cache's layout, and the kernel that applies RoPE and writes a step's keys and values to it."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Products in which each row has a matrix of its own, as with experts and adapters, and the choice of experts.
+"""Grouped GEMM for MoE and LoRA, in which each row has its group's matrix, and MoE top-k routing.
 
 The groups' sizes stay on the device. A grid is large enough for any sizes, and the programs that are left over return.
 """

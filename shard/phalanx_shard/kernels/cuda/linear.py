@@ -1,4 +1,4 @@
-"""The product with int8 weights, which are widened in registers so that memory is read at a byte per weight."""
+"""Weight-only int8 GEMM (W8A16). Weights are dequantized in registers, so memory is read at a byte per weight."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The operations that treat each row alone: embedding, norms and activations. All compute in float32."""
+"""Row-wise kernels: embedding, norms and activations. All compute in float32."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Drawing tokens and computing logprobs, a program per row, without sorting the vocabulary.
+"""Sampling kernels (top-k, top-p, min-p, typical) and logprobs, a program per row, without sorting the vocabulary.
 
 Each filter keeps the tokens whose score is within some distance of a centre: 0, which is the best score, or for
 typical sampling the expected score. That distance is found by a search, in a few passes over the row. A row pays

@@ -1,1 +1,1 @@
-"""Architectures with no file in `models`: transformers' own code, on our products and our paged attention."""
+"""The Transformers backend: runs other architectures by transformers' code, on our GEMMs and paged attention."""

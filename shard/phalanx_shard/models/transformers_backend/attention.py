@@ -1,4 +1,4 @@
-"""Our attention behind transformers' interface for it. A forward pass brings its state as a keyword argument.
+"""Our paged attention as a transformers `AttentionInterface`. The forward context comes as a keyword argument.
 
 Queries, keys and values come as [1, heads, rows, head_size], already rotated. Outputs swap heads and rows.
 """
@@ -14,22 +14,22 @@ from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import AttentionSpec
 from phalanx_shard.layers.attention import PagedAttention
 
-SURVEY, PAGED = "phalanx_survey", "phalanx"
+DRY_RUN, PAGED = "phalanx_dry_run", "phalanx"
 
 
-class Pass(NamedTuple):
+class ForwardContext(NamedTuple):
     batch: Batch
-    layers: Iterator[PagedAttention]  # in the order that the survey met them
+    layers: Iterator[PagedAttention]  # in the order that the dry run called them
 
 
-def _attend(module: Any, *operands: Tensor, phalanx: Pass, **_: Any) -> tuple[Tensor, None]:
+def _attend(module: Any, *operands: Tensor, phalanx: ForwardContext, **_: Any) -> tuple[Tensor, None]:
     query, key, value = operands[:3]
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).flatten(1)
     output = next(phalanx.layers).attend(qkv, phalanx.batch)
     return output.reshape(1, len(qkv), query.shape[1], -1).contiguous(), None
 
 
-def _survey(
+def _dry_run(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -64,5 +64,5 @@ def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor | None:
 
 
 AttentionInterface.register(PAGED, _attend)
-AttentionInterface.register(SURVEY, _survey)
-AttentionMaskInterface.register(SURVEY, _window_as_mask)
+AttentionInterface.register(DRY_RUN, _dry_run)
+AttentionMaskInterface.register(DRY_RUN, _window_as_mask)

@@ -1,4 +1,4 @@
-"""Whether transformers can lend us an architecture, and the few fields of its config that we need."""
+"""Checks that the Transformers backend can run an architecture, and reads the config fields that a shard needs."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,10 +36,10 @@ def read_fields(directory: Path, raw: dict[str, Any], architecture: str, trust_r
         check_attention_is_replaceable(kind, architecture)
 
     text = config.get_text_config()
-    if getattr(text, "is_heterogeneous", False):  # these shapes only serve estimates; the survey finds each layer's
+    if getattr(text, "is_heterogeneous", False):  # these shapes only serve estimates; the dry run finds each layer's
         text = text.per_layer_config[0]
     fields = {name: getattr(text, name, None) for name in _FIELDS}
-    # transformers computes the angles. These two only bear on the context.
+    # transformers applies RoPE itself. These two scalings also change the context length.
     if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") in ("yarn", "longrope"):
         fields["rope_parameters"] = rope
     return fields

@@ -1,4 +1,4 @@
-"""A transformers model as a Network. Its whole flat batch is one long sequence to it, with our positions."""
+"""A transformers model as a CausalLM. It sees the flat batch as one long sequence, with our position ids."""
 
 import logging
 from contextlib import ExitStack
@@ -13,39 +13,39 @@ from phalanx.internal.errors import FatalError
 from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.interface import AttentionSpec, Kernels, PackedWeight
 from phalanx_shard.layers.attention import PagedAttention
-from phalanx_shard.layers.network import Network
-from phalanx_shard.layers.rank import Rank
+from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.loader.config import ModelConfig
-from phalanx_shard.models.transformers_backend.attention import PAGED, SURVEY, Pass
+from phalanx_shard.loader.weight_loader import WeightLoader
+from phalanx_shard.models.transformers_backend.attention import DRY_RUN, PAGED, ForwardContext
 from phalanx_shard.models.transformers_backend.config import check_attention_is_replaceable, refuse
-from phalanx_shard.self_check.verdict import compare
+from phalanx_shard.self_check.fallback import compare
 
 logger = logging.getLogger(__name__)
 
 _TRIAL_TOKENS = 40  # two blocks
 
 
-class TransformersModel(Network):
+class TransformersModel(CausalLM):
     is_recordable = False
 
-    def __init__(self, rank: Rank) -> None:
-        self._kernels, self._config = rank.kernels, rank.config
-        self._is_exact = rank.weight_dtype == rank.kernels.dtype == torch.float32
+    def __init__(self, loader: WeightLoader) -> None:
+        self._kernels, self._config = loader.kernels, loader.config
+        self._is_exact = loader.weight_dtype == loader.kernels.dtype == torch.float32
         try:
-            self._model = _load(rank.config, rank.weight_dtype)
+            self._model = _load(loader.config, loader.weight_dtype)
             self._decoder = self._model.get_decoder()
-            specs, linears = self._survey()
+            specs, linears = self._dry_run()
         except FatalError:
             raise
         except Exception as error:  # it is another project's code, or the checkpoint's own
-            refuse(rank.config.architecture, str(error))
-        self._attentions = [PagedAttention(rank.kernels, spec) for spec in specs]
-        self._weights = [_take_over(linear, rank) for linear in linears]
+            refuse(loader.config.architecture, str(error))
+        self._attentions = [PagedAttention(loader.kernels, spec) for spec in specs]
+        self._weights = [_take_over(linear, loader) for linear in linears]
         # Buffers, such as rotary frequencies, and the parameters that were kept wide keep their types.
         for parameter in self._model.parameters():
-            if parameter.dtype == rank.weight_dtype:
-                parameter.data = parameter.data.to(rank.kernels.device, rank.kernels.dtype)
-        self._model.to(rank.kernels.device)
+            if parameter.dtype == loader.weight_dtype:
+                parameter.data = parameter.data.to(loader.kernels.device, loader.kernels.dtype)
+        self._model.to(loader.kernels.device)
 
     @property
     def attentions(self) -> list[PagedAttention]:
@@ -60,7 +60,7 @@ class TransformersModel(Network):
             input_ids=batch.token_ids[None].long(),
             position_ids=batch.positions[None].long(),
             use_cache=False,
-            phalanx=Pass(batch, iter(self._attentions)),
+            phalanx=ForwardContext(batch, iter(self._attentions)),
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -100,7 +100,7 @@ class TransformersModel(Network):
         )
 
     @torch.no_grad()
-    def _survey(self) -> tuple[list[AttentionSpec], list[nn.Linear]]:
+    def _dry_run(self) -> tuple[list[AttentionSpec], list[nn.Linear]]:
         """Run two tokens, to find the attention layers and the linear layers that are really called."""
         specs: list[AttentionSpec] = []
         called: list[nn.Linear] = []
@@ -137,17 +137,17 @@ def _load(config: ModelConfig, dtype: torch.dtype) -> Any:
     if missing := report["missing_keys"]:  # which transformers would fill with random numbers
         raise ValueError(f"its checkpoint has no tensor {min(missing)}")
     check_attention_is_replaceable(type(model), config.architecture)
-    model.set_attn_implementation(SURVEY)
+    model.set_attn_implementation(DRY_RUN)
     return model.eval().requires_grad_(False)
 
 
-def _take_over(linear: nn.Linear, rank: Rank) -> PackedWeight:
+def _take_over(linear: nn.Linear, loader: WeightLoader) -> PackedWeight:
     """Code may still ask the weight for its type. If it uses the values, the NaNs show in `verify`."""
-    weight = rank.pack(linear.weight.data, None if linear.bias is None else linear.bias.data)
-    nan = torch.full((), torch.nan, dtype=rank.kernels.dtype, device=rank.kernels.device)
+    weight = loader.pack(linear.weight.data, None if linear.bias is None else linear.bias.data)
+    nan = torch.full((), torch.nan, dtype=loader.kernels.dtype, device=loader.kernels.device)
     del linear.weight
     stand_in = nan.expand(weight.out_features, weight.in_features)
-    vars(linear).update(weight=stand_in, forward=partial(_multiply, rank.kernels, weight))
+    vars(linear).update(weight=stand_in, forward=partial(_multiply, loader.kernels, weight))
     return weight
 
 

@@ -1,4 +1,4 @@
-"""What a layer needs to build itself."""
+"""The weight loader: what layers and model files use to read, shard, quantize and pack one rank's weights."""
 
 import ctypes
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
-class Rank:
+class WeightLoader:
     config: ModelConfig
     checkpoint: Weights
     kernels: Kernels

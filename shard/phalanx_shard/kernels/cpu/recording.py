@@ -1,21 +1,21 @@
-"""Recording a forward pass once, on fixed buffers, and replaying it for every step with a single call."""
+"""The CPU's counterpart of a CUDA graph: a forward pass recorded on static buffers, and replayed with one call."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from phalanx_shard.execution.batch import NO_ADAPTER, Batch
-from phalanx_shard.kernels.cpu.program import Workers
+from phalanx_shard.kernels.cpu.program import ThreadPool
 from phalanx_shard.kernels.interface import Forward
 
 # Rows, sequences and blocks per sequence. Only the part of a buffer that a step uses is ever touched.
 _FIRST_CAPACITY = (512, 64, 256)
 
 
-class Replay:
-    def __init__(self, forward: Forward, workers: Workers) -> None:
+class RecordedForward:
+    def __init__(self, forward: Forward, pool: ThreadPool) -> None:
         self._forward = forward
-        self._workers = workers
+        self._pool = pool
         self._record(*_FIRST_CAPACITY)
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -42,6 +42,6 @@ class Replay:
         batch = Batch(
             token_ids, positions, sequence_of_row, torch.empty(0), table, (), torch.from_numpy(self._adapters)
         )
-        with self._workers.recording(rows) as stages:
+        with self._pool.recording(rows) as stages:
             self._output = self._forward(batch)
         self._stages = stages

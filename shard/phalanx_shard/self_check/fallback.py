@@ -1,4 +1,4 @@
-"""What counts as a mismatch, and what the ranks do about one."""
+"""Decides what fails the self-check, and makes all ranks fall back together to reference kernels or eager mode."""
 
 import logging
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
-from phalanx_shard.distributed.process_group import PATIENCE, ProcessGroup
+from phalanx_shard.distributed.process_group import GROUP_TIMEOUT, ProcessGroup
 from phalanx_shard.platform.gpu import Gpu
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 _INSTEAD = {"kernels": "the reference kernels", "graphs": "steps without graphs"}
 _AVOID = {"kernels": "--kernels reference", "graphs": "--cuda-graphs 0"}
 # A rank that fails amid a forward pass leaves its peers in a collective, and they never come to vote.
-_GRAPH_PATIENCE = timedelta(minutes=5)
+_GRAPH_TIMEOUT = timedelta(minutes=5)
 
 
 class MismatchError(Exception):
@@ -53,7 +53,9 @@ class SelfCheck:
             logger.error(f"the {part} failed the self-check: {cause}", exc_info=not isinstance(error, MismatchError))
         self._require_working_device(part)
         try:
-            failed = self._group.ranks_where(bool(cause), _GRAPH_PATIENCE if cause and part == "graphs" else PATIENCE)
+            failed = self._group.ranks_where(
+                bool(cause), _GRAPH_TIMEOUT if cause and part == "graphs" else GROUP_TIMEOUT
+            )
         except TimeoutError:
             problem = f"the {part} failed the self-check, and the other shards are stuck; start with {_AVOID[part]}"
             raise FatalError(f"{problem}. {cause}") from None

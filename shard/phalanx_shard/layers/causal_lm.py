@@ -1,4 +1,4 @@
-"""What a shard needs of a model, be it made of our layers or borrowed from transformers."""
+"""The interface of a causal language model, which built-in families and the Transformers backend implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import PagedAttention
 
 
-class Network(ABC):
+class CausalLM(ABC):
     is_recordable = True  # whether a forward pass is only our kernels
 
     @abstractmethod
