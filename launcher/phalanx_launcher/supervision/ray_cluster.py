@@ -34,7 +34,7 @@ def connect(address: str) -> None:
         ) from error
     if address != "auto":
         _knock(address)
-    # Ray would publish our command line, which may have API keys in it.
+    # Ray would publish our command line, with any API keys in it, and `ray.init` has no public way to name another.
     ray._private.utils.get_entrypoint_name = lambda: "phalanx serve"
     on_sigterm = signal.getsignal(signal.SIGTERM)
     # Importing Ray has changed logging. It is to be heard as other libraries are.

@@ -25,7 +25,7 @@ class GlooProcessGroup(ProcessGroup):
         super().__init__(rank, size)
         self._apply = apply
         self._peers = [peer for peer in range(size) if peer != rank]
-        # init_process_group can be told an interface, but not which of its addresses to listen on.
+        # Private, since torch's public options name an interface, but not which of its addresses to listen on.
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=rendezvous.own_host)], GROUP_TIMEOUT

@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.export.passes import move_to_device_pass
-from torch.utils import _pytree as pytree
+from torch.utils import _pytree as pytree  # an export is described in these trees, which have no public module
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.tensors import ANY_SIZE, DTYPES, Arrays, DType, TensorSpec
@@ -129,7 +129,12 @@ def _stand_in_for_result_classes(path: Path) -> None:
             raise FatalError("model.pt2 holds no program that torch.export.save of torch 2.8 or later has written")
         graph = json.loads(archive.read(names[0]))["graph_module"]
     for name, fields in graph.get("treespec_namedtuple_fields", {}).items():
-        pytree._register_namedtuple(namedtuple("Fields", fields["field_names"]), serialized_type_name=name)
+        pytree.register_pytree_node(
+            namedtuple("Fields", fields["field_names"]),
+            lambda fields: (list(fields), type(fields)),
+            lambda values, kind: kind(*values),
+            serialized_type_name=name,
+        )
     result_types = re.findall(r'"type": "([^"]+)"', graph["module_call_graph"][0]["signature"]["out_spec"])
     for name in set(result_types) - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys():
         pytree.register_pytree_node(

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -39,8 +38,10 @@ class TransformersModel(CausalLM):
             raise
         except Exception as error:  # it is another project's code, or the checkpoint's own
             refuse(loader.config.architecture, str(error))
+        modules = self._model.named_modules(remove_duplicate=False)
+        self._decoder_names = [name for name, module in modules if module is self._decoder]
         self._attentions = [PagedAttention(loader.kernels, spec) for spec in specs]
-        self._weights = [_take_over(linear, loader) for linear in linears]
+        self._weights = [_PackedLinear.convert(linear, loader) for linear in linears]
         # Buffers, such as rotary frequencies, and the parameters that were kept wide keep their types.
         for parameter in self._model.parameters():
             if parameter.dtype == loader.weight_dtype:
@@ -67,12 +68,12 @@ class TransformersModel(CausalLM):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Models scale and cap their logits in their outermost code, so that runs, around a decoder that is done."""
-        self._decoder.forward = lambda *_, **__: self._output_class(last_hidden_state=hidden[None])
+        self._set_decoder(_FinishedDecoder(self._decoder, self._output_class(last_hidden_state=hidden[None])))
         try:
             ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
             logits: Tensor = self._model(input_ids=ids, use_cache=False).logits[0]
         finally:
-            del self._decoder.forward
+            self._set_decoder(self._decoder)
         return logits.float().contiguous()
 
     @torch.inference_mode()
@@ -99,6 +100,10 @@ class TransformersModel(CausalLM):
             f"{transformers.__version__}: more slowly, and without the promise of the same answer under any load"
         )
 
+    def _set_decoder(self, decoder: nn.Module) -> None:
+        for name in self._decoder_names:
+            self._model.set_submodule(name, decoder)
+
     @torch.no_grad()
     def _dry_run(self) -> tuple[list[AttentionSpec], list[nn.Linear]]:
         """Run two tokens, to find the attention layers and the linear layers that are really called."""
@@ -115,6 +120,44 @@ class TransformersModel(CausalLM):
             raise ValueError("it has no attention that can be replaced")
         self._output_class = type(outputs[0])
         return specs, list(dict.fromkeys(called))
+
+
+class _FinishedDecoder(nn.Module):
+    """Stands in for a decoder whose output is known. The model around it may still read its attributes."""
+
+    def __init__(self, decoder: nn.Module, output: Any) -> None:
+        super().__init__()
+        self._original, self._output = decoder, output
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return self._output
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name == "_original" else getattr(self._original, name)
+
+
+class _PackedLinear(nn.Linear):
+    """A linear layer that runs on our kernels."""
+
+    kernels: Kernels
+    packed: PackedWeight
+
+    @classmethod
+    def convert(cls, linear: Any, loader: WeightLoader) -> PackedWeight:
+        """In place, as torch's parametrizations do it: a new module would lack the hooks and attributes of the old."""
+        kernels = loader.kernels
+        packed = loader.pack(linear.weight.data, None if linear.bias is None else linear.bias.data)
+        linear.__class__, linear.kernels, linear.packed = cls, kernels, packed
+        # Code may still ask the weight for its type. If it uses the values, the NaNs show in `verify`.
+        nan = torch.full((), torch.nan, dtype=kernels.dtype, device=kernels.device)
+        del linear.weight
+        linear.weight = nan.expand(packed.out_features, packed.in_features)
+        return packed
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernels, weight = self.kernels, self.packed
+        y = kernels.linear(x.reshape(-1, weight.in_features).to(kernels.dtype).contiguous(), weight)
+        return y.to(x.dtype).contiguous().view(*x.shape[:-1], weight.out_features)
 
 
 def count_parameters(config: ModelConfig) -> int:
@@ -139,18 +182,3 @@ def _load(config: ModelConfig, dtype: torch.dtype) -> Any:
     check_attention_is_replaceable(type(model), config.architecture)
     model.set_attn_implementation(DRY_RUN)
     return model.eval().requires_grad_(False)
-
-
-def _take_over(linear: nn.Linear, loader: WeightLoader) -> PackedWeight:
-    """Code may still ask the weight for its type. If it uses the values, the NaNs show in `verify`."""
-    weight = loader.pack(linear.weight.data, None if linear.bias is None else linear.bias.data)
-    nan = torch.full((), torch.nan, dtype=loader.kernels.dtype, device=loader.kernels.device)
-    del linear.weight
-    stand_in = nan.expand(weight.out_features, weight.in_features)
-    vars(linear).update(weight=stand_in, forward=partial(_multiply, loader.kernels, weight))
-    return weight
-
-
-def _multiply(kernels: Kernels, weight: PackedWeight, x: Tensor) -> Tensor:
-    y = kernels.linear(x.reshape(-1, weight.in_features).to(kernels.dtype).contiguous(), weight)
-    return y.to(x.dtype).contiguous().view(*x.shape[:-1], weight.out_features)
