@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 STUB_VENV := .venv-stubs
 CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test test-clients test-cluster chaos test-gpu bench-gpu lint docs record-release stubs
+.PHONY: install serve test test-models test-clients test-cluster chaos test-gpu bench-gpu lint docs record-release stubs
 
 install: $(VENV)/.installed
 
@@ -15,7 +16,11 @@ serve: install
 	@exec $(BIN)/phalanx serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not models' $(ARGS)
+
+# Every model family, weight format and kernel variant, and real weights, which it downloads.
+test-models: $(VENV)/.installed-dev
+	$(PYTEST) -m models $(ARGS)
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
 	$(CLIENTS_VENV)/bin/pytest tests/clients $(ARGS)

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.support import checkpoints
+from tests.support.marks import breadth
 from tests.support.servers import Server
 
 PROMPTS = [
@@ -32,6 +33,7 @@ def assert_greedy_matches_transformers(server, directory, tolerance):
         assert_close(top, expected.topk(3).values, atol=tolerance, rtol=0)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("num_shards", [1, 2, 3])
 @pytest.mark.parametrize("model", ["smollm2", "gpt2"])
 def test_real_models_match_transformers(request, model, num_shards):
@@ -44,9 +46,9 @@ def test_real_models_match_transformers(request, model, num_shards):
 @pytest.mark.parametrize(
     ("write", "num_shards", "kernels"),
     [
-        (checkpoints.write_llama, 4, "tuned"),
+        breadth(checkpoints.write_llama, 4, "tuned"),
         (checkpoints.write_llama, 2, "reference"),
-        (checkpoints.write_gpt2, 3, "reference"),
+        breadth(checkpoints.write_gpt2, 3, "reference"),
     ],
 )
 def test_awkward_splits_match_transformers(tmp_path, write, num_shards, kernels):

@@ -6,6 +6,7 @@ from itertools import islice
 import pytest
 
 from tests.support.checkpoints import TOKENIZER_SIZE
+from tests.support.marks import breadth
 from tests.support.servers import Server, answer_of, wait_until
 
 SAMPLED = {
@@ -24,7 +25,7 @@ def together(server, requests):
         return list(pool.map(lambda request: server.client.generate(request[0], seed=request[1], **SAMPLED), requests))
 
 
-@pytest.mark.parametrize(("model", "num_shards"), [("smollm2", 1), ("tiny_llama", 3)])
+@pytest.mark.parametrize(("model", "num_shards"), [breadth("smollm2", 1), ("tiny_llama", 3)])
 def test_alone_in_a_crowd_rechunked_cached_and_preempted(request, model, num_shards):
     rng = random.Random(0)
     requests = [(rng.choices(range(3, TOKENIZER_SIZE), k=rng.randint(40, 90)), seed) for seed in range(17)]
@@ -63,7 +64,7 @@ def test_padding_ids_are_never_sampled_and_bias_takes_effect(tiny_server):
     assert [token.id for token in biased.tokens] == [77] * 3
 
 
-@pytest.mark.parametrize(("model", "num_shards"), [("smollm2", 1), ("tiny_llama", 2)])
+@pytest.mark.parametrize(("model", "num_shards"), [breadth("smollm2", 1), ("tiny_llama", 2)])
 def test_speculation_changes_nothing(request, model, num_shards):
     prompt = "one two three four five six seven. " * 3 + "one two"
     narrow = {"logit_bias": dict.fromkeys((40, 41), 30)}  # so that even a random model repeats itself
@@ -84,7 +85,9 @@ def test_speculation_changes_nothing(request, model, num_shards):
 
 
 @pytest.mark.parametrize(
-    "narrower", [("--quantize", "int8"), ("--kv-cache-dtype", "float16"), ("--dtype", "bfloat16")], ids=" ".join
+    "narrower",
+    [("--quantize", "int8"), breadth(("--kv-cache-dtype", "float16")), breadth(("--dtype", "bfloat16"))],
+    ids=" ".join,
 )
 def test_narrower_numbers_keep_the_promise(tiny_llama, narrower):
     rng = random.Random(0)

@@ -88,6 +88,15 @@ def test_tgi_reports_logprobs_after_its_filters(tiny_server):
     assert [[token["logprob"] for token in top] for top in details["top_tokens"]] == [[0]]
 
 
+def healthy_answer(server):
+    return answer_of(server.client.generate("hi", regex="[a-z ]{300}", temperature=1, seed=1))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tiny_server):
+    return healthy_answer(tiny_server)
+
+
 @pytest.mark.parametrize(
     ("grammar", "message"),
     [
@@ -107,15 +116,12 @@ def test_tgi_reports_logprobs_after_its_filters(tiny_server):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_grammars_are_refused_beside_a_healthy_stream(tiny_server, grammar, message):
-    def healthy():
-        return answer_of(tiny_server.client.generate("hi", regex="[a-z ]{300}", temperature=1, seed=1))
-
+def test_bad_grammars_are_refused_beside_a_healthy_stream(tiny_server, undisturbed, grammar, message):
     with ThreadPoolExecutor() as pool:
-        beside = pool.submit(healthy)
+        beside = pool.submit(healthy_answer, tiny_server)
         with pytest.raises(PhalanxError, match=f"INVALID_ARGUMENT: `grammar` .*{message}"):
             tiny_server.client.generate("hi", **grammar)
-        assert beside.result() == healthy()
+        assert beside.result() == undisturbed
 
 
 def test_a_grammar_survives_preemption(tiny_llama, tiny_server):

@@ -1,4 +1,4 @@
-"""What can be shown of the Triton kernels without a GPU. Each part needs a process of its own, and all run at once."""
+"""What can be shown of the Triton kernels without a GPU. Each part needs a process of its own."""
 
 import json
 import re
@@ -18,28 +18,29 @@ SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU it runs at full size")
 
 
+def output_of(*command):
+    done = run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def make(target):
+    return output_of("make", "--silent", f"PYTHON={sys.executable}", "ARGS=", target)  # or it would inherit our ARGS
+
+
 @pytest.fixture(scope="module")
-def output_of():
-    targets = [] if torch.cuda.is_available() else ["test-gpu", "bench-gpu"]
-    make = ["make", "--silent", f"PYTHON={sys.executable}", "ARGS="]  # or it would inherit those of `make test`
-    commands = {target: [*make, target] for target in targets}
-    commands |= {chip: [sys.executable, "-m", "tests.support.triton_variants", str(chip)] for chip in SHARED_BYTES}
-    with ThreadPoolExecutor(len(commands)) as pool:
-        runs = {
-            name: pool.submit(run, each, cwd=ROOT, capture_output=True, text=True) for name, each in commands.items()
-        }
-
-        def output_of(name):
-            done = runs[name].result()
-            assert done.returncode == 0, done.stdout + done.stderr
-            return done.stdout
-
-        yield output_of
+def variants_for():
+    """Compiles for all chips at once."""
+    command = [sys.executable, "-m", "tests.support.triton_variants"]
+    with ThreadPoolExecutor() as pool:
+        runs = {chip: pool.submit(output_of, *command, str(chip)) for chip in SHARED_BYTES}
+        yield lambda chip: [json.loads(line) for line in runs[chip].result().splitlines()]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("chip", SHARED_BYTES)
-def test_every_kernel_compiles_within_the_chips_shared_memory(output_of, chip):
-    variants = [json.loads(line) for line in output_of(chip).splitlines()]
+def test_every_kernel_compiles_within_the_chips_shared_memory(variants_for, chip):
+    variants = variants_for(chip)
     sources = "".join(path.read_text() for path in (ROOT / "shard/phalanx_shard/kernels/cuda").glob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
     untyped = {"_sample", "_logprobs", "_group_rows"}  # they take float32 logits or integers whatever the model's type
@@ -49,20 +50,20 @@ def test_every_kernel_compiles_within_the_chips_shared_memory(output_of, chip):
     assert [each for each in variants if each["shared_bytes"] > SHARED_BYTES[chip] or each["tf32"]] == []
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("chip", SHARED_BYTES)
-def test_no_step_compiles_after_warm_up(output_of, chip):
-    assert {json.loads(line)["phase"] for line in output_of(chip).splitlines()} == {"warm-up"}
+def test_no_step_compiles_after_warm_up(variants_for, chip):
+    assert {each["phase"] for each in variants_for(chip)} == {"warm-up"}
 
 
 @WITHOUT_GPU
-def test_interpreted_kernels_and_whole_models_match_the_reference(output_of):
-    output = output_of("test-gpu")
+def test_interpreted_kernels_and_whole_models_match_the_reference():
+    output = make("test-gpu")
     assert re.search(r"test_kernels.py \.", output) and re.search(r"test_shard.py \.", output), output
 
 
+@pytest.mark.models
 @WITHOUT_GPU
-def test_the_benchmark_runs_at_toy_size(output_of):
-    rows = re.findall(
-        r"^\| (\w+), (\d+) .*\| [\d,]+ \| [\d.]+ \| \d+% \| \d+% \|$", output_of("bench-gpu"), re.MULTILINE
-    )
+def test_the_benchmark_runs_at_toy_size():
+    rows = re.findall(r"^\| (\w+), (\d+) .*\| [\d,]+ \| [\d.]+ \| \d+% \| \d+% \|$", make("bench-gpu"), re.MULTILINE)
     assert rows == [("Decode", "1"), ("Decode", "32"), ("Decode", "256"), ("Prefill", "2")]

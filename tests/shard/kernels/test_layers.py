@@ -130,6 +130,7 @@ def test_attention(tuned, tuned_alone, reference, spec, dtype, rotated):
         assert torch.equal(whole, run_attention(kernels, spec, inputs, rotary, chunk_size, dtype))
 
 
+@pytest.mark.models
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 def test_narrower_vectors():
     """The rest of this directory again, compiled as for a processor without AVX-512."""

@@ -16,6 +16,7 @@ from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from tests.support import adapters, checkpoints
+from tests.support.marks import breadth_except
 from tests.support.options import options
 from tests.support.ranks import Ranks
 
@@ -39,7 +40,7 @@ FAMILIES = {"Llama": {}, "Phi3": {"head_dim": None}, "GPT2": NO_GROUPS, "Bloom":
 FAMILIES |= {"Gemma3": {"tie_word_embeddings": True}, "Mixtral": checkpoints.EXPERTS}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", breadth_except(FAMILIES, "Llama", "GPT2"))
 def test_two_adapters_and_the_base_model_in_one_batch_each_match_peft(tmp_path, family):
     pair = adapters.write_pair(checkpoints.write(tmp_path, family, **FAMILIES[family]), tmp_path)
     expected = {}

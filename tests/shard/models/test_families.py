@@ -11,6 +11,7 @@ from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.models import FAMILIES
 from tests.support import checkpoints
 from tests.support.logits import PROMPT, assert_matches, expected_logprobs, prompt_logprobs
+from tests.support.marks import breadth, breadth_except
 from tests.support.ranks import Ranks
 
 # The prompt is five windows long, and three times the original context.
@@ -53,6 +54,8 @@ CASES = {
     "GPT2": NO_GROUPS | {"tie_word_embeddings": True},
     "GPT2 unusual": NO_GROUPS | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu", "n_inner": 7},
 }
+# Between them: RoPE and ALiBi, windows, soft caps, QK norm, fused weights, and experts.
+MARKED_CASES = breadth_except(CASES, "Llama", "Qwen3Moe", "Gemma2", "Bloom")
 SETTINGS = {"max_total_tokens": 512}
 
 
@@ -70,9 +73,9 @@ def test_every_family_has_a_case(written):
     assert {ModelConfig(written(case)[0]).architecture for case in CASES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("num_shard", [1, 2, 3])
+@pytest.mark.parametrize("num_shard", [breadth(1), 2, breadth(3)])
 @pytest.mark.parametrize("kernels", ["tuned", "reference"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_a_family_matches_transformers(written, caplog, case, kernels, num_shard):
     directory, expected = written(case)
     assert_matches(Ranks(directory, num_shard, kernels=kernels, **SETTINGS), expected)
@@ -112,7 +115,7 @@ def test_int8_matches_transformers_with_rounded_weights(written, case):
     assert_matches(Ranks(directory, quantize="int8", **SETTINGS), checkpoints.reference_logprobs(model, PROMPT)[:-1])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MARKED_CASES)
 def test_chunks_do_not_change_a_bit(written, case):
     whole, chunked = (Ranks(written(case)[0], **SETTINGS) for _ in range(2))
     assert torch.equal(prompt_logprobs(whole, [200]), prompt_logprobs(chunked, [1, 2, 3, 37, 1, 156]))
@@ -142,7 +145,7 @@ OLDER_SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("case", OLDER_SPELLINGS)
+@pytest.mark.parametrize("case", breadth_except(OLDER_SPELLINGS, "Gemma2", "Phi3"))
 def test_older_spellings(written, tmp_path, case):
     checkpoints.write(tmp_path, case, **CASES[case])
     checkpoints.edit_config(tmp_path, rope_parameters=None, layer_types=None, **OLDER_SPELLINGS[case])

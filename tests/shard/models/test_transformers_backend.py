@@ -11,6 +11,7 @@ from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from tests.support import checkpoints
 from tests.support.logits import assert_matches, expected_logprobs, prompt_logprobs
+from tests.support.marks import breadth_except
 from tests.support.options import options
 from tests.support.ranks import Ranks
 
@@ -44,7 +45,7 @@ LEAKY_CODE = f"""{REMOTE_CODE}
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "reference"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", breadth_except(CASES, "Granite", "OPT"))
 def test_an_architecture_with_no_file_matches_transformers(tmp_path, caplog, case, kernels):
     checkpoints.write(tmp_path, case, **SHAPE | CASES[case])
     assert_matches(Ranks(tmp_path, kernels=kernels), expected_logprobs(tmp_path))
