@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 STUB_VENV := .venv-stubs
 CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Files start in path order, which puts the slow ones first. By default those with few tests would come last.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
 .PHONY: install serve test test-models test-clients test-cluster chaos test-gpu bench-gpu lint docs record-release stubs
