@@ -11,6 +11,14 @@ from tests.support import checkpoints
 from tests.support.servers import Server
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """`make test` downloads no model."""
+    for item in items:
+        if {"smollm2", "gpt2"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.models)
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return checkpoints.write_llama(tmp_path_factory.mktemp("tiny-llama"))

@@ -42,8 +42,8 @@ def test_any_text_comes_back_through_sentencepiece(sentencepiece):
         assert "".join(deltas(sentencepiece, sentencepiece.encode(text))) == " " + text
 
 
-def test_stops_cut_where_a_search_of_the_whole_text_would(tokenizer):
-    rng = random.Random(0)
+def test_stops_cut_where_a_search_of_the_whole_text_would(tokenizer_directory):
+    rng, tokenizer = random.Random(0), Tokenizer(tokenizer_directory, tokenizer_directory)
     pieces = [ids for text in ("a", "b", "ab", "ba", "aa", " ", "é", "你") for ids in tokenizer.encode(text)]
     for _ in range(3000):
         ids = rng.choices(pieces, k=rng.randint(1, 15))
