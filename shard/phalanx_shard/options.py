@@ -58,4 +58,4 @@ class ShardOptions(LanguageModelSettings):
         return self.max_batch_size + min(self.max_batch_size * self.speculate, self.prefill_tokens)
 
     def socket_path(self, rank: int) -> Path:
-        return Path(f"{self.shard_uds_path}-{rank}")
+        return Path(f"{Path(self.shard_uds_path or '')}-{rank}")

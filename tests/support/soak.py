@@ -1,4 +1,4 @@
-"""Good, bad and abandoned requests from three times as many callers as the server has seats."""
+"""Good, bad and abandoned requests from three times as many callers as the server admits."""
 
 import asyncio
 import random

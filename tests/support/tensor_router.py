@@ -140,7 +140,7 @@ async def tensor_router(root, memory=None, language_model_names=(), **settings):
 
         async def infer(name, version=None, timeout=None, outputs=(), **inputs):
             with TensorRequest("test", {}, timeout) as request:
-                signature = request.use(registry.find(TENSORS, name, version)).signature
+                signature = request.use(registry, name, version).signature
                 arrays = {
                     key: np.array(value, signature.inputs[key].dtype) if isinstance(value, list) else value
                     for key, value in inputs.items()

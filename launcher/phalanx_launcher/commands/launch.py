@@ -20,7 +20,7 @@ from phalanx_launcher.supervision import child_main, ray_cluster
 from phalanx_launcher.supervision.placement import Placement, ShardPlacement, shard_name
 from phalanx_launcher.supervision.start_messages import Environment, StartRouter, StartShard
 from phalanx_launcher.supervision.supervisor import Supervisor
-from phalanx_router.options import RepositoryOptions
+from phalanx_router.options import LanguageModelOptions, RepositoryOptions
 
 
 def serve(settings: Settings) -> None:
@@ -40,10 +40,11 @@ def serve(settings: Settings) -> None:
             served = [replace(each, shard_secret=secrets.token_hex(32)) for each in served]
         found = {key: resolution.find_model(model, on_ray) for key, model in models.items()}
         served = [resolution.with_found_model(each, found[each.key]) for each in served]
+        names = _distinct_names(served)
         repository = None
         if settings.repository is not None:
             repository = RepositoryOptions(**vars(settings.repository), private_directory=directory)
-            refuse_clashes(repository.directory, [name for each in served for name in each.names + each.adapter_names])
+            refuse_clashes(repository.directory, names)
         environment, placements = Environment(settings.telemetry, directory), {}
         for each in served:
             label = each.names[0] if len(served) > 1 else ""
@@ -80,8 +81,18 @@ def doctor(settings: Settings) -> NoReturn:
     raise SystemExit(0 if examine(lambda: resolution.find_model(model).options, settings.telemetry) else 1)
 
 
+def _distinct_names(models: list[LanguageModelOptions]) -> set[str]:
+    """Two models may have one id, which then finds the first, but each needs a name of its own."""
+    names: set[str] = set()
+    for model in models:
+        if taken := names & {model.names[0], *model.adapter_names}:
+            raise FatalError(f"two models are named {min(taken)}; see --served-model-name")
+        names |= {*model.names, *model.adapter_names}
+    return names
+
+
 def _with_socket_path(model: LanguageModelSettings, default: Path, claims: ExitStack) -> LanguageModelSettings:
-    path = model.shard_uds_path or str(default)
+    path = str(Path(model.shard_uds_path or default))
     # Or our router would take over the shards of the server that is already there.
     claims.enter_context(claimed(path))
     with claimed(f"{path}-0"):

@@ -42,7 +42,10 @@ class ModelTable:
     def hear_router(self, message: StartModel | StopModel | GroupUp | ReplaceGroup | CrashExplained) -> None:
         key = message.model_key
         if isinstance(message, StartModel):
-            self._models[key] = ReplicaSupervisor(key, self._place(message), self._settings, self._tell_router)
+            placement = self._place(message)
+            self._models[key] = ReplicaSupervisor(
+                key, placement, self._settings, self._tell_router, may_be_excused=True
+            )
             self._dismissals[key] = asyncio.Event()
             self._lives.add(life := asyncio.create_task(self._live(key)))
             life.add_done_callback(self._lives.discard)

@@ -35,8 +35,15 @@ class _Replica:
 
 class ReplicaSupervisor:
     def __init__(
-        self, model_key: str, placement: Placement, settings: ServerSettings, tell_router: Callable[[GroupNews], None]
+        self,
+        model_key: str,
+        placement: Placement,
+        settings: ServerSettings,
+        tell_router: Callable[[GroupNews], None],
+        may_be_excused: bool = False,
     ) -> None:
+        """If a failure may be excused, a restart waits for the router to say whether it is."""
+        self._may_be_excused = may_be_excused
         self.has_served = False  # all its replicas have been up together
         self.is_draining = False  # then only what fails is restarted
         self._model_key, self.placement, self._tell_router = model_key, placement, tell_router
@@ -89,8 +96,10 @@ class ReplicaSupervisor:
             try:
                 replica.workers, address = await self.placement.start(replica.number)
             except OSError as error:
-                replica.recall = asyncio.Future()
-                await self._pause(replica, f"cannot start {replica.name}: {error}")
+                cause, replica.recall = f"cannot start {replica.name}: {error}", asyncio.Future()
+                if not self.has_served:  # whoever waits for it should hear at once
+                    raise FatalError(cause) from error
+                await self._pause(replica, cause)
                 continue
             replica.complaint, replica.recall = asyncio.Future(), asyncio.Future()
             self._publish(replica, replace(replica.state, generation=generation, failures=failures, address=address))
@@ -104,10 +113,9 @@ class ReplicaSupervisor:
         await asyncio.gather(*(worker.kill() for worker in replica.workers))
 
     async def _recover(self, replica: _Replica) -> None:
-        was_in_use = replica.is_up
         cause = await self._examine_failure(replica)
         await asyncio.gather(*(worker.kill() for worker in replica.workers))
-        if was_in_use:  # only the router knows whether a request was running
+        if self._may_be_excused:
             await first_of([replica.complaint], GRACE_SECONDS)
         if replica.complaint.done() and replica.complaint.result().is_excused:
             logger.warning(f"restarting {replica.name}: {cause}", extra={"pause_seconds": 0.0})

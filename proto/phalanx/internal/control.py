@@ -7,10 +7,9 @@ worker. The launcher starts, watches and restarts every group. The router uses t
 import json
 import os
 from dataclasses import asdict, dataclass
-from functools import cache
 from typing import Any, get_args
 
-from pydantic import TypeAdapter
+import msgspec  # pydantic would add a tenth of a second to each start of a worker
 
 from phalanx.internal.tensor_options import TensorWorkerOptions
 
@@ -100,7 +99,7 @@ _TAG = "type"
 
 
 def encode(message: Any) -> bytes:
-    # Not through pydantic, which refuses the surrogates that stand for a file name's undecodable bytes.
+    # msgspec's own JSON refuses the surrogates that stand for a file name's undecodable bytes.
     return json.dumps({_TAG: type(message).__name__, **asdict(message)}, default=os.fspath).encode() + b"\n"
 
 
@@ -108,9 +107,4 @@ def decode(line: bytes, kinds: Any) -> Any:
     """`kinds` is the class that is expected, or a union of them."""
     fields = json.loads(line)
     kind = {each.__name__: each for each in get_args(kinds) or [kinds]}[fields.pop(_TAG)]
-    return _adapter(kind).validate_python(fields)
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    return msgspec.convert(fields, kind, dec_hook=lambda path_type, text: path_type(text))

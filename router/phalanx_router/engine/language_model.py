@@ -30,8 +30,7 @@ from phalanx_router.replicas.replica import Replica, first_loaded
 from phalanx_router.replicas.shard_client import ShardClient
 from phalanx_router.scheduling.suspects import Suspects
 from phalanx_router.serving.auth import ApiKeys
-from phalanx_router.telemetry import metrics
-from phalanx_router.telemetry.gauges import watching
+from phalanx_router.telemetry import gauges, metrics
 from phalanx_router.telemetry.model_metrics import ModelMetrics
 from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_router.text.grammar_checker import GrammarChecker
@@ -92,7 +91,7 @@ class LanguageModel(ServedModel):
         paths = (options.tokenizer_path or directory, directory, options.tokenizer_config_path, options.chat_template)
         self.tokenizer = await asyncio.to_thread(Tokenizer, *paths)
         self._assemble(shards, directory)
-        with watching(self.replicas.engines, shards.size, self.metrics):
+        with gauges.counted_for_the_server(self.replicas.engines):
             async with aclosing(self._grammars):
                 await self.replicas.run(len(self.groups) if self._is_first_start else 1, self._note_available)
 
@@ -157,6 +156,7 @@ class LanguageModel(ServedModel):
             raise FatalError("the new shards have other adapters, or an adapter's files have changed")
         check_step_limits(self.options, shards.info.sized_for)
         engine.scheduler.pool.reset(blocks)
+        gauges.register(self.replicas.engines, shards.size, self.metrics)
         self.info = self.info.with_new_shards(shards, self.options)
 
     def _count_restarts(self, count: int) -> None:

@@ -16,11 +16,15 @@ _Read = Callable[[list[Engine]], float]
 _all_engines: list[Engine] = []
 
 
-@contextmanager
-def watching(engines: list[Engine], num_shards: int, model_metrics: ModelMetrics) -> Iterator[None]:
+def register(engines: list[Engine], num_shards: int, model_metrics: ModelMetrics) -> None:
+    """May be repeated, for shards that have come back with more ranks."""
     for gauge, labels, read in _gauges(len(engines), num_shards):
         (gauge.labels(*labels) if labels else gauge).set_function(partial(read, _all_engines))
         model_metrics.own(gauge, *labels).set_function(partial(read, engines))
+
+
+@contextmanager
+def counted_for_the_server(engines: list[Engine]) -> Iterator[None]:
     _all_engines.extend(engines)
     try:
         yield

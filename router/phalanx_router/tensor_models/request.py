@@ -1,7 +1,7 @@
 """A request to a tensor model, from declaring its inputs to its outputs, whichever API it came through.
 
     with TensorRequest("tfserving", headers, timeout_seconds) as request:
-        version = request.use(registry.find(TENSORS, name, number))
+        version = request.use(registry, name, number)
         count = request.declare("x", dtype, shape)  # for each input, before it is decoded
         outputs = await request.infer({"x": array})
 
@@ -19,9 +19,11 @@ from opentelemetry import trace
 
 from phalanx.internal.tensors import BYTES, Array, Arrays, DType
 from phalanx_router.errors import DroppedError, InvalidRequestError, RequestError
+from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.lifecycle.request import ActiveRequest, tracer
 from phalanx_router.tensor_models.batcher import Job
 from phalanx_router.tensor_models.signature import check_names
+from phalanx_router.tensor_models.tensor_model import TENSORS
 from phalanx_router.tensor_models.version import TensorModelVersion
 
 
@@ -43,11 +45,13 @@ class TensorRequest(ActiveRequest):
         deadline = self._arrived_at + seconds
         self._deadline = deadline if self._deadline is None else min(deadline, self._deadline)
 
-    def use(self, version: TensorModelVersion) -> TensorModelVersion:
+    def use(self, registry: Registry, name: str, version: int | str | None = None) -> TensorModelVersion:
         """The version that `declare` and `infer` are for from now on."""
-        self._hold(version)
-        self.version, self._declared = version, {}
-        return version
+        # First, since a server that is closing has unloaded its versions, and callers would not try "unknown" again.
+        registry.refuse_if_draining()
+        self.version, self._declared = registry.find(TENSORS, name, version), {}
+        self._hold(self.version)
+        return self.version
 
     def declare(self, name: str, dtype: DType, shape: Sequence[int]) -> int:
         """Checks an input before anything is allocated for it. Returns its number of elements."""

@@ -142,7 +142,11 @@ class TensorModelVersion(ServedModel):
             raise error
         was_running = self.has_loaded and self.batcher.note_crash(str(error))
         await self._worker.aclose()
-        await self._check_unchanged()
+        try:
+            await self._check_unchanged()
+        except FatalError:
+            logger.warning(f"not restarting the worker of {self.label}: {error}")
+            raise
         return was_running
 
     async def _check_unchanged(self) -> None:

@@ -14,6 +14,7 @@ from phalanx_launcher.config.settings import SETTINGS, build, of_one_model
 from phalanx_launcher.supervision.start_messages import Environment, StartMessage, StartRouter
 from phalanx_launcher.telemetry import traces
 from phalanx_router.options import LanguageModelOptions, RepositoryOptions, RouterOptions
+from phalanx_shard.options import ShardOptions
 
 ROOT = Path(__file__).parents[3]
 
@@ -95,6 +96,10 @@ def test_every_setting_reaches_a_child_with_its_type(parse, tmp_path):
     message = StartRouter("router", Environment(settings.telemetry), options)
     assert decode(encode(message), StartMessage) == message
     assert (options.tls_key, options.api_key, model.cuda_graphs) == (Path("caf\udce9"), ("caf\udce9",), [1, 2])
+
+
+def test_a_slash_at_the_end_of_a_socket_path_changes_nothing():
+    assert ShardOptions(model_path=Path(), shard_uds_path="/run/shard/").socket_path(0) == Path("/run/shard-0")
 
 
 def test_the_manual_is_current():

@@ -51,11 +51,12 @@ def test_draining_has_a_deadline(endless):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_nothing_outlives_the_launcher(endless, tmp_path, moment, number):
     with Process("serve", *FREE_PORTS, *endless, environment={"TMPDIR": str(tmp_path)}) as launcher:
+        pids = [launcher.pid_of(name) for name in CHILDREN]
         launcher.wait_for(moment)
         [directory] = tmp_path.glob("phalanx-*")
         assert stat.S_IMODE(directory.stat().st_mode) == 0o700
         launcher.popen.send_signal(number)
-        wait_until(lambda: all(is_gone(launcher.pid_of(name)) for name in CHILDREN), seconds=20)
+        wait_until(lambda: all(map(is_gone, pids)), seconds=20)
         assert launcher.wait() == (0 if number == signal.SIGTERM else -signal.SIGKILL)
         assert not directory.exists()
 

@@ -84,8 +84,19 @@ async def test_draining_ends_a_round_of_restarts(cluster):
     assert cluster.starts == [0]
 
 
-async def test_a_process_that_cannot_be_started_is_tried_again_within_the_budget():
+@pytest.mark.parametrize(("has_served", "tries"), [(False, 1), (True, 2)])
+async def test_a_process_that_cannot_be_started_is_tried_again_only_if_the_model_has_served(has_served, tries):
     news, placement = [], SimpleNamespace(group_names=["the worker"], start=AsyncMock(side_effect=OSError("no memory")))
-    with pytest.raises(FatalError, match="cannot start the worker: no memory; giving up after 1 restart"):
-        await ReplicaSupervisor("model", placement, ServerSettings(max_restarts=1), news.append).run()
-    assert (placement.start.await_count, [each.state.is_given_up for each in news]) == (2, [True])
+    supervisor = ReplicaSupervisor("model", placement, ServerSettings(max_restarts=1), news.append)
+    supervisor.has_served = has_served
+    with pytest.raises(FatalError, match="cannot start the worker: no memory"):
+        await supervisor.run()
+    assert (placement.start.await_count, [each.state.is_given_up for each in news]) == (tries, [True])
+
+
+async def test_shards_are_restarted_without_a_word_from_a_router_that_is_down(cluster, monkeypatch):
+    monkeypatch.setattr("phalanx_launcher.supervision.replica_supervisor.GRACE_SECONDS", 600)
+    await eventually(cluster.supervisor._is_settled)
+    monkeypatch.setattr(cluster.supervisor, "hear_router", lambda message: None)
+    cluster.shards[1].down.set_result("killed")
+    await eventually(lambda: cluster.starts == [1])

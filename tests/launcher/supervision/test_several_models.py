@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from tests.support.servers import Server, answer_of
+from tests.support.servers import FREE_PORTS, Process, Server, answer_of
 
 # `phalanx serve`, with the model once more under another name and with a limit of its own.
 TWICE = """
@@ -31,3 +31,9 @@ def test_each_model_has_its_own_settings_shards_and_restarts(tiny_llama):
         assert [server.metric("phalanx_model_restarts_total", model=name) for name in ("first", "second")] == [0, 1]
         server.popen.terminate()
         assert (server.wait(), server.errors) == (0, [])
+
+
+def test_two_models_cannot_have_one_name(tiny_llama):
+    program = (sys.executable, "-P", "-c", TWICE.replace('"second"', '"first"'))
+    with Process("serve", *FREE_PORTS, "--model-id", tiny_llama, program=program) as launcher:
+        assert (launcher.wait(), launcher.errors) == (1, ["two models are named first; see --served-model-name"])

@@ -176,7 +176,7 @@ async def test_bad_tensors_are_refused_by_their_declaration_with_what_was_expect
         ("scale", "x", "f4", [1] * 10_000, "at most 32 axes"),
     ]:
         with pytest.raises(errors.InvalidRequestError, match=message), TensorRequest("test", {}) as call:
-            call.use(router.model(model).find())
+            call.use(router.registry, model)
             call.declare(name, np.dtype(dtype), shape)
     with pytest.raises(errors.InvalidRequestError, match="must include `x`"):
         await router.infer("scale")

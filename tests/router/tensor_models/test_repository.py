@@ -252,8 +252,17 @@ async def test_a_worker_that_dies_twice_while_loading_fails_its_version(router, 
     assert (await factor(router), problem(router)) == (1, "version 2: it crashed")
 
 
-async def test_a_worker_is_not_restarted_on_files_that_have_changed(router, root, tmp_path):
+async def test_a_worker_is_not_restarted_on_files_that_have_changed(router, root, tmp_path, caplog):
     shutil.copy(write_scale(tmp_path / "other", 5) / "model.onnx", root / "scale/1")
     router.host.crash("scale/1")
     with pytest.raises(errors.UnavailableError, match="its files have changed"):
         await factor(router)
+    assert "not restarting the worker of scale/1: it crashed" in caplog.text
+
+
+async def test_a_server_that_is_closing_is_unavailable_whatever_a_request_names(router):
+    await router.registry.drain()
+    await router.repository.aclose()
+    for name, version in (("scale", 1), ("scale", None), ("other", None)):
+        with pytest.raises(errors.UnavailableError, match="shutting down"):
+            await factor(router, version, name)

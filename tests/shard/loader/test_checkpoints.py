@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import json
 import re
@@ -115,6 +116,7 @@ def test_loading_takes_little_more_memory_than_the_weights(tmp_path, tiny_llama,
     weight_bytes = sum(path.stat().st_size for path in tmp_path.iterdir())
     Ranks(tiny_llama, num_shard)  # loads the kernels
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the weights may land in what earlier tests have freed
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
     Ranks(tmp_path, num_shard)

@@ -67,7 +67,7 @@ class _LogLevel(click.Choice[str]):
         return super().convert({"warn": "warning", "trace": "debug"}.get(level, level), param, ctx)
 
 
-class _Origin(click.types.StringParamType):
+class _CorsOrigin(click.types.StringParamType):
     def split_envvar_value(self, rv: str) -> list[str]:
         return rv.replace(",", " ").split()
 
@@ -98,7 +98,7 @@ Port = Annotated[int, click.IntRange(0, 65535)]
 Seconds = Annotated[float, Number(min=0)]
 PositiveSeconds = Annotated[float, Number(min=0, min_open=True)]
 LogLevel = Annotated[str, _LogLevel(["debug", "info", "warning", "error"])]
-Origin = Annotated[str, _Origin()]
+CorsOrigin = Annotated[str, _CorsOrigin()]
 Unsplit = Annotated[str, _Unsplit()]
 Sizes = Annotated[list[int], _Sizes()]
 Device = Literal["auto", "cpu", "cuda"]

@@ -11,9 +11,9 @@ from phalanx.internal.settings.declaration import (
     ROUTER,
     SERVE,
     SERVING,
+    CorsOrigin,
     LogLevel,
     Natural,
-    Origin,
     Port,
     PositiveSeconds,
     Seconds,
@@ -39,7 +39,7 @@ class ServerSettings:
     dialect: Literal["tgi", "djl", "djl-tgi", "jetstream"] = setting("tgi", Section.LISTENING, ROUTER,
         "Whose answers POST /invocations and GET / give; djl-tgi is DJL Serving with tgi_compat. With --model-store "
         "the default is djl.")
-    cors_allow_origin: tuple[Origin, ...] = setting((), Section.LISTENING, ROUTER,
+    cors_allow_origin: tuple[CorsOrigin, ...] = setting((), Section.LISTENING, ROUTER,
         "An origin whose pages may call the HTTP API, or * for all. May be repeated.", unset="none")
 
     api_key: tuple[str, ...] = setting((), Section.ACCESS, ROUTER,

@@ -109,7 +109,7 @@ async def _read_inference(exchange: Exchange | TensorExchange) -> tuple[Inferenc
 async def _infer_tensors(name: str, version: str | None, exchange: TensorExchange) -> Response:
     inference, size = await _read_inference(exchange)
     request = exchange.request
-    model = request.use(exchange.registry.find(TENSORS, name, version))
+    model = request.use(exchange.registry, name, version)
     head = _head(inference.body.id, name, model.version)
     apply_parameters(request, inference.parameters)
     inputs = await aside_if_large(size, decode, inference.inputs(), request.declare)

@@ -70,7 +70,7 @@ class InferenceService:
 
     async def _infer_tensors(self, message: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
         with tensor_request(API_NAME, context) as request:
-            version = request.use(self._registry.find(TENSORS, message.model_name, message.model_version))
+            version = request.use(self._registry, message.model_name, message.model_version)
             apply_parameters(request, _parameters(message))
             inputs = await aside_if_large(message.ByteSize(), decode, _inputs(message), request.declare)
             outputs = await request.infer(inputs, distinct("outputs", _output_names(message)))

@@ -21,7 +21,7 @@ from phalanx_router.text.embedding_inputs import Tokens
 async def embed(exchange: TensorExchange) -> Response:
     body = await exchange.read(EmbeddingBody)
     model = _choose_model(exchange.registry, body.model)
-    version = exchange.request.use(model.find())
+    version = exchange.request.use(exchange.registry, model.name)
     if version.embedder is None:
         why = model.problem or f"{version.label} was loaded without `embedding` in its config"
         raise UnavailableError(f"{version.name} is not ready to embed: {why}")

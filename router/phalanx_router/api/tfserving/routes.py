@@ -90,7 +90,7 @@ async def _run(path: str, kind: type[PredictBody | ClassifyBody | RegressBody], 
         return compressed_response(exchange.raw_request.headers, json, "application/json")
 
     request, content = exchange.request, await read_decompressed(exchange)
-    request.use(exchange.registry.find(TENSORS, *_name_and_version(path)))
+    request.use(exchange.registry, *_name_and_version(path))
     body = await aside_if_large(len(content), parse, kind, content)
     models.check_signature_name(body.signature_name)
     outputs = await request.infer(await aside_if_large(len(content), body.arrays, request))

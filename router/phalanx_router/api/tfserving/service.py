@@ -48,7 +48,7 @@ class ServingServices:
 
     async def _predict(self, message: pb.PredictRequest, context: Context) -> pb.PredictResponse:
         with tensor_request(API_NAME, context) as request:
-            version = request.use(self._registry.find(TENSORS, *models.name_and_version(message.model_spec)))
+            version = request.use(self._registry, *models.name_and_version(message.model_spec))
             _refuse_options(message)
             inputs = await aside_if_large(message.ByteSize(), tensors.decode, message.inputs, request.declare)
             outputs = await request.infer(inputs, distinct("output_filter", message.output_filter))
@@ -90,7 +90,7 @@ class ServingServices:
         self, request: TensorRequest, spec: pb.ModelSpec, given: pb.Input, methods: Sequence[str]
     ) -> list[_Result]:
         """The model runs once, whatever the methods."""
-        version = request.use(self._registry.find(TENSORS, *models.name_and_version(spec)))
+        version = request.use(self._registry, *models.name_and_version(spec))
         listed = given.example_list if given.HasField("example_list") else given.example_list_with_context
         examples.check_count(len(listed.examples))
         outputs = await request.infer(await aside_if_large(listed.ByteSize(), _inputs, request, listed))
