@@ -173,7 +173,7 @@ def attend_in_steps(kernels, spec, steps, inputs, rotary, cache_dtype, first_blo
         chunks = [Chunk([0] * rows, first, blocks[name] + 5 * unwritten) for name, (first, rows) in step.items()]
         batch = Batch.of(chunks, kernels.device)
         if is_tuned:
-            batch, qkv = replace(batch, chunks=None), moved(kernels, qkv)
+            batch, qkv = replace(batch, spans=None), moved(kernels, qkv)
         table = None if rotary is None else rotary.to(kernels.device)
         queries = kernels.rotate_and_cache(qkv, table, cache, spec, batch)
         outputs.append(kernels.attend(queries, cache, spec, batch))

@@ -36,14 +36,19 @@ class Grouping(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """All tensors are int32. A row is one token; a sequence's rows are adjacent and in order."""
+    """All tensors are int32. A row is one token; a sequence's rows are adjacent and in order.
+
+    A CUDA graph's batch is padded. Its last sequences may have no rows, and the rows from `first_rows[-1]` on are
+    padding: they have position 0 in the last sequence, whose table holds only the null block.
+    """
 
     token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     sequence_of_row: Tensor  # [rows], an index into block_table
     first_rows: Tensor  # [sequences + 1]: where each sequence's rows start, and then where the last one's end
     block_table: Tensor  # [sequences, blocks]; what lies past a sequence's last block is never read
-    chunks: Sequence[Chunk]  # the same on the host, for kernels that loop over sequences
+    max_query_tokens: int  # no sequence has more rows
+    spans: Sequence[tuple[int, int]] = ()  # each sequence's range of positions, for kernels that loop on the host
     adapter_of_row: Tensor | None = None  # [rows]; may be left out if no row has one
     by_adapter: Grouping | None = None  # the model works this out, once for all its layers
 
@@ -66,4 +71,6 @@ class Batch:
         adapter_of_row = None
         if max(adapters) != NO_ADAPTER:
             adapter_of_row = upload(np.take(adapters, sequence_of_row), np.int32, device)
-        return Batch(ids, places, owners, starts, block_table, chunks, adapter_of_row)
+        spans = [(chunk.first_position, chunk.first_position + len(chunk.token_ids)) for chunk in chunks]
+        longest = max(len(chunk.token_ids) for chunk in chunks)
+        return Batch(ids, places, owners, starts, block_table, longest, spans, adapter_of_row)

@@ -44,7 +44,7 @@ class FixedInputs:
 
     def batch(self, size: int) -> Batch:
         token_ids, positions, adapters, table = (part[:size] for part in self._parts(self._device))
-        return Batch(token_ids, positions, self._counting[:size], self._counting[: size + 1], table, (), adapters)
+        return Batch(token_ids, positions, self._counting[:size], self._counting[: size + 1], table, 1, (), adapters)
 
     def fill(self, chunks: Sequence[Chunk], size: int) -> None:
         """The copy is only queued. Each step ends by waiting for the device, so it is done before the next fill."""

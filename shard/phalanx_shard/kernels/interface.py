@@ -100,6 +100,16 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1): where to cut the cumulative distribution, in vocabulary order
 
 
+class PenalizedRows(NamedTuple):
+    """Which rows of logits to penalize, and how. All are contiguous."""
+
+    # int32 [n, 4]: the row; its slot in the counts; how many draft tokens precede it, which are not counted there;
+    # and the sequence's length if its frequency penalty is relative to that, or else 0.
+    places: Tensor
+    strengths: Tensor  # float32 [n, 3]: the repetition, frequency and presence penalties
+    inputs: Tensor  # int32 [rows of logits]: the token that each row follows, so a row's drafts end at its own
+
+
 class Logprobs(NamedTuple):
     chosen: Tensor  # [rows]; not finite if the row has a NaN
     top_ids: Tensor  # [rows, n], likeliest first
@@ -176,7 +186,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
-        """Causal attention over the cache, which already holds this batch's keys and values."""
+        """Causal attention over the cache, which already holds this batch's keys and values.
+
+        The results of padding rows are arbitrary.
+        """
+
+    @abstractmethod
+    def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
+        """Apply penalties and logit bias to float32 logits, in place.
+
+        `counts` is int32 [slots, 3, vocabulary or more], contiguous: how often each token is in the prompt, how often
+        in the answer, and the bits of its float32 bias.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:

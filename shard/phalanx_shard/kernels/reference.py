@@ -18,6 +18,7 @@ from phalanx_shard.kernels.interface import (
     Logprobs,
     NormSpec,
     PackedWeight,
+    PenalizedRows,
 )
 
 # Bounds the [heads, queries, keys] mask or scores that one attention call may build.
@@ -124,17 +125,29 @@ class ReferenceKernels(Kernels):
         by_head = torch.unflatten(queries, 1, (-1, spec.head_size)).transpose(0, 1)  # [heads, rows, head_size]
         kv_heads = torch.tensor(spec.kv_head_of_query, device=self.device)
         outputs, row = [], 0
-        for blocks, chunk in zip(batch.block_table, batch.chunks, strict=True):
-            length = chunk.first_position + len(chunk.token_ids)
+        for blocks, (first_position, length) in zip(batch.block_table, batch.spans, strict=True):
             keys, values = (
                 part[blocks[: blocks_for(length)]].flatten(0, 1)[:length, kv_heads].transpose(0, 1).to(self.dtype)
                 for part in cache
             )
-            for first in range(chunk.first_position, length, _QUERIES_PER_CALL):
+            for first in range(first_position, length, _QUERIES_PER_CALL):
                 end = min(first + _QUERIES_PER_CALL, length)
                 outputs.append(_attend(by_head[:, row : row + end - first], keys[:, :end], values[:, :end], spec))
                 row += end - first
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
+
+    def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
+        places, slots, guesses, lengths = rows.places.long().T
+        repetition, frequency, presence = rows.strengths.double().T[:, :, None]
+        in_prompt, in_answer, biases = counts[slots, :, : logits.shape[1]].unbind(1)
+        for back in range(int(guesses.max())):
+            guessed = rows.inputs[(places - back).clamp(min=0), None].long()
+            in_answer.scatter_add_(1, guessed, (back < guesses[:, None]).int())
+        in_all = in_prompt + in_answer
+        frequencies = torch.where(lengths[:, None] > 0, in_all.double() / lengths[:, None], in_answer)
+        shifts = biases.view(torch.float32) - frequency * frequencies - presence * (in_answer > 0)
+        factors, before = torch.where(in_all > 0, repetition, 1).float(), logits[places]
+        logits[places] = torch.where(before > 0, before / factors, before * factors) + shifts.float()
 
     def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         temperature, top_k, top_p, min_p, typical_p, uniform = settings.T[:, :, None]

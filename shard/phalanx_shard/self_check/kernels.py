@@ -10,7 +10,16 @@ from torch import Tensor
 
 from phalanx.internal.protocol import blocks_for
 from phalanx_shard.execution.batch import Batch, Chunk
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, Kernels, NormSpec, PackedWeight
+from phalanx_shard.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    Draw,
+    HeadNorms,
+    Kernels,
+    NormSpec,
+    PackedWeight,
+    PenalizedRows,
+)
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.decoder import Decoder
@@ -57,6 +66,7 @@ def check_kernels(
         check.attention(layer.spec, layer.rotary, config.context_tokens)
         if layer.norms is not None:
             check.head_norms(layer.spec)
+    check.penalties(config.vocab_size)
     check.sampling(config.vocab_size)
 
 
@@ -176,6 +186,19 @@ class _Comparison:
                 outputs.append(kernels.attend(queries[-1], cache, spec, batch))
             self._compare("rotate_and_cache", *queries)
             self._compare("attend", *outputs)
+
+    def penalties(self, vocab_size: int) -> None:
+        """Three rows of one sequence, each after one more draft token, and one of another. Row 0 is left alone."""
+        counts = (noise(2, 3, vocab_size + 3).abs() * 1.5).int()
+        counts[:, 2] = noise(2, vocab_size + 3, seed=1).clamp(min=0).view(torch.int32)
+        places = torch.tensor([[1, 1, 0, 0], [2, 1, 1, 0], [3, 1, 2, 0], [4, 0, 0, 7]], dtype=torch.int32)
+        strengths = torch.tensor([[1.5, 0.5, 0.75]] * 3 + [[0.8, -2, 0]])
+        inputs = torch.tensor([0, 0, vocab_size - 1, vocab_size - 1, 1], dtype=torch.int32)
+        rows = PenalizedRows(*(part.to(self._tuned.device) for part in (places, strengths, inputs)))
+        ours, theirs = (noise(5, vocab_size, seed=2).to(self._tuned.device) for _ in self._both)
+        for kernels, logits in zip(self._both, (ours, theirs), strict=True):
+            kernels.penalize(logits, counts.to(self._tuned.device), rows)
+        compare("penalize", ours, theirs, tolerance=1e-5)
 
     def sampling(self, vocab_size: int) -> None:
         """A few tokens stand far above the rest and well apart, so that rounding decides nothing."""

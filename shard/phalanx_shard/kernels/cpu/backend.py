@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.batch import Batch, Grouping
-from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, rowwise, sampling
+from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, penalties, rowwise, sampling
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
 from phalanx_shard.kernels.cpu.program import ALL_ROWS, ThreadPool, matrix, pointer
 from phalanx_shard.kernels.cpu.recording import RecordedForward
@@ -23,6 +23,7 @@ from phalanx_shard.kernels.interface import (
     Logprobs,
     NormSpec,
     PackedWeight,
+    PenalizedRows,
 )
 from phalanx_shard.platform.resources import Cores
 
@@ -199,6 +200,9 @@ class CpuKernels(Kernels):
         )
         self.pool.launch(attention.attend, values, len(queries), columns=spec.num_kv_heads)
         return y
+
+    def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
+        penalties.penalize(logits, counts, rows)
 
     def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         rows, vocab = logits.shape

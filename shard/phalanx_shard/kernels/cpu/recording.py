@@ -40,7 +40,7 @@ class RecordedForward:
         self._block_table = np.zeros((sequences, blocks), np.int32)
         token_ids, positions, sequence_of_row, table = map(torch.from_numpy, [*self._rows, self._block_table])
         batch = Batch(
-            token_ids, positions, sequence_of_row, torch.empty(0), table, (), torch.from_numpy(self._adapters)
+            token_ids, positions, sequence_of_row, torch.empty(0), table, rows, (), torch.from_numpy(self._adapters)
         )
         with self._pool.recording(rows) as stages:
             self._output = self._forward(batch)

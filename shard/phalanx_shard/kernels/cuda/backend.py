@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from phalanx_shard.execution.batch import Batch, Grouping
-from phalanx_shard.kernels.cuda import attention, grouped_gemm, linear, rowwise, sampling
+from phalanx_shard.kernels.cuda import attention, grouped_gemm, linear, penalties, rowwise, sampling
 from phalanx_shard.kernels.cuda import cache as paging
 from phalanx_shard.kernels.interface import (
     Activation,
@@ -16,6 +16,7 @@ from phalanx_shard.kernels.interface import (
     Logprobs,
     NormSpec,
     PackedWeight,
+    PenalizedRows,
 )
 
 _MULTIPROCESSORS_WITHOUT_GPU = 16  # enough that the interpreter splits contexts too
@@ -103,6 +104,9 @@ class CudaKernels(Kernels):
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
         heads = self._head_groups[spec.kv_head_of_query]
         return attention.attend(queries, cache, spec, batch, heads, self._multiprocessors)
+
+    def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
+        penalties.penalize(logits, counts, rows)
 
     def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, settings)
