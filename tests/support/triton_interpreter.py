@@ -2,6 +2,8 @@
 
 import os
 
+import numpy as np
+
 
 def switch_on():
     """For the whole process, and before anything has imported Triton."""
@@ -10,6 +12,8 @@ def switch_on():
     from triton.runtime import interpreter
 
     _patch_once_per_function(interpreter.InterpretedFunction)
+    _teach_bfloat16(interpreter)
+    _sum_dots_in_order(interpreter)
     if triton.__version__.startswith("3.6."):
         _repair_loop_bounds(interpreter)
 
@@ -25,6 +29,64 @@ def _patch_once_per_function(function_type):
         return patch_and_call(function, *arguments, **keywords)
 
     function_type.__call__ = call
+
+
+def _widened(handle):
+    """The interpreter holds a bfloat16 as its 16 bits, which are the upper half of the equal float32."""
+    if not handle.dtype.scalar.is_bf16():
+        return handle.data
+    return (handle.data.astype(np.uint32) << 16).view(np.float32)
+
+
+def _bfloat16_bits(values):
+    """Rounds to the nearest, and ties to even, as a GPU does."""
+    values = np.asarray(values, np.float32)
+    bits = values.view(np.uint32)
+    return np.where(np.isnan(values), 0x7FFF, (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+
+
+def _teach_bfloat16(interpreter):
+    """Left alone, it truncates when it narrows, and computes with the bits as if they were integers."""
+    builder, handle, tl = interpreter.InterpreterBuilder, interpreter.TensorHandle, interpreter.tl
+    plain_cast, plain_fp_to_fp, plain_binary = builder.cast_impl, builder.create_fp_to_fp, builder.binary_op
+
+    def in_float32(source):
+        return handle(_widened(source), tl.float32) if source.dtype.scalar.is_bf16() else source
+
+    def cast(self, source, target):
+        if target.scalar.is_bf16():
+            return handle(_bfloat16_bits(_widened(source)), tl.bfloat16)
+        return plain_cast(self, in_float32(source), target)
+
+    def fp_to_fp(self, source, target, rounding):
+        if tl.bfloat16 in (source.dtype.scalar, target.scalar) and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
+            return cast(self, source, target)
+        return plain_fp_to_fp(self, source, target, rounding)
+
+    def binary(self, left, right, operation):
+        if not left.dtype.scalar.is_bf16():
+            return plain_binary(self, left, right, operation)
+        result = operation(_widened(left), _widened(right))
+        return handle(result, tl.int1) if result.dtype == bool else handle(_bfloat16_bits(result), tl.bfloat16)
+
+    builder.cast_impl, builder.create_fp_to_fp, builder.binary_op = cast, fp_to_fp, binary
+    builder.get_bf16 = lambda self, value: handle(_bfloat16_bits([value]), tl.bfloat16)
+    builder.create_fneg = lambda self, x: handle(x.data ^ 0x8000 if x.dtype.scalar.is_bf16() else -x.data, x.dtype)
+
+
+def _sum_dots_in_order(interpreter):
+    """BLAS picks its order of sums by the shapes, which would hide whether a kernel's own order depends on them."""
+
+    def dot(self, a, b, start, *_):
+        a, b = (_widened(each).astype(start.data.dtype, copy=False) for each in (a, b))
+        terms = np.empty((a.shape[-1] + 1, *start.data.shape), start.data.dtype)
+        terms[0] = start.data
+        np.einsum("...mk,...kn->k...mn", a, b, out=terms[1:])
+        # NumPy adds pairwise along the contiguous axis only, and that is the first one only if the result is a scalar.
+        total = terms.sum(0, terms.dtype) if start.data.size > 1 else terms.cumsum(0, terms.dtype)[-1]
+        return interpreter.TensorHandle(total, start.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def _repair_loop_bounds(interpreter):
