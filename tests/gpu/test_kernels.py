@@ -23,7 +23,7 @@ INTERPRETED = not torch.cuda.is_available()
 CPU = torch.device("cpu")
 DEVICE = CPU if INTERPRETED else torch.device("cuda", 0)
 ON_GPU = pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")
-HALVES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]  # the interpreter has no bfloat16
+HALVES = [torch.float16, torch.bfloat16]
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 REFERENCE = ReferenceKernels(CPU, torch.float32)
 
