@@ -1,8 +1,8 @@
 """A forward pass's input: one flat, unpadded batch of tokens from many sequences, with their block tables."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,6 +51,7 @@ class Batch:
     spans: Sequence[tuple[int, int]] = ()  # each sequence's range of positions, for kernels that loop on the host
     adapter_of_row: Tensor | None = None  # [rows]; may be left out if no row has one
     by_adapter: Grouping | None = None  # the model works this out, once for all its layers
+    attention_plans: Mapping[Hashable, Any] = field(default_factory=dict)  # likewise; only the kernels read them
 
     @staticmethod
     def of(chunks: Sequence[Chunk], device: torch.device) -> "Batch":

@@ -59,7 +59,7 @@ class AttentionSpec:
 
     head_size: int
     kv_head_of_query: tuple[int, ...]  # starts at 0 and never falls; the groups need not be equal
-    scale: float
+    scale: float  # positive
     window: int = 0  # how many keys a query sees, its own included; 0 is all
     soft_cap: float = 0.0
     alibi_slopes: Tensor | None = None  # [query heads], float32
@@ -183,6 +183,13 @@ class Kernels(ABC):
 
         `rotary` is [positions, rotated dimensions] in float32: the cosines, then the sines.
         """
+
+    def plan_attention(self, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Batch:
+        """The batch, or a copy that holds what `attend` would otherwise work out anew for each layer like this one.
+
+        The copy is good for one forward pass: the next may find other numbers in the same tensors.
+        """
+        return batch
 
     @abstractmethod
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:

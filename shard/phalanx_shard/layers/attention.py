@@ -38,6 +38,9 @@ class PagedAttention:
     def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> None:
         self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
 
+    def plan(self, batch: Batch) -> Batch:
+        return self._kernels.plan_attention(self.cache, self.spec, batch)
+
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         if self.norms is not None:
             self._kernels.norm_heads(qkv, self.norms, self.spec)

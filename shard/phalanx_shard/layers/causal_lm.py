@@ -34,6 +34,12 @@ class CausalLM(ABC):
     def verify(self) -> None:  # noqa: B027
         """Raises FatalError if the model cannot be served. Runs before the cache is allocated."""
 
+    def plan_attention(self, batch: Batch) -> Batch:
+        """Starts a forward pass. Layers that are alike share one plan."""
+        for attention in self.attentions:
+            batch = attention.plan(batch)
+        return batch
+
     def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> int:
         """Returns the bytes that it takes on this rank."""
         for attention in self.attentions:

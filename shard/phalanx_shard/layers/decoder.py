@@ -69,6 +69,7 @@ class Decoder(CausalLM):
     def __call__(self, batch: Batch) -> Tensor:
         if self.group_by_adapter is not None and batch.adapter_of_row is not None:
             batch = replace(batch, by_adapter=self.group_by_adapter(batch.adapter_of_row))
+        batch = self.plan_attention(batch)
         x = self.embedding(batch.token_ids)
         if self.embedding_norm is not None:
             x, _ = self.embedding_norm(x, None)

@@ -19,18 +19,16 @@ from phalanx_shard.kernels.interface import (
     PenalizedRows,
 )
 
-_MULTIPROCESSORS_WITHOUT_GPU = 16  # enough that the interpreter splits contexts too
-
 
 class CudaKernels(Kernels):
     """Launches depend only on shapes and specs, and nothing passes to or from the host, so a CUDA graph can hold them.
 
-    `device` must be the current CUDA device, and every sequence of a batch must have at least one row.
+    `device` must be the current CUDA device.
 
     A kernel is compiled when it is first launched. These steps, with logits, compile all that a model will need:
 
-    - one row, with a block table of at least 5 columns (small attention tiles, and the merge of split contexts);
-    - one sequence of 17 to 256 rows (large attention tiles);
+    - one sequence of 17 to 256 rows, at any position and with any block table (both sizes of attention tile);
+    - one row;
     - with int8 weights, also one of more than 256 rows. The product's tile changes above 16 and above 256 rows, which
       for the output head are the rows of logits;
     - with experts or adapters, the same three sizes, counted in rows per group;
@@ -42,10 +40,7 @@ class CudaKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self._multiprocessors = _MULTIPROCESSORS_WITHOUT_GPU
-        if device.type == "cuda":
-            self._multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._head_groups: dict[tuple[int, ...], attention.HeadGroups] = {}
+        self.attention = attention.TritonAttention(device, dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
         def moved(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -88,9 +83,7 @@ class CudaKernels(Kernels):
         return rowwise.activate(x, activation, gated)
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
-        if spec.kv_head_of_query not in self._head_groups:  # never replaced, since a graph may hold its address
-            starts = torch.tensor(spec.group_starts, dtype=torch.int32, device=self.device)
-            self._head_groups[spec.kv_head_of_query] = attention.HeadGroups(starts, spec.largest_group)
+        self.attention.prepare(spec)
         return paging.allocate(spec, num_blocks, dtype, self.device)
 
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
@@ -101,9 +94,11 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         return paging.rotate_and_cache(qkv, rotary, cache, spec, batch)
 
+    def plan_attention(self, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Batch:
+        return self.attention.planned(cache, spec, batch)
+
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
-        heads = self._head_groups[spec.kv_head_of_query]
-        return attention.attend(queries, cache, spec, batch, heads, self._multiprocessors)
+        return self.attention.attend(queries, cache, spec, batch)
 
     def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
         penalties.penalize(logits, counts, rows)

@@ -61,7 +61,7 @@ class TransformersModel(CausalLM):
             input_ids=batch.token_ids[None].long(),
             position_ids=batch.positions[None].long(),
             use_cache=False,
-            phalanx=ForwardContext(batch, iter(self._attentions)),
+            phalanx=ForwardContext(self.plan_attention(batch), iter(self._attentions)),
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
