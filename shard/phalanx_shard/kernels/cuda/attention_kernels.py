@@ -98,12 +98,16 @@ def attend_items(
             is_edge = first_key + KEYS - 1 > first_position
             if WINDOW > 0:
                 is_edge |= first_key < first_position + tokens - WINDOW
+            masked = scores
             if is_edge:
                 own_key, turn_keys = (first_position - first_key + token)[:, None], tl.arange(0, KEYS)[None, :]
                 visible = turn_keys <= own_key
                 if WINDOW > 0:
                     visible &= turn_keys > own_key - WINDOW
-                scores = tl.where(visible, scores, -float("inf"))
+                masked = tl.where(visible, scores, -float("inf"))
+            # The same as `masked`. But Triton keeps the weights in registers only if it sees one product feed the
+            # next, and it does not look through a branch.
+            scores = tl.where(is_edge, masked, scores)
 
             new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
             weights, decay = tl.exp2(tl.fma(scores, factor, -new_peak[:, None])), tl.exp2(peak - new_peak)
@@ -142,7 +146,7 @@ def fold_parts(
         row, first_part, parts = read_split_row(split_rows, index)
         peak, mass, sums = _empty_state(HEADS, DIMS)
         # The folds must wait for each other, but their loads need not.
-        for part in tl.range(first_part, first_part + parts, loop_unroll_factor=8):
+        for part in tl.range(first_part, first_part + parts, num_stages=8):
             entries = part * QUERY_HEADS + heads
             next_peak = tl.load(part_weights + 2 * entries, is_head, other=0)
             next_mass = tl.load(part_weights + 2 * entries + 1, is_head, other=1)
