@@ -1,6 +1,7 @@
 """What can be shown of the Triton kernels without a GPU. Each part needs a process of its own."""
 
 import json
+import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,11 @@ from subprocess import run
 import pytest
 import torch
 
+from tests.support.gpu_chips import SHARED_BYTES
+
 pytestmark = pytest.mark.timeout(900)
 
 ROOT = Path(__file__).parents[2]
-# What one program may have on an A100 and on an H100.
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU it runs at full size")
 
 
@@ -30,9 +31,9 @@ def make(target):
 
 @pytest.fixture(scope="module")
 def variants_for():
-    """Compiles for all chips at once."""
+    """Compiles for a chip on each core."""
     command = [sys.executable, "-m", "tests.support.triton_variants"]
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = {chip: pool.submit(output_of, *command, str(chip)) for chip in SHARED_BYTES}
         yield lambda chip: [json.loads(line) for line in runs[chip].result().splitlines()]
 
@@ -42,11 +43,9 @@ def variants_for():
 def test_every_kernel_compiles_within_the_chips_shared_memory(variants_for, chip):
     variants = variants_for(chip)
     sources = "".join(path.read_text() for path in (ROOT / "shard/phalanx_shard/kernels/cuda").glob("*.py"))
-    launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
-    untyped = {"_sample", "_logprobs", "_group_rows"}  # they take float32 logits or integers whatever the model's type
+    launched = set(re.findall(r"^ +(\w+)\[.*\]\(", sources, re.MULTILINE))
     for dtype in ("torch.bfloat16", "torch.float16"):
-        assert {each["kernel"] for each in variants if each["dtype"] == dtype} | untyped == launched
-    assert {each["kernel"] for each in variants} == launched
+        assert {each["kernel"] for each in variants if each["dtype"] == dtype} == launched
     assert [each for each in variants if each["shared_bytes"] > SHARED_BYTES[chip] or each["tf32"]] == []
 
 
@@ -54,6 +53,14 @@ def test_every_kernel_compiles_within_the_chips_shared_memory(variants_for, chip
 @pytest.mark.parametrize("chip", SHARED_BYTES)
 def test_no_step_compiles_after_warm_up(variants_for, chip):
     assert {each["phase"] for each in variants_for(chip)} == {"warm-up"}
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("chip", SHARED_BYTES)
+def test_the_compiler_may_not_change_attentions_roundings(variants_for, chip):
+    """It would fuse different products in different tiles, which the interpreter cannot show."""
+    attention = [each for each in variants_for(chip) if each["kernel"] in ("attend_items", "fold_parts")]
+    assert {each["fusable"] for each in attention} == {False}
 
 
 @WITHOUT_GPU

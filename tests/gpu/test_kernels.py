@@ -16,6 +16,8 @@ from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, NormSpec
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.layers.quantization import quantize_int8
+from tests.support.triton_attention import SHORT_SEGMENTS, padded
+from tests.support.triton_interpreter import bounds_checked
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on infinities in the interpreter
 
@@ -156,12 +158,12 @@ def test_activate(tuned, activation, gated):
 
 
 def attend_in_steps(kernels, spec, steps, inputs, rotary, cache_dtype, first_block=1):
-    """A step maps sequences to their (first position, rows). None is a padding row. Returns the other rows."""
+    """A step maps sequences to their (first position, rows). Ours run every second one padded."""
     lengths = {name: first + rows for step in steps for name, (first, rows) in step.items()}
     counts = [blocks_for(length) for length in lengths.values()]
     shuffled = torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(1)) + first_block
     *owned, unwritten = (part.tolist() for part in shuffled.split([*counts, 1]))
-    blocks = dict(zip(lengths, owned, strict=True)) | {None: [NULL_BLOCK]}
+    blocks = dict(zip(lengths, owned, strict=True))
     if spec.alibi_slopes is not None:
         spec = replace(spec, alibi_slopes=spec.alibi_slopes.to(kernels.device))
     cache = kernels.new_cache(spec, first_block + len(shuffled), cache_dtype)
@@ -172,11 +174,16 @@ def attend_in_steps(kernels, spec, steps, inputs, rotary, cache_dtype, first_blo
     for step, qkv in zip(steps, inputs, strict=True):
         chunks = [Chunk([0] * rows, first, blocks[name] + 5 * unwritten) for name, (first, rows) in step.items()]
         batch = Batch.of(chunks, kernels.device)
+        rows = len(qkv)
+        if is_tuned and len(outputs) % 2:
+            batch = padded(batch, rows + 2, len(step) + 3, 4096)
+            qkv = torch.nn.functional.pad(qkv, (0, 0, 0, 2), value=math.nan)
         if is_tuned:
             batch, qkv = replace(batch, spans=None), moved(kernels, qkv)
         table = None if rotary is None else rotary.to(kernels.device)
-        queries = kernels.rotate_and_cache(qkv, table, cache, spec, batch)
-        outputs.append(kernels.attend(queries, cache, spec, batch))
+        with bounds_checked():
+            queries = kernels.rotate_and_cache(qkv, table, cache, spec, batch)
+            outputs.append(kernels.attend(queries, cache, spec, batch)[:rows])
     return torch.cat(outputs)
 
 
@@ -193,7 +200,7 @@ def check_attention(tuned, spec, steps, rotated=None, cache_dtype=None, first_bl
 RAGGED = [
     {"a": (0, 1), "b": (0, 45), "c": (0, 3)},
     {"c": (3, 2), "b": (45, 22), "d": (0, 1), "a": (1, 1)},
-    {"b": (67, 1), "a": (2, 1), None: (0, 1)},
+    {"b": (67, 1), "a": (2, 1)},
 ]
 SPECS = {  # and how many dimensions are rotated, if not all
     "grouped": (AttentionSpec(64, (0, 0, 0, 1, 1, 1), 0.125), None),
@@ -220,15 +227,13 @@ def test_attention_with_float32(dtype, cache_dtype):
     check_attention(CudaKernels(DEVICE, dtype), spec, RAGGED, cache_dtype=cache_dtype)
 
 
-@pytest.mark.parametrize("window", [0, 530])
-def test_split_contexts(tuned_half, window):
-    """Splits begin at 512 keys for large tiles, so the second step has rows on both sides of that edge."""
-    steps = [
-        {"long": (0, 500)},
-        {"short": (0, 2), "long": (500, 110)},
-        {"long": (610, 1), "short": (2, 3), None: (0, 1)},
-    ]
-    check_attention(tuned_half, AttentionSpec(16, (0, 0), 0.25, window=window), steps, rotated=0)
+@pytest.mark.parametrize(("dtype", "window"), [(torch.float32, 0), (torch.float16, 0), (torch.bfloat16, 50)], ids=str)
+def test_split_contexts(dtype, window):
+    """Tiles straddle the edges of segments, and the window has turns that need no mask."""
+    kernels = CudaKernels(DEVICE, dtype)
+    kernels.attention.tiling = SHORT_SEGMENTS
+    steps = [{"long": (0, 60)}, {"short": (0, 2), "long": (60, 15)}, {"long": (75, 1), "short": (2, 3)}]
+    check_attention(kernels, AttentionSpec(16, (0, 0), 0.25, window=window), steps, rotated=0)
 
 
 @ON_GPU

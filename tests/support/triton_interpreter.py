@@ -1,6 +1,8 @@
 """Running Triton kernels on CPU tensors."""
 
 import os
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 
@@ -16,6 +18,38 @@ def switch_on():
     _sum_dots_in_order(interpreter)
     if triton.__version__.startswith("3.6."):
         _repair_loop_bounds(interpreter)
+
+
+@contextmanager
+def bounds_checked():
+    """An interpreted kernel fails if it reads or writes outside the tensors that it was given."""
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+
+    run, extents = InterpretedFunction.run, []
+
+    def note_extents(function, *arguments, **keywords):
+        tensors = [each for each in (*arguments, *keywords.values()) if hasattr(each, "data_ptr") and each.numel()]
+        extents[:] = [(each.data_ptr(), each[(-1,) * each.dim()].data_ptr()) for each in tensors]
+        return run(function, *arguments, **keywords)
+
+    def checked(name, mask_index):
+        access = getattr(InterpreterBuilder, name)
+
+        def check_and_access(builder, *arguments):
+            used = arguments[0].data[arguments[mask_index].data.astype(bool)]
+            if used.size:
+                low, high = int(used.min()), int(used.max())
+                assert any(first <= low and high <= last for first, last in extents), f"{name} is out of bounds"
+            return access(builder, *arguments)
+
+        return patch.object(InterpreterBuilder, name, check_and_access)
+
+    with (
+        patch.object(InterpretedFunction, "run", note_extents),
+        checked("create_masked_load", 1),
+        checked("create_masked_store", 2),
+    ):
+        yield
 
 
 def _patch_once_per_function(function_type):

@@ -17,14 +17,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from phalanx_shard.execution.batch import Batch
+from phalanx_shard.kernels.cuda.attention_tiles import Chip
 from phalanx_shard.kernels.cuda.backend import CudaKernels
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec, PenalizedRows
+from tests.support.gpu_chips import SHARED_BYTES
 
 META = torch.device("meta")
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256  # Llama-3-8B
 
 # (rows, sequences, columns of the block table)
-WARM_UP = [(1, 1, 5), (17, 1, 1), (257, 1, 9)]  # as CudaKernels prescribes
+WARM_UP = [(1, 1, 1), (17, 1, 1), (257, 1, 9)]  # as CudaKernels prescribes
 SERVICE = [(1, 1, 1), (2, 2, 4096), (16, 16, 16), (33, 32, 7), (256, 256, 256), (300, 1, 1024), (8192, 77, 255)]
 
 
@@ -52,7 +54,8 @@ def step(kernels, rows, sequences, columns):
         """Slices of a buffer, whose alignment changes with the step."""
         return empty(rows + torch.Size(shape).numel(), dtype=torch.int32)[rows:].view(shape)
 
-    batch = Batch(*(integers(rows) for _ in range(3)), integers(sequences + 1), integers(sequences, columns), ())
+    by_row = (integers(rows) for _ in range(3))
+    batch = Batch(*by_row, integers(sequences + 1), integers(sequences, columns), rows - sequences + 1)
     for spec, rotated in SPECS:
         cache = kernels.new_cache(spec, 100_000, kernels.dtype)
         qkv = empty(rows, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
@@ -81,6 +84,9 @@ def step(kernels, rows, sequences, columns):
     kernels.mix(products, shares)
 
     logits = empty(sequences, VOCAB + rows, dtype=torch.float32)[:, rows:]
+    places, strengths = empty(sequences, 4, dtype=torch.int32), empty(sequences, 3, dtype=torch.float32)
+    counts = empty(256, 3, VOCAB, dtype=torch.int32)
+    kernels.penalize(logits, counts, PenalizedRows(places, strengths, integers(sequences)))
     kernels.sample(logits, empty(rows + sequences, 6, dtype=torch.float32)[rows:])
     kernels.logprobs(logits, integers(sequences), top_n=rows % 3)
 
@@ -92,6 +98,12 @@ def resources(kernel):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {"shared_bytes": kernel.metadata.shared, "registers": registers, "spilled_bytes": stack}
+
+
+def arithmetic(kernel):
+    """ptxas may fuse a product with a sum only if neither names its rounding."""
+    ptx = kernel.asm["ptx"]
+    return {"tf32": ".tf32" in ptx, "fusable": bool(re.search(r"\bmul\.f32", ptx)) or kernel.metadata.enable_fp_fusion}
 
 
 def compile_only(capability):
@@ -114,6 +126,8 @@ def main(capability):
     compiled = compile_only(capability)
     for dtype in (torch.bfloat16, torch.float16):
         kernels = CudaKernels(META, dtype)
+        kernels.attention.chip = Chip(capability, SHARED_BYTES[capability], 132)
+        compiled.clear()  # so that the kernels which do not depend on the type are listed under both
         for phase, steps in (("warm-up", WARM_UP), ("service", SERVICE)):
             known = len(compiled)
             for sizes in steps:
@@ -121,7 +135,7 @@ def main(capability):
             for kernel in list(compiled.values())[known:]:
                 constants = [str(value) for value in kernel.src.constants.values()]
                 variant = {"kernel": kernel.name, "dtype": str(dtype), "phase": phase, "constants": " ".join(constants)}
-                print(json.dumps(variant | resources(kernel) | {"tf32": ".tf32" in kernel.asm["ptx"]}))
+                print(json.dumps(variant | resources(kernel) | arithmetic(kernel)))
 
 
 if __name__ == "__main__":

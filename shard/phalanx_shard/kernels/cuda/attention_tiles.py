@@ -59,7 +59,7 @@ class Tiling:
 # By the shared bytes that they need. The first that fits is taken.
 TILINGS = {
     163 << 10: Tiling(),  # A100, H100, B200
-    99 << 10: Tiling(large=Tile(lanes=128, warps=8, stages=3, programs_per_multiprocessor=2)),  # A10, L4, RTX 30 to 50
+    99 << 10: Tiling(keys=32),  # A10, L4, RTX 30 to 50
 }
 
 
