@@ -11,6 +11,8 @@ from phalanx_shard.distributed.rendezvous import Rendezvous, TcpRendezvous
 
 # The router watches for stalls. This only has to outlast the slowest rank's loading.
 GROUP_TIMEOUT = timedelta(hours=2)
+# A GPU multiplies fastest at multiples of the first. Its 16-byte loads need multiples of the second.
+_BEST_MULTIPLE, _LEAST_MULTIPLE = 64, 16
 
 
 class GroupAbortedError(Exception):
@@ -28,6 +30,14 @@ class ProcessGroup:
         """A rank's part of `count` things. Rank 0 also samples, so it never gets a larger part than another."""
         rank = self.rank if rank is None else rank
         return range(count * rank // self.size, count * (rank + 1) // self.size)
+
+    def share_width(self, width: int, rank: int | None = None) -> range:
+        """A rank's part of a matrix's width: in multiples of 64 if it allows, unless equal parts are aligned too."""
+        units, left_over = divmod(width, _BEST_MULTIPLE)
+        if left_over or units < self.size or width % (_LEAST_MULTIPLE * self.size) == 0:
+            return self.share(width, rank)
+        own = self.share(units, rank)
+        return range(own.start * _BEST_MULTIPLE, own.stop * _BEST_MULTIPLE)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum over the ranks. May overwrite x."""

@@ -14,8 +14,8 @@ class Embedding:
     def __init__(self, loader: WeightLoader, name: str, num_ids: int, scale: float = 1.0) -> None:
         """The scale is for look-ups only, and not for logits."""
         self._kernels, self._group = loader.kernels, loader.group
-        self._ids = loader.group.share(num_ids)
-        self._widths = [len(loader.group.share(num_ids, peer)) for peer in range(loader.group.size)]
+        self._ids = loader.group.share_width(num_ids)
+        self._widths = [len(loader.group.share_width(num_ids, peer)) for peer in range(loader.group.size)]
         rows = Projection(name, num_ids, loader.config.hidden_size).part(self._ids)
         self.table = self._scaled_table = loader.pack(rows.read_weight(loader))
         if scale != 1:

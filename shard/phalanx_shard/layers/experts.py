@@ -52,7 +52,7 @@ def _read_separate(
     loader: WeightLoader, names: list[str], layers: tuple[str, str, str], inner: int
 ) -> Iterator[Tensor]:
     """Yields the gate and up matrices of each expert in turn, one under the other, and then the down matrices."""
-    hidden, share, (gate, up, down) = loader.config.hidden_size, loader.group.share(inner), layers
+    hidden, share, (gate, up, down) = loader.config.hidden_size, loader.group.share_width(inner), layers
     ups = [Projection(f"{name}.{layer}", inner, hidden) for name in names for layer in (gate, up)]
     yield torch.cat([each.part(share).read_weight(loader) for each in ups])
     yield torch.cat([Projection(f"{name}.{down}", hidden, inner).read_weight(loader, share) for name in names])
@@ -60,7 +60,7 @@ def _read_separate(
 
 def _read_stacked(loader: WeightLoader, name: str, count: int, inner: int) -> Iterator[Tensor]:
     """The same from two tensors for all the experts, which is how transformers 5 holds them in memory."""
-    hidden, share, read = loader.config.hidden_size, loader.group.share(inner), loader.checkpoint.read
+    hidden, share, read = loader.config.hidden_size, loader.group.share_width(inner), loader.checkpoint.read
     shape, halves = (count, 2 * inner, hidden), (share, range(inner + share.start, inner + share.stop))
     yield torch.cat([read(f"{name}.gate_up_proj", shape, range(count), half) for half in halves], dim=1).flatten(0, 1)
     yield read(f"{name}.down_proj", (count, hidden, inner), range(count), range(hidden), share).flatten(0, 1)

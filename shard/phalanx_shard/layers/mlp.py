@@ -31,7 +31,7 @@ class Mlp:
     ) -> None:
         self._kernels = loader.kernels
         self.activation, self.gated = activation_named(activation), gate is not None
-        inner = loader.group.share(down.in_features)
+        inner = loader.group.share_width(down.in_features)
         self.up = ColumnParallelLinear(loader, *(whole.part(inner) for whole in (gate, up) if whole is not None))
         self.down = RowParallelLinear(loader, down, inner)
         self.up_width = self.up.weight.out_features
