@@ -22,6 +22,7 @@ class ModelInfo:
     kv_cache_dtype: str
     compute_dtype: str
     kernels: str
+    batch_invariant: bool
     cuda_graphs: list[int]
     fallbacks: list[str]
     adapters: list[str]
@@ -57,6 +58,7 @@ class ModelInfo:
             kv_cache_dtype=shard.kv_cache_dtype,
             compute_dtype=shard.compute_dtype,
             kernels=shard.kernels,
+            batch_invariant=shard.batch_invariant,
             cuda_graphs=list(shard.cuda_graphs),
             fallbacks=list(shard.fallbacks),
             adapters=[adapter.name for adapter in shard.adapters],
@@ -78,6 +80,7 @@ class ModelInfo:
         return replace(
             self,
             kernels=shards.info.kernels,
+            batch_invariant=shards.info.batch_invariant,
             compute_dtype=shards.info.compute_dtype,
             cuda_graphs=list(shards.info.cuda_graphs),
             fallbacks=list(shards.info.fallbacks),

@@ -18,7 +18,16 @@ _PREPARE_GRAMMAR_SECONDS = 30
 # A step is late once it has taken this much longer than the recent longest, since a CPU's can take many seconds.
 _LATE_SECONDS = 2
 _DECAY_PER_STEP = 0.99
-_SAME_ON_ALL_RANKS = ("model_path", "dtype", "compute_dtype", "kv_cache_dtype", "device", "kernels", "adapters")
+_SAME_ON_ALL_RANKS = (
+    "model_path",
+    "dtype",
+    "compute_dtype",
+    "kv_cache_dtype",
+    "device",
+    "kernels",
+    "batch_invariant",
+    "adapters",
+)
 
 
 class ShardClient(StreamClient[pb.Command, pb.StepResult]):

@@ -120,6 +120,7 @@ class Kernels(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations
+    batch_invariant = False  # whether a row's bits are the same whatever rows come with it
 
     def compile(self, forward: Forward) -> Forward:
         """Return a faster equivalent of `forward`. Its result is valid until its next call."""

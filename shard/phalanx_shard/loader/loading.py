@@ -28,6 +28,7 @@ from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.backends import Platform, name_of
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.platform.resources import Cores, Resources
+from phalanx_shard.self_check import invariance
 from phalanx_shard.self_check.fallback import SelfCheck
 from phalanx_shard.self_check.kernels import check_kernels
 
@@ -68,6 +69,7 @@ def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
 
 
 def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig, weights: Weights) -> LoadedShard:
+    invariance.refuse_if_impossible(options, config)
     gpu = Gpu(options.slot, options.cuda_memory_fraction) if options.device == "cuda" else None
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     platform = Platform(options, rendezvous, gpu, dtype)
@@ -89,6 +91,14 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         return kernels, model
 
     def build_best() -> tuple[Kernels, CausalLM]:
+        if options.batch_invariant:
+            with invariance.no_fallback():
+                kernels, model = build_tuned()
+                if gpu is not None:  # a CPU's order of sums is written in its kernels, and no library has a say
+                    invariance.check(
+                        kernels, model, config, platform.group, platform.cache_dtype, options.max_step_rows
+                    )
+            return kernels, model
         if options.kernels != "reference" and (built := check.attempt("kernels", build_tuned)):
             return built
         if gpu is not None:
@@ -135,6 +145,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         kv_cache_dtype=name_of(platform.cache_dtype),
         compute_dtype=name_of(platform.compute_dtype),
         kernels=kernels.name,
+        batch_invariant=kernels.batch_invariant and config.family is not None,
         cuda_graphs=runner.graphs.sizes if runner.graphs else [],
         fallbacks=check.fallbacks,
         adapters=[pb.Adapter(name=adapter.name, digest=adapter.digest()) for adapter in adapters],

@@ -4,6 +4,7 @@ import torch
 
 from phalanx.internal.errors import FatalError
 from phalanx_shard.distributed.gloo_group import GlooProcessGroup
+from phalanx_shard.distributed.ordered_group import OrderedProcessGroup
 from phalanx_shard.distributed.process_group import ProcessGroup, TorchProcessGroup
 from phalanx_shard.distributed.rendezvous import Rendezvous, TcpRendezvous
 from phalanx_shard.kernels.interface import Kernels
@@ -46,6 +47,8 @@ class Platform:
         self._give_cores_to_torch()
         if gpu is None and isinstance(rendezvous, TcpRendezvous):
             self.group = GlooProcessGroup(options.rank, options.num_shard, rendezvous)
+        elif options.batch_invariant and options.num_shard > 2:  # two numbers have the same sum in either order
+            self.group = OrderedProcessGroup(options.rank, options.num_shard, rendezvous, self.device, _add_on_gpu)
         elif options.num_shard > 1:
             self.group = TorchProcessGroup(options.rank, options.num_shard, rendezvous, self.device)
 
@@ -58,7 +61,7 @@ class Platform:
             return self._cpu_kernels
         from phalanx_shard.kernels.cuda.backend import CudaKernels  # only a CUDA build of torch brings Triton
 
-        return CudaKernels(self.device, self._activation_dtype)
+        return CudaKernels(self.device, self._activation_dtype, self._options.batch_invariant)
 
     def switch_to_reference(self) -> Kernels:
         self.compute_dtype = self._activation_dtype
@@ -83,6 +86,12 @@ class Platform:
             self.group = GlooProcessGroup(options.rank, options.num_shard, rendezvous, kernels.pool.apply)
         elif options.num_shard > 1:
             self.group = SharedMemoryProcessGroup(options.rank, options.num_shard, rendezvous, kernels)
+
+
+def _add_on_gpu(parts: torch.Tensor) -> torch.Tensor:
+    from phalanx_shard.kernels.cuda.rowwise import add_in_order  # not before the self-check has found that Triton works
+
+    return add_in_order(parts)
 
 
 def _cpu_compute_dtype(options: ShardOptions, weight_dtype: torch.dtype) -> torch.dtype:

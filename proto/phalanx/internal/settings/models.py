@@ -84,6 +84,9 @@ class LanguageModelSettings(ModelSettings):
         "The reference kernels are plain torch. auto is the tuned ones if they pass the self-check at start; tuned "
         "makes a failed check fatal.")
     disable_custom_kernels: bool = setting(False, Section.SHARDS, SHARD, "The same as --kernels reference.")
+    batch_invariant: bool = setting(False, Section.SHARDS, SHARD,
+        "Give a request the same tokens and logprobs, bit for bit, in any batch, or else refuse to start. A GPU then "
+        "uses slower kernels. A CPU's tuned kernels do this anyway.")
     cuda_memory_fraction: Annotated[float, Number(0, 1, min_open=True)] = setting(1.0, Section.SHARDS, SHARD,
         "The share of each GPU's memory that its shard may take.")
     cuda_graphs: Sizes | None = setting(None, Section.SHARDS, SHARD,

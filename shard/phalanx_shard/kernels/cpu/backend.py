@@ -33,6 +33,7 @@ _WEIGHT_BYTES_PER_ITEM = 1 << 20
 
 class CpuKernels(Kernels):
     name = "tuned"
+    batch_invariant = True
     device = torch.device("cpu")
     dtype = torch.float32
 

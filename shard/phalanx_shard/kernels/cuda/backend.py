@@ -1,11 +1,11 @@
-"""The CUDA kernel backend: Triton kernels, and cuBLAS for GEMMs with unquantized weights."""
+"""The CUDA kernel backend: Triton kernels, and cuBLAS for unquantized GEMMs that need not be batch-invariant."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from phalanx_shard.execution.batch import Batch, Grouping
-from phalanx_shard.kernels.cuda import attention, grouped_gemm, linear, penalties, rowwise, sampling
+from phalanx_shard.kernels.cuda import attention, grouped_gemm, linear, logprobs, penalties, rowwise, sampling
 from phalanx_shard.kernels.cuda import cache as paging
 from phalanx_shard.kernels.interface import (
     Activation,
@@ -29,17 +29,18 @@ class CudaKernels(Kernels):
 
     - one sequence of 17 to 256 rows, at any position and with any block table (both sizes of attention tile);
     - one row;
-    - with int8 weights, also one of more than 256 rows. The product's tile changes above 16 and above 256 rows, which
-      for the output head are the rows of logits;
-    - with experts or adapters, the same three sizes, counted in rows per group;
-    - `sample` and `logprobs` once each at the served vocabulary size, with any rows and settings.
+    - with int8 weights or batch invariance, one step for each tile in `linear.TILES`. The output head's rows are those
+      of the logits;
+    - with experts or adapters, the same sizes, counted in rows per group;
+    - `sample` and `logprobs` once each, with any vocabulary size, rows and settings.
     """
 
     name = "tuned"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False) -> None:
         self.device = device
         self.dtype = dtype
+        self.batch_invariant = batch_invariant
         self.attention = attention.TritonAttention(device, dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
@@ -55,9 +56,9 @@ class CudaKernels(Kernels):
         )
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        if weight.scales is None:
+        if weight.scales is None and not self.batch_invariant:  # cuBLAS chooses its order of sums by the rows
             return functional.linear(x, weight.data, weight.bias)
-        return linear.int8_linear(x, weight)
+        return linear.linear(x, weight, self.batch_invariant)
 
     def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         return grouped_gemm.choose_experts(logits, count, normalize)
@@ -66,7 +67,7 @@ class CudaKernels(Kernels):
         return grouped_gemm.group_rows(group_of_row, num_groups)
 
     def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
-        return grouped_gemm.grouped_linear(x, weight, grouping, onto)
+        return grouped_gemm.grouped_linear(x, weight, grouping, onto, self.batch_invariant)
 
     def mix(self, x: Tensor, shares: Tensor) -> Tensor:
         return grouped_gemm.mix(x, shares)
@@ -107,4 +108,4 @@ class CudaKernels(Kernels):
         return sampling.sample(logits, settings)
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, top_n: int) -> Logprobs:
-        return sampling.logprobs(logits, token_ids, top_n)
+        return logprobs.logprobs(logits, token_ids, top_n)

@@ -8,12 +8,10 @@ import triton.language as tl
 from torch import Tensor, float32, int32
 
 from phalanx_shard.execution.batch import Grouping
-from phalanx_shard.kernels.cuda.linear import multiply, tile_for
+from phalanx_shard.kernels.cuda.linear import BLOCKS_PER_BAND, multiply, tile_for
 from phalanx_shard.kernels.interface import PackedWeight
 
 _ELEMENTS_PER_PASS = 1024
-# So many blocks of rows pass over the weights together, which keeps both in the second-level cache.
-_BLOCKS_PER_BAND = 8
 
 
 def choose_experts(logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
@@ -77,12 +75,14 @@ def _group_rows(
         place += tl.sum(is_member.to(tl.int32))
 
 
-def grouped_linear(x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None) -> Tensor:
+def grouped_linear(
+    x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None, batch_invariant: bool
+) -> Tensor:
     rows, groups = len(grouping.order), grouping.num_groups
-    outputs, tile = weight.out_features // groups, tile_for(rows // groups, x.itemsize)
+    outputs, tile = weight.out_features // groups, tile_for(rows // groups, x.itemsize, batch_invariant)
     y = x.new_empty(rows, outputs) if onto is None else onto
     most_blocks = min(rows, rows // tile.rows + groups)
-    band = min(most_blocks, _BLOCKS_PER_BAND)
+    band = min(most_blocks, BLOCKS_PER_BAND)
     grid = (band * triton.cdiv(outputs, tile.outputs), triton.cdiv(most_blocks, band))
     _grouped_linear[grid](
         x,

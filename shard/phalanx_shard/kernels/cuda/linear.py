@@ -1,5 +1,10 @@
-"""Weight-only int8 GEMM (W8A16). Weights are dequantized in registers, so memory is read at a byte per weight."""
+"""GEMM with dense or int8 weights (W8A16). Those are dequantized in registers, so memory is read at a byte per weight.
 
+No tile splits the depth among programs. So each output is one chain of tensor-core steps along the depth, whatever the
+tile, and a row's bits do not depend on the batch as long as the tiles use the same kind of step.
+"""
+
+import math
 from typing import NamedTuple
 
 import triton
@@ -8,8 +13,12 @@ from torch import Tensor
 
 from phalanx_shard.kernels.interface import PackedWeight
 
+# So many blocks of rows pass over the weights together, which keeps both in the second-level cache.
+BLOCKS_PER_BAND = 8
 
-class _Tile(NamedTuple):
+
+class Tile(NamedTuple):
+    most_rows: float  # of a product that takes this tile; of each group, on average, in a grouped one
     rows: int
     outputs: int
     depth: int
@@ -17,30 +26,48 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def tile_for(rows: int, element_bytes: int) -> _Tile:
-    if element_bytes == 4:  # exact float32 products do not use the tensor cores, and need many registers
-        return _Tile(rows=32, outputs=64, depth=32, warps=4, stages=2)
-    if rows <= 16:  # bound by memory: enough programs for every multiprocessor, each with many bytes in flight
-        return _Tile(rows=16, outputs=32, depth=256, warps=4, stages=4)
-    if rows <= 256:
-        return _Tile(rows=64, outputs=64, depth=128, warps=4, stages=3)
-    return _Tile(rows=128, outputs=128, depth=64, warps=4, stages=3)
+# Read at each launch, so a benchmark can put others in. A product takes the first that has room for its rows.
+TILES = {
+    # Exact float32 products do not use the tensor cores, and need many registers.
+    "float32": (Tile(math.inf, rows=32, outputs=64, depth=32, warps=4, stages=2),),
+    "default": (
+        # Bound by memory: enough programs for every multiprocessor, each with many bytes in flight.
+        Tile(16, rows=16, outputs=32, depth=256, warps=4, stages=4),
+        Tile(256, rows=64, outputs=64, depth=128, warps=4, stages=3),
+        Tile(math.inf, rows=128, outputs=128, depth=64, warps=4, stages=3),
+    ),
+    # With fewer than 64 outputs, Hopper and Blackwell get an older instruction, which need not round the same way.
+    "batch-invariant": (
+        Tile(16, rows=16, outputs=64, depth=128, warps=4, stages=5),
+        Tile(128, rows=64, outputs=64, depth=128, warps=4, stages=3),
+        Tile(1024, rows=128, outputs=128, depth=64, warps=8, stages=3),
+        Tile(math.inf, rows=256, outputs=128, depth=64, warps=8, stages=3),
+    ),
+}
 
 
-def int8_linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    y, tile = x.new_empty(len(x), weight.out_features), tile_for(len(x), x.itemsize)
-    # Programs that run together share their weights, which therefore leave memory once.
-    grid = (triton.cdiv(len(x), tile.rows), triton.cdiv(weight.out_features, tile.outputs))
-    _int8_linear[grid](
+def tile_for(rows: int, element_bytes: int, batch_invariant: bool) -> Tile:
+    kind = "float32" if element_bytes == 4 else "batch-invariant" if batch_invariant else "default"
+    return next(tile for tile in TILES[kind] if rows <= tile.most_rows)
+
+
+def linear(x: Tensor, weight: PackedWeight, batch_invariant: bool) -> Tensor:
+    rows = x.shape[0]
+    y, tile = x.new_empty(rows, weight.out_features), tile_for(rows, x.itemsize, batch_invariant)
+    blocks = triton.cdiv(rows, tile.rows)
+    band = min(blocks, BLOCKS_PER_BAND)
+    grid = (band * triton.cdiv(weight.out_features, tile.outputs), triton.cdiv(blocks, band))
+    _linear[grid](
         x,
         x.stride(0),
         weight.data,
         weight.scales,
         weight.bias,
         y,
-        len(x),
+        rows,
         weight.out_features,
         weight.in_features,
+        band,
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         DEPTH=tile.depth,
@@ -50,8 +77,8 @@ def int8_linear(x: Tensor, weight: PackedWeight) -> Tensor:
     return y
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _int8_linear(
+@triton.jit(do_not_specialize=["num_rows", "band"])
+def _linear(
     x: tl.tensor,
     x_stride: int,
     weight: tl.tensor,
@@ -61,17 +88,22 @@ def _int8_linear(
     num_rows: int,
     out_features: int,
     in_features: int,
+    band: int,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[None, :]
-    outputs = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
+    first_row = (tl.program_id(1) * band + tl.program_id(0) % band) * ROWS
+    if first_row >= num_rows:
+        return
+    rows = (first_row + tl.arange(0, ROWS))[None, :]
+    outputs = (tl.program_id(0) // band * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
     is_row, is_output = rows < num_rows, outputs < out_features
     x += rows.to(tl.int64) * x_stride
     weight += outputs.to(tl.int64) * in_features
     sums = multiply(weight, is_output, x, is_row, in_features, ROWS, OUTPUTS, DEPTH)
-    sums *= tl.load(scales + outputs, is_output)
+    if scales is not None:
+        sums *= tl.load(scales + outputs, is_output)
     if bias is not None:
         sums += tl.load(bias + outputs, is_output).to(tl.float32)
     tl.store(y + rows.to(tl.int64) * out_features + outputs, sums, is_row & is_output)

@@ -1,4 +1,4 @@
-"""Row-wise kernels: embedding, norms and activations. All compute in float32."""
+"""Row-wise kernels: embedding, norms, activations, and the sum of an all-reduce. All compute in float32."""
 
 import triton
 import triton.language as tl
@@ -167,3 +167,21 @@ def _activate(
     if GATED:
         values *= tl.load(x + row * x_stride + width + columns, inside).to(tl.float32)
     tl.store(y + row * width + columns, values, inside)
+
+
+def add_in_order(parts: Tensor) -> Tensor:
+    """Add up the rows of a contiguous matrix, first to last, and round once."""
+    count, width = parts.shape
+    y = parts.new_empty(width)
+    _add_in_order[(triton.cdiv(width, _COLUMNS_PER_PROGRAM),)](parts, y, width, count, _COLUMNS_PER_PROGRAM)
+    return y
+
+
+@triton.jit
+def _add_in_order(parts: tl.tensor, y: tl.tensor, width: int, COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.load(parts + columns, columns < width).to(tl.float32)
+    for _ in tl.static_range(1, COUNT):
+        parts += width
+        total += tl.load(parts + columns, columns < width).to(tl.float32)
+    tl.store(y + columns, total, columns < width)
