@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.cuda.attention_tiles import Chip
 from phalanx_shard.kernels.cuda.backend import CudaKernels
+from phalanx_shard.kernels.cuda.rowwise import add_in_order
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec, PenalizedRows
 from tests.support.gpu_chips import SHARED_BYTES
 
@@ -83,7 +84,9 @@ def step(kernels, rows, sequences, columns):
         products = kernels.grouped_linear(x, quantized, by_expert)
     kernels.mix(products, shares)
 
-    logits = empty(sequences, VOCAB + rows, dtype=torch.float32)[:, rows:]
+    add_in_order(empty(8, 16 * rows))
+
+    logits = empty(sequences, VOCAB + rows, dtype=torch.float32)[:, rows : rows + VOCAB // sequences]  # any vocabulary
     places, strengths = empty(sequences, 4, dtype=torch.int32), empty(sequences, 3, dtype=torch.float32)
     counts = empty(256, 3, VOCAB, dtype=torch.int32)
     kernels.penalize(logits, counts, PenalizedRows(places, strengths, integers(sequences)))

@@ -105,6 +105,7 @@ def grouped_linear(
         DEPTH=min(tile.depth, max(16, triton.next_power_of_2(weight.in_features))),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        enable_fp_fusion=False,  # or one tile might round between the scale and the addition, and another not
     )
     return y
 

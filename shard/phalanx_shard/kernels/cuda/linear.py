@@ -73,6 +73,7 @@ def linear(x: Tensor, weight: PackedWeight, batch_invariant: bool) -> Tensor:
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        enable_fp_fusion=False,  # or one tile might round between the scale and the addition, and another not
     )
     return y
 
