@@ -19,7 +19,8 @@ class Chip(NamedTuple):
         if device.type != "cuda":  # the interpreter runs every program in turn, so it gets few
             return Chip(90, 227 << 10, 1)
         gpu = torch.cuda.get_device_properties(device)
-        return Chip(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
+        shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
+        return Chip(10 * gpu.major + gpu.minor, shared_bytes, gpu.multi_processor_count)
 
 
 @dataclass(frozen=True)
