@@ -1,4 +1,5 @@
 # docker build -t phalanx .                       for NVIDIA GPUs
+# docker build -t phalanx --build-arg TORCH_BACKEND=cu126 .      for drivers older than 580
 # docker build -t phalanx:cpu --target cpu .      for CPUs, without CUDA's gigabytes
 # docs/sagemaker.md describes the image.
 
@@ -24,5 +25,8 @@ ENV NVIDIA_VISIBLE_DEVICES=all
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# Unset, it is PyPI's torch, which is built for CUDA 13.
+ARG TORCH_BACKEND
 RUN --mount=target=/source \
-    uv pip install --system --no-cache --compile-bytecode -c /source/constraints.txt '/source[s3,transformers]'
+    uv pip install --system --no-cache --compile-bytecode ${TORCH_BACKEND:+--torch-backend $TORCH_BACKEND} \
+    -c /source/constraints.txt '/source[s3,transformers]'

@@ -19,6 +19,7 @@ from phalanx_shard.loader.loading import assemble
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.backends import name_of
+from phalanx_shard.platform.driver import check_driver
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.platform.resources import Resources
 
@@ -44,6 +45,11 @@ def examine_machine(gpus_of_driver: int) -> Iterator[Finding]:
         yield Finding("NCCL", ".".join(map(str, torch.cuda.nccl.version())))
     else:
         yield Finding("NCCL", "not in this build of torch; several GPUs need it", is_problem=gpus > 1)
+    try:
+        check_driver()
+    except FatalError as error:
+        yield Finding("CUDA", str(error), is_problem=gpus_of_driver > 0)
+        return
     for index in range(gpus):
         card, (free_bytes, total_bytes) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
         peers = sum(torch.cuda.can_device_access_peer(index, peer) for peer in range(gpus) if peer != index)

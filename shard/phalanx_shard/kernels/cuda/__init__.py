@@ -7,3 +7,7 @@ and knowing their alignment is what allows 16-byte loads.
 
 Triton 3.9's interpreter cannot `&` a scalar condition with a vector of them, so such masks go through `tl.where`.
 """
+
+from phalanx_shard.kernels.cuda import compile_cache
+
+compile_cache.ensure_writable()
