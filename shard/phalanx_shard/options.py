@@ -16,6 +16,7 @@ class ShardOptions(LanguageModelSettings):
     adapters: Sequence[tuple[str, Path]] = ()  # each one's name and directory
     num_shard: int = 1
     replica: int = 0
+    failed_parts: Sequence[str] = ()  # the fast paths that earlier shards of this replica have had to give up
     # Only in a cluster, where a shard has no Unix socket.
     tcp_addresses: Sequence[str] = ()  # every rank's host:port
     ranks_on_host: Sequence[int] = ()  # this one included

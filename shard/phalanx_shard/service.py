@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import grpc
@@ -12,14 +13,17 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx.internal.errors import FatalError
+from phalanx.internal.errors import FallbackError, FatalError
 from phalanx.internal.grammars import GrammarError
 from phalanx.internal.protocol import SECRET_HEADER
 from phalanx.internal.shard_pb2_grpc import ShardServicer
+from phalanx_shard.execution.overlap import produced_ahead
 from phalanx_shard.loader.loading import LoadedShard
 
 logger = logging.getLogger(__name__)
 tracer = trace.get_tracer("phalanx.shard")
+
+Collect = Callable[[], pb.StepResult]  # waits for a command that has been launched
 
 
 class ShardService(ShardServicer):
@@ -41,7 +45,10 @@ class ShardService(ShardServicer):
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         if (error := self.loaded.exception()) is not None:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            will_return = isinstance(error, FallbackError)
+            context.abort(
+                grpc.StatusCode.UNAVAILABLE if will_return else grpc.StatusCode.FAILED_PRECONDITION, str(error)
+            )
         return self.loaded.result().info
 
     def PrepareGrammar(
@@ -63,28 +70,46 @@ class ShardService(ShardServicer):
             # Its router may have died after sending a step to some ranks only, which leaves them waiting.
             previous.cancel()
             shard.runner.group.abort()
-        shard.claim_thread()
-        for command in commands:
-            with self._running:
-                if self._stream is not context:
-                    return
-                result = self._execute(shard, command, context)
-            yield result
-
-    def _execute(self, shard: LoadedShard, command: pb.Command, context: grpc.ServicerContext) -> pb.StepResult:
+        launched = self._launch_all(shard, commands, context)
         try:
-            if command.HasField("open"):
-                shard.runner.open(command.open)
-                self._is_open = True
-                return pb.StepResult(finite=True)
-            return _run_step(shard, command.step)
-        except Exception as error:
-            cause = f"a step failed with {type(error).__name__}: {error}"
+            for collect in produced_ahead(launched) if shard.runner.overlaps_steps else launched:
+                with _as_failed_step():
+                    result = collect()
+                yield result
+        except _StepFailedError as error:
             if self._stream is context:
                 # The peers may now be stuck in a collective, so the whole group has to go.
-                logger.exception("a step failed")
-                self.ended.set_exception(FatalError(cause))
-            context.abort(grpc.StatusCode.INTERNAL, cause)
+                logger.error("a step failed", exc_info=error.__cause__)
+                self.ended.set_exception(error)
+            context.abort(grpc.StatusCode.INTERNAL, str(error))
+
+    def _launch_all(
+        self, shard: LoadedShard, commands: Iterator[pb.Command], context: grpc.ServicerContext
+    ) -> Iterator[Collect]:
+        shard.claim_thread()
+        for command in commands:
+            with self._running, _as_failed_step():
+                if self._stream is not context:
+                    return
+                collect = self._open(shard, command.open) if command.HasField("open") else _launch(shard, command.step)
+            yield collect
+
+    def _open(self, shard: LoadedShard, request: pb.Open) -> Collect:
+        shard.runner.open(request)
+        self._is_open = True
+        return lambda: pb.StepResult(finite=True)
+
+
+class _StepFailedError(FatalError):
+    """Unlike an error of the stream, which only means that the router has gone."""
+
+
+@contextmanager
+def _as_failed_step() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _StepFailedError(f"a step failed with {type(error).__name__}: {error}") from error
 
 
 class SecretInterceptor(grpc.ServerInterceptor):
@@ -107,10 +132,19 @@ def _refuse(_: object, context: grpc.ServicerContext) -> NoReturn:
     context.abort(grpc.StatusCode.UNAUTHENTICATED, "this shard answers only the server that started it")
 
 
-def _run_step(shard: LoadedShard, step: pb.Step) -> pb.StepResult:
+def _launch(shard: LoadedShard, step: pb.Step) -> Collect:
+    """A traced step's span lasts from its launch until it has been collected."""
     if not step.traceparent:
-        return shard.runner.step(step)
+        return shard.runner.launch(step).collect
     parent = TraceContextTextMapPropagator().extract({"traceparent": step.traceparent})
     attributes = {"phalanx.shard.rank": shard.info.rank, "phalanx.batch.tokens": sum(step.token_counts)}
-    with tracer.start_as_current_span("forward", parent, attributes=attributes):
-        return shard.runner.step(step)
+    with ExitStack() as until_failure:
+        span = until_failure.enter_context(tracer.start_span("forward", parent, attributes=attributes))
+        launched = shard.runner.launch(step)
+        until_failure.pop_all()
+
+    def collect() -> pb.StepResult:
+        with span:
+            return launched.collect()
+
+    return collect

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -114,16 +113,24 @@ def test_llama_3s_shapes_pass_the_self_check_and_give_the_references_logprobs(wi
 
 
 @ON_GPU
-def test_a_step_waits_for_the_gpu_once(llama):
+def test_a_step_waits_only_for_its_own_read_back(llama):
+    """That is an event's wait, which this mode allows."""
     shard = load(llama)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            steps = len(play(shard))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == steps
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert len(play(shard)) == 7
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@ON_GPU  # the self-check does the same with fewer steps
+def test_steps_that_are_launched_ahead_give_the_serial_ones_results(llama):
+    shard, results = load(llama), []
+    for decode in (lambda streams: streams.decode_ahead(40), lambda streams: [streams.decode() for _ in range(40)]):
+        streams = Streams(shard)
+        streams.prefill([[1, 2, 3], list(range(50))], 41, temperature=1, repetition_penalty=1.2, top_logprobs=2)
+        results.append(decode(streams))
+    assert shard.runner.overlaps_steps and results[0] == results[1]
 
 
 @ON_GPU

@@ -8,7 +8,7 @@ import torch
 from phalanx_launcher.commands.cli import main
 from phalanx_shard.execution.model_runner import ModelRunner
 
-healthy_step = ModelRunner.step
+healthy_step = ModelRunner.launch
 
 
 def faulty_step(runner, step):
@@ -24,5 +24,5 @@ def faulty_step(runner, step):
     return healthy_step(runner, step)
 
 
-ModelRunner.step = faulty_step
+ModelRunner.launch = faulty_step
 main()

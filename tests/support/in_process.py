@@ -103,8 +103,20 @@ class Streams:
         drafts = dict.fromkeys(self._running, draft_tokens) if draft_tokens else None
         return self._run(pb.Step(admissions=self._running, token_counts=[1] * len(self._running), draft_limits=drafts))
 
+    def decode_ahead(self, steps: int) -> list[pb.StepResult]:
+        """As in a server on a GPU, each step is launched before the last is collected."""
+        step = pb.Step(admissions=self._running, token_counts=[1] * len(self._running))
+        results, running = [], self.runner.launch(step)
+        for _ in range(steps - 1):
+            running, last = self.runner.launch(step), running
+            results.append(_checked(last.collect()))
+        return [*results, _checked(running.collect())]
+
     def _run(self, step: pb.Step) -> pb.StepResult:
-        result = self.runner.step(step)
-        if result.errors or not result.finite:
-            raise ArithmeticError(f"a step failed: {dict(result.errors)}")
-        return result
+        return _checked(self.runner.step(step))
+
+
+def _checked(result: pb.StepResult) -> pb.StepResult:
+    if result.errors or not result.finite:
+        raise ArithmeticError(f"a step failed: {dict(result.errors)}")
+    return result

@@ -4,6 +4,10 @@ from functools import partial
 
 import torch
 
+from phalanx_shard.loader import loading
+from phalanx_shard.platform.backends import Platform
+from phalanx_shard.platform.resources import Cores
+
 
 class PretendGpu:
     device = torch.device("cpu")
@@ -23,4 +27,13 @@ class PretendGpu:
     def claim_thread(self):
         pass
 
-    release_unused = synchronize = claim_thread
+    cap_allocator = release_unused = synchronize = claim_thread
+
+
+def install(patch=setattr):
+    """The tuned CPU kernels stand in for the GPU's, since their bits never vary."""
+    from phalanx_shard.kernels.cpu.backend import CpuKernels  # which takes seconds
+
+    patch(loading, "Gpu", PretendGpu)
+    patch(Platform, "tuned_kernels", lambda platform: CpuKernels(Cores(1)))
+    patch(CpuKernels, "compile", lambda kernels, forward: forward)  # as on a GPU

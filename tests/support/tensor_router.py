@@ -33,6 +33,7 @@ from tests.support.options import options
 
 class ThreadWorker:
     has_reported = is_frozen = False
+    fallback = ""
 
     def __init__(self, label):
         self.name, self.down, self.server, self.loading = f"worker {label}", asyncio.Future(), None, None
@@ -71,7 +72,7 @@ class ThreadLauncher:
         self.workers[label].halt()
 
     def _place(self, message):
-        async def start(replica):
+        async def start(replica, failed_parts):
             self.started.append(label)
             path = self._directory / str(len(self.started))
             worker = self.workers[label] = ThreadWorker(label)

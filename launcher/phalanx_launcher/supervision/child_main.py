@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from phalanx.internal.control import ChildFailed, decode
-from phalanx.internal.errors import FatalError
+from phalanx.internal.errors import FallbackError, FatalError
 from phalanx_launcher.supervision.control_channel import ControlChannel
 from phalanx_launcher.supervision.start_messages import StartMessage, StartRouter, StartShard, StartTensorWorker
 from phalanx_launcher.telemetry import logs, traces
@@ -46,7 +46,7 @@ def run(start: StartMessage, channel: ControlChannel | None = None) -> NoReturn:
         if channel is None:
             logger.error(cause)
         else:
-            channel.send(ChildFailed(cause, is_understood))
+            channel.send(ChildFailed(cause, is_understood, error.part if isinstance(error, FallbackError) else ""))
         _leave(1, flush)
     _leave(0, flush)
 

@@ -34,6 +34,7 @@ class ChildProcess:
         self.down: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self.has_reported = False  # it named its own cause of death
         self.gave_up = False  # which was a fault that it understood, and not a bug
+        self.fallback = ""  # the fast path that it wants its successor to do without
         self.is_frozen = False
         self._process = process
         self._reader, self._writer = channel
@@ -95,6 +96,7 @@ class ChildProcess:
                     self._stack_lines.append(line.decode(errors="replace"))
                 elif isinstance(message := decode(line, RouterMessage | ChildFailed), ChildFailed):
                     self.has_reported, self.gave_up = True, message.is_understood
+                    self.fallback = message.fallback
                     self._go_down(f"{self.name} failed: {message.cause}")
                 else:
                     self._on_message(message)

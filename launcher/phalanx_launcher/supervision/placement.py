@@ -21,6 +21,7 @@ class Worker(Protocol):
     down: asyncio.Future[str | None]
     has_reported: bool
     is_frozen: bool
+    fallback: str
 
     async def stacks(self) -> str: ...
 
@@ -37,7 +38,7 @@ class Placed(NamedTuple):
 class Placement(Protocol):
     group_names: Sequence[str]  # for logs, by replica
 
-    async def start(self, replica: int) -> Placed:
+    async def start(self, replica: int, failed_parts: Sequence[str]) -> Placed:
         """May wait for room, or raise OSError. It is called again once the last workers have been killed."""
 
     async def aclose(self) -> None:
@@ -64,9 +65,9 @@ class ShardPlacement:
         self.group_names: Sequence[str] = shard_group_names(options, label)
         self._options, self._environment, self._label = options, environment, label
 
-    async def start(self, replica: int) -> Placed:
+    async def start(self, replica: int, failed_parts: Sequence[str]) -> Placed:
         path = f"{self._options.shard_uds_path}{f'-r{replica}' if replica else ''}"
-        group = replace(self._options, replica=replica, shard_uds_path=path)
+        group = replace(self._options, replica=replica, shard_uds_path=path, failed_parts=failed_parts)
         ranks = [replace(group, rank=rank) for rank in range(group.num_shard)]
         starts = [StartShard(shard_name(options, self._label), self._environment, options) for options in ranks]
         return Placed(await _start_all(starts), group.addresses[0])
@@ -82,7 +83,7 @@ class TensorWorkerPlacement:
         self.group_names: Sequence[str] = [f"the worker of {options.label}"]
         self._start = StartTensorWorker(f"worker {options.label}", environment, options, socket_path)
 
-    async def start(self, replica: int) -> Placed:
+    async def start(self, replica: int, failed_parts: Sequence[str]) -> Placed:
         return Placed(await _start_all([self._start]), socket_address(self._start.socket_path))
 
     async def aclose(self) -> None:

@@ -46,9 +46,10 @@ class RayPlacement:
         self._silent: dict[str, asyncio.Task[None]] = {}  # by node id
         self._actor_class = ray.remote(ShardActor)
 
-    async def start(self, replica: int) -> Placed:
+    async def start(self, replica: int, failed_parts: Sequence[str]) -> Placed:
         nodes = await self._reserve(replica)
-        ranks = [replace(self._options, replica=replica, rank=rank) for rank in range(len(nodes))]
+        group = replace(self._options, replica=replica, failed_parts=failed_parts)
+        ranks = [replace(group, rank=rank) for rank in range(len(nodes))]
         shards = [self._new_shard(options, node) for options, node in zip(ranks, nodes, strict=True)]
         actors = [each for each in await asyncio.gather(*(shard.describe() for shard in shards)) if each]
         if len(actors) < len(shards):

@@ -49,6 +49,7 @@ class _ShardDown:
     cause: str | None
     has_reported: bool
     is_frozen: bool = False
+    fallback: str = ""
 
 
 class ShardActor:
@@ -106,7 +107,8 @@ class ShardActor:
                 self._news.put(encode(_LogLine(line)))
 
     def _report(self, down: "asyncio.Future[str | None]") -> None:
-        self._news.put(encode(_ShardDown(down.result(), self._child.has_reported, self._child.is_frozen)))
+        child = self._child
+        self._news.put(encode(_ShardDown(down.result(), child.has_reported, child.is_frozen, child.fallback)))
 
 
 class RemoteShard:
@@ -116,6 +118,7 @@ class RemoteShard:
         self.name = name
         self.down: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self.has_reported = self.is_frozen = False
+        self.fallback = ""
         self._actor, self._on_silence = actor, on_silence
         self._is_reachable = True
         self._listening: asyncio.Task[None] | None = None
@@ -190,5 +193,5 @@ class RemoteShard:
 
     def _go_down(self, down: _ShardDown) -> None:
         if not self.down.done():
-            self.has_reported, self.is_frozen = down.has_reported, down.is_frozen
+            self.has_reported, self.is_frozen, self.fallback = down.has_reported, down.is_frozen, down.fallback
             self.down.set_result(down.cause)

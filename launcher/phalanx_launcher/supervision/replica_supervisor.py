@@ -29,6 +29,7 @@ class _Replica:
         self.workers: Sequence[Worker] = []
         self.is_up = False  # the router has said so of this generation, and has not complained since
         self.is_resting = False  # it has used up its budget
+        self.failed_parts: list[str] = []  # the fast paths that its workers have to do without
         self.complaint: asyncio.Future[ReplaceGroup] = asyncio.Future()  # the router's, about this generation
         self.recall: asyncio.Future[None] = asyncio.Future()
 
@@ -94,7 +95,7 @@ class ReplicaSupervisor:
         for generation in count():
             failures = replica.state.failures + (generation > 0 and not replica.state.is_planned)
             try:
-                replica.workers, address = await self.placement.start(replica.number)
+                replica.workers, address = await self.placement.start(replica.number, replica.failed_parts)
             except OSError as error:
                 cause, replica.recall = f"cannot start {replica.name}: {error}", asyncio.Future()
                 if not self.has_served:  # whoever waits for it should hear at once
@@ -113,17 +114,20 @@ class ReplicaSupervisor:
         await asyncio.gather(*(worker.kill() for worker in replica.workers))
 
     async def _recover(self, replica: _Replica) -> None:
-        cause = await self._examine_failure(replica)
+        await first_of([worker.down for worker in replica.workers], _DYING_SECONDS)
+        # Each part can fail only once, so these restarts need no budget.
+        new_parts = {worker.fallback for worker in replica.workers} - {"", *replica.failed_parts}
+        replica.failed_parts = [*replica.failed_parts, *new_parts]
+        cause = await self._examine_failure(replica, will_differ=bool(new_parts))
         await asyncio.gather(*(worker.kill() for worker in replica.workers))
         if self._may_be_excused:
             await first_of([replica.complaint], GRACE_SECONDS)
-        if replica.complaint.done() and replica.complaint.result().is_excused:
+        if new_parts or (replica.complaint.done() and replica.complaint.result().is_excused):
             logger.warning(f"restarting {replica.name}: {cause}", extra={"pause_seconds": 0.0})
         else:
             await self._pause(replica, cause)
 
-    async def _examine_failure(self, replica: _Replica) -> str:
-        await first_of([worker.down for worker in replica.workers], _DYING_SECONDS)
+    async def _examine_failure(self, replica: _Replica, will_differ: bool) -> str:
         # One death brings others, whose reports are only of a lost peer.
         failed = min(
             (worker for worker in replica.workers if worker.down.done()), key=attrgetter("has_reported"), default=None
@@ -132,7 +136,7 @@ class ReplicaSupervisor:
             cause = replica.complaint.result().cause
         else:
             cause = failed.down.result() or f"{failed.name} was stopped from outside"
-            if failed.has_reported and not self.has_served:  # the same files and settings would fail again
+            if failed.has_reported and not self.has_served and not will_differ:  # the same start would fail again
                 raise FatalError(cause)
         self._publish(replica, replace(replica.state, address=None, cause=cause, is_planned=False))
         if failed is None or failed.is_frozen:

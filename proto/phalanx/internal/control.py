@@ -91,6 +91,7 @@ class ChildFailed:
 
     cause: str
     is_understood: bool  # a FatalError, and not a bug
+    fallback: str = ""  # the part of a FallbackError
 
 
 RouterMessage = GroupUp | ReplaceGroup | CrashExplained | StartModel | StopModel | RouterServing

@@ -41,7 +41,7 @@ def _gauges(num_replicas: int, num_shards: int) -> Iterator[tuple[Gauge, tuple[s
     yield metrics.CACHE_BLOCKS, ("idle",), _sum(lambda scheduler: scheduler.pool.num_idle)
     yield metrics.CACHE_BLOCKS, ("free",), _sum(lambda each: each.pool.num_available - each.pool.num_idle)
     yield metrics.PROBE_AGE, (), _probe_age_seconds
-    for part in ("kernels", "graphs"):
+    for part in ("kernels", "graphs", "overlap"):
         yield metrics.FALLBACK, (part,), partial(_has_fallen_back, part)
     for replica in range(num_replicas):
         yield metrics.REPLICA_UP, (str(replica),), partial(_is_replica_up, replica)

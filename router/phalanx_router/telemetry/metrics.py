@@ -81,7 +81,7 @@ LOOP_LAG_SECONDS = Histogram(
     "phalanx_event_loop_lag_seconds", "How late the router's event loop ran a timer.", buckets=SECONDS_BUCKETS
 )
 LOOP_TASKS = Gauge("phalanx_event_loop_tasks", "Tasks in the router's event loop.")
-FALLBACK = per_model(Gauge, "fallback", "Whether the kernels or the graphs failed the self-check at start.", "part")
+FALLBACK = per_model(Gauge, "fallback", "Whether a fast path failed the self-check at start.", "part")
 PROBES = per_model(Counter, "liveness_probes", "Liveness prefills, by result.", "result")
 PROBE_SECONDS = _seconds("liveness_probe", "Duration of liveness prefills.")
 PROBE_AGE = per_model(Gauge, "liveness_probe_age_seconds", "The age of the last probe; of busy replicas, the oldest.")

@@ -1,8 +1,12 @@
-"""The model runner: executes the router's steps. Every rank runs the forward pass, and only rank 0 samples."""
+"""The model runner: launches the router's steps. Every rank does the same, but only rank 0 has logits and samples.
 
-import math
+`launch` only queues work on the device, and needs no result of the step before: a decode's input token is already
+there. It waits for earlier steps only where the host needs their tokens: before proposing drafts, and, once the
+forward pass is queued, for grammars and watermarks.
+"""
+
+from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 import torch
@@ -10,14 +14,16 @@ from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.distributed.process_group import ProcessGroup
-from phalanx_shard.execution.batch import Batch, Chunk
-from phalanx_shard.execution.cuda_graphs import DecodeGraphs
-from phalanx_shard.execution.sequence import SequenceState
-from phalanx_shard.execution.transfers import read_back, upload
+from phalanx_shard.execution.batch import NO_ADAPTER
+from phalanx_shard.execution.cuda_graphs import StepGraphs
+from phalanx_shard.execution.device_state import BatchShape, DeviceState
+from phalanx_shard.execution.launched_step import LaunchedStep
+from phalanx_shard.execution.sequence import SequenceTable, Work
+from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.causal_lm import CausalLM
-from phalanx_shard.sampling import sampler
 from phalanx_shard.sampling.grammar import Grammars
+from phalanx_shard.sampling.sampler import Sampler, Scores
 
 # Bounds the [rows, vocabulary] logits that scoring a prompt holds at once.
 _PROMPT_ROWS_PER_SLICE = 64
@@ -26,145 +32,95 @@ _PROMPT_ROWS_PER_SLICE = 64
 class ModelRunner:
     def __init__(self, model: CausalLM, kernels: Kernels, group: ProcessGroup) -> None:
         self.group = group
-        self.graphs: DecodeGraphs | None = None
-        self._model = model
-        self._kernels = kernels
-        self._forward = kernels.compile(model) if model.is_recordable else model
-        self._sequences: dict[int, SequenceState] = {}
-        self._vocab_size = 0
+        self.graphs: StepGraphs | None = None
+        self.overlaps_steps = False  # whether a server should launch a step before it has collected the last
+        self.device_state = DeviceState(kernels.device)
+        self.sampler = Sampler(kernels)
         self.grammars = Grammars(pb.Open())
+        self._model = model
+        self._device = kernels.device
+        self._forward = kernels.compile(model) if model.is_recordable else model
+        self._sequences = SequenceTable()
+        self._unabsorbed: deque[LaunchedStep] = deque()
+        self._vocab_size = 0
 
     def open(self, request: pb.Open) -> None:
-        self._sequences.clear()
+        self._sequences = SequenceTable()
+        self._unabsorbed.clear()
         self._vocab_size = request.vocab_size
         if self.group.rank == 0:
             self.grammars = Grammars(request)
         self.group.reset()
 
-    @torch.inference_mode()
     def step(self, step: pb.Step) -> pb.StepResult:
-        self._apply_changes(step)
-        sequences = [self._sequences[admission] for admission in step.admissions]
-        draft_limits = dict(step.draft_limits)
-        chunks = [
-            sequence.advance(count, draft_limits.get(sequence.admission, 0))
-            for sequence, count in zip(sequences, step.token_counts, strict=True)
-        ]
-        if self.graphs is not None and self.graphs.covers(chunks):
-            hidden = self.graphs.replay(chunks)
-        else:
-            hidden = self._forward(Batch.of(chunks, self._kernels.device))
+        return self.launch(step).collect()
 
-        # All that follows is queued behind the forward pass, and then read back at once.
-        wanted = [hidden.sum(dim=1, dtype=torch.float32)]
-        prompts: list[tuple[SequenceState, sampler.Scores]] = []
-        caught_up: list[SequenceState] = []
-        last_rows: list[int] = []
-        end = 0
-        for sequence, chunk in zip(sequences, chunks, strict=True):
-            first, end = end, end + len(chunk.token_ids)
-            if sequence.wants_prompt_logprobs:
-                for scores in self._score_prompt(sequence, chunk, hidden[first:end]):
-                    prompts.append((sequence, scores))
-                    wanted += scores.tensors
-            if sequence.is_caught_up:
-                caught_up.append(sequence)
-                last_rows += range(end - 1 - len(sequence.draft), end)
-        if caught_up:
-            drawn, token_ids = self._sample(caught_up, hidden, last_rows)
-            wanted += [token_ids] if drawn is None else drawn.tensors
-        values = iter(read_back(wanted))
+    @torch.inference_mode()
+    def launch(self, step: pb.Step) -> LaunchedStep:
+        work, hidden = self.launch_forward(step)
+        row_sums = hidden.sum(dim=1, dtype=torch.float32)
+        prompts = [(index, scores) for index in work.scored for scores in self._score_prompt(work, index, hidden)]
+        token_ids, drawn = self._sample(work, hidden)
+        self._unabsorbed.append(launched := LaunchedStep(step.id, work, row_sums, token_ids, drawn, prompts))
+        return launched
 
-        result = pb.StepResult(step_id=step.id, finite=True)
-        _report_not_finite(sequences, chunks, next(values), result)
-        for sequence, scores in prompts:
-            _report_prompt(sequence, scores.unpack(values), result)
-        if caught_up:
-            tokens = [] if drawn is None else drawn.unpack(values)
-            _accept(caught_up, [token.token_id for token in tokens] or next(values), tokens, result)
-        return result
+    @torch.inference_mode()
+    def launch_forward(self, step: pb.Step) -> tuple[Work, Tensor]:
+        """The part of `launch` up to the final hidden states."""
+        has_drafts = step.draft_limits or (self._unabsorbed and self._unabsorbed[-1].work.drafts)
+        self._absorb(keep=0 if has_drafts else 1)
+        admitted, new_blocks = self._sequences.apply_changes(step)
+        self.device_state.write_blocks(new_blocks)
+        if self.group.rank == 0:
+            for sequence in admitted:
+                self.sampler.admit(sequence, self.grammars)
+        work = self._sequences.advance(step)
+        return work, self._run_model(work)
 
-    def _apply_changes(self, step: pb.Step) -> None:
-        for admission in step.released:
-            del self._sequences[admission]
-        for admitted in step.admitted:
-            self._sequences[admitted.id] = SequenceState(admitted, self.grammars)
-        for admission, block in zip(step.grown_admissions, step.grown_blocks, strict=True):
-            self._sequences[admission].blocks.append(block)
+    def _absorb(self, keep: int) -> None:
+        """Bring the host's token ids up to date, but for the last so many steps.
+
+        A router is at most one step ahead, so with one kept there is no wait.
+        """
+        while len(self._unabsorbed) > keep:
+            launched = self._unabsorbed.popleft()
+            self._sequences.absorb(launched.work, launched.token_ids())
+
+    def _run_model(self, work: Work) -> Tensor:
+        shape = BatchShape.of(work)
+        if self.graphs is not None and (padded := self.graphs.shape_for(shape)):
+            return self.graphs.replay(work, padded)
+        packed = upload(shape.pack(work), np.int32, self._device)
+        spans = list(zip(work.first_positions.tolist(), (work.first_positions + work.counts).tolist(), strict=True))
+        has_adapters = bool(work.adapters.max() != NO_ADAPTER)
+        return self._forward(self.device_state.batch(packed, shape, work.table_width, spans, has_adapters))
 
     def _logits(self, hidden: Tensor) -> Tensor | None:
         logits = self._model.logits(hidden)
         return None if logits is None else logits[:, : self._vocab_size]
 
-    def _sample(
-        self, sequences: list[SequenceState], hidden: Tensor, last_rows: list[int]
-    ) -> tuple[sampler.Scores | None, Tensor]:
+    def _sample(self, work: Work, hidden: Tensor) -> tuple[Tensor, Scores | None]:
         """Every rank gets the token ids, and only rank 0 their scores."""
-        device = self._kernels.device
-        if len(last_rows) < hidden.shape[0]:
-            hidden = hidden.index_select(0, upload(last_rows, np.int64, device))
+        rows = work.sampled.rows
+        if not len(rows):
+            return torch.empty(0, dtype=torch.int32, device=self._device), None
+        if len(rows) < hidden.shape[0]:
+            hidden = hidden.index_select(0, upload(rows, np.int64, self._device))
         if (logits := self._logits(hidden)) is None:
-            return None, self.group.broadcast(torch.zeros(len(last_rows), dtype=torch.int32, device=device))
-        rows = [sampler.Row(sequence, count) for sequence in sequences for count in range(len(sequence.draft) + 1)]
-        drawn = sampler.sample(self._kernels, logits, rows)
-        return drawn, self.group.broadcast(drawn.tensors[0])
+            drawn, token_ids = None, torch.zeros(len(rows), dtype=torch.int32, device=self._device)
+        else:
+            drawn = self.sampler.sample(logits, work, wait_for_tokens=lambda: self._absorb(keep=0))
+            token_ids = drawn.token_ids
+        token_ids = self.group.broadcast(token_ids)
+        self.device_state.note_sampled(work.sampled.slots, token_ids)
+        return token_ids, drawn
 
-    def _score_prompt(self, sequence: SequenceState, chunk: Chunk, hidden: Tensor) -> Iterator[sampler.Scores]:
+    def _score_prompt(self, work: Work, index: int, hidden: Tensor) -> Iterator[Scores]:
         """A row's logits score the token after it."""
-        following = sequence.token_ids[chunk.first_position + 1 : sequence.prompt_tokens][: len(chunk.token_ids)]
+        sequence, position = work.sequences[index], work.first_positions[index]
+        following = sequence.token_ids[position + 1 : min(position + 1 + work.counts[index], sequence.prompt_tokens)]
         for first in range(0, len(following), _PROMPT_ROWS_PER_SLICE):
-            targets = following[first : first + _PROMPT_ROWS_PER_SLICE]
-            if (logits := self._logits(hidden[first : first + len(targets)])) is not None:
-                yield sampler.score(self._kernels, logits, targets, sequence.settings.top_logprobs)
-
-
-def _report_not_finite(
-    sequences: list[SequenceState], chunks: list[Chunk], row_sums: list[float], result: pb.StepResult
-) -> None:
-    if math.isfinite(sum(row_sums)):
-        return
-    result.finite = False
-    sums = iter(row_sums)
-    for sequence, chunk in zip(sequences, chunks, strict=True):
-        if not math.isfinite(sum(islice(sums, len(chunk.token_ids)))):
-            result.errors[sequence.admission] = sampler.NOT_FINITE
-
-
-def _report_prompt(sequence: SequenceState, tokens: list[sampler.Scored], result: pb.StepResult) -> None:
-    reported = result.prompt_logprobs[sequence.admission]
-    for token in tokens:
-        _note_error(sequence, token, result)
-        reported.logprobs.append(token.logprob)
-        if token.alternatives is not None:
-            reported.alternatives.append(token.alternatives)
-
-
-def _accept(
-    sequences: list[SequenceState], token_ids: list[int], tokens: list[sampler.Scored], result: pb.StepResult
-) -> None:
-    first = 0
-    for sequence in sequences:
-        end = first + len(sequence.draft) + 1
-        accepted = sequence.accept(token_ids[first:end])
-        if sequence.draft:
-            result.drafts[sequence.admission].CopyFrom(pb.Draft(guessed=len(sequence.draft), right=accepted - 1))
-        for token in tokens[first : first + accepted]:
-            _report(sequence, token, result)
-        first = end
-
-
-def _note_error(sequence: SequenceState, token: sampler.Scored, result: pb.StepResult) -> None:
-    if token.error is not None:
-        result.errors[sequence.admission] = token.error
-        result.finite &= math.isfinite(token.logprob)
-
-
-def _report(sequence: SequenceState, token: sampler.Scored, result: pb.StepResult) -> None:
-    _note_error(sequence, token, result)
-    if sequence.admission in result.errors:
-        return
-    if token.alternatives is not None:
-        result.alternatives[len(result.token_ids)].CopyFrom(token.alternatives)
-    result.admissions.append(sequence.admission)
-    result.token_ids.append(token.token_id)
-    result.logprobs.append(token.logprob)
+            targets, row = following[first : first + _PROMPT_ROWS_PER_SLICE], work.first_rows[index] + first
+            # A view might not be aligned as in warm-up, and Triton would compile for that.
+            if (logits := self._logits(hidden[row : row + len(targets)].clone())) is not None:
+                yield self.sampler.score(logits, targets, sequence.settings.top_logprobs)

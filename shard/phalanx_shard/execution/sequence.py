@@ -1,50 +1,187 @@
-"""A shard's state for one sequence: tokens, KV cache blocks, sampling state. The router can rebuild all of it."""
+"""A shard's state for its sequences, which the router can rebuild, and how a step advances it.
 
-from array import array
+Each sequence has a *slot*: its row in the arrays here and on the device. Counts are arrays, so that a decode step does
+not visit its sequences one by one. They run ahead of the token ids, which reach the host a step later.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx_shard.execution.batch import Chunk
-from phalanx_shard.sampling.grammar import Constraint, Grammars
-from phalanx_shard.sampling.penalties import Penalties, has_penalties
 from phalanx_shard.speculative.ngram import NgramProposer
+
+Ints = NDArray[np.int64]
+
+NULL_SLOT = 0  # padding's; its block table holds only the null block
+ON_DEVICE = -1  # in place of a token id: the last that was sampled for this slot
+
+
+def with_room(by_slot: NDArray[Any], slot: int) -> NDArray[Any]:
+    """The same array, or a longer copy that has this slot."""
+    if slot < len(by_slot):
+        return by_slot
+    return np.concatenate([by_slot, np.zeros((slot + 1, *by_slot.shape[1:]), by_slot.dtype)])
 
 
 class SequenceState:
-    def __init__(self, admission: pb.Admission, grammars: Grammars) -> None:
-        self.admission = admission.id
-        self.token_ids = list(admission.token_ids)
+    def __init__(self, admission: pb.Admission, slot: int) -> None:
+        self.slot = slot
+        self.token_ids = list(admission.token_ids)  # without those of steps that have not been absorbed
         self.prompt_tokens = admission.prompt_tokens
-        self.computed_tokens = admission.computed_tokens
-        self.blocks = array("i", admission.blocks)
-        self._adapter = admission.adapter - 1  # which makes the base model NO_ADAPTER
-        self.draft: list[int] = []
-        self._proposer = NgramProposer()
         self.settings = admission.sampling
-        self.wants_prompt_logprobs = admission.prompt_logprobs
-        grammar = self.settings.grammar
-        self.constraint = Constraint(grammars, grammar, self.prompt_tokens) if grammar else None
-        self.penalties = Penalties(self.settings, self.prompt_tokens) if has_penalties(self.settings) else None
-        self.adjusts_logits = bool(self.constraint or self.penalties or self.settings.HasField("watermark"))
+        self.proposer = NgramProposer()
 
-    def advance(self, num_tokens: int, draft_limit: int) -> Chunk:
-        """Count the next tokens as computed, and return them with a draft."""
-        self.draft = self._proposer.propose(self.token_ids, draft_limit) if draft_limit else []
-        first = self.computed_tokens
-        self.computed_tokens += num_tokens
-        return Chunk(self.token_ids[first : self.computed_tokens] + self.draft, first, self.blocks, self._adapter)
 
-    def accept(self, sampled: list[int]) -> int:
-        """Append the tokens that plain decoding would have sampled too, and return how many those are.
+class SampledRows(NamedTuple):
+    """The rows that need logits: for each sequence that has caught up, its last known token and then its draft."""
 
-        `sampled` has the token after the last known one, and then the token after each of the draft's.
+    rows: Ints  # in the batch
+    owners: Ints  # the sequence's index in the step
+    slots: Ints
+    guesses: Ints  # how many draft tokens precede the token that this row samples
+    positions: Ints  # of that token
+
+
+class Work(NamedTuple):
+    """One step. Unless noted, an array has an entry for each of its sequences."""
+
+    admissions: list[int]
+    sequences: list[SequenceState]
+    slots: Ints
+    adapters: Ints
+    first_positions: Ints
+    counts: Ints  # of rows, drafts included
+    first_rows: Ints  # and then the number of rows
+    token_ids: Ints  # by row
+    drafts: dict[int, list[int]]  # by index; none is empty
+    sampled: SampledRows
+    scored: list[int]  # the indexes of those whose chunk has prompt logprobs
+    table_width: int  # the most blocks that one of them has
+
+    def drafted(self) -> Iterator[tuple[int, int, list[int]]]:
+        """Each draft, after its sequence's index and that sequence's first sampled row."""
+        for index, draft in self.drafts.items():
+            yield index, int(self.sampled.owners.searchsorted(index)), draft
+
+    def accepted(self, sampled_ids: NDArray[np.int32]) -> tuple[NDArray[np.bool_], dict[int, int]]:
+        """Which sampled rows plain decoding would have had too, and by index, how many draft tokens were right."""
+        is_kept, right = np.ones(len(sampled_ids), np.bool_), {}
+        for index, first, draft in self.drafted():
+            wrong = np.flatnonzero(sampled_ids[first : first + len(draft)] != draft)
+            right[index] = int(wrong[0]) if len(wrong) else len(draft)
+            is_kept[first + right[index] + 1 : first + len(draft) + 1] = False
+        return is_kept, right
+
+
+_COUNTS = np.dtype(
+    [
+        ("length", np.int64),  # tokens that are known, on the host or on the device
+        ("computed", np.int64),
+        ("blocks", np.int64),
+        ("adapter", np.int64),
+        ("scored", np.int64),  # the positions below this have a prompt logprob to report
+        ("is_on_device", np.bool_),  # the device has its last token
+    ]
+)
+
+
+class SequenceTable:
+    def __init__(self) -> None:
+        self._sequences: dict[int, SequenceState] = {}  # by admission
+        self._free_slots: list[int] = []
+        self._counts = np.zeros(1, _COUNTS)
+
+    def apply_changes(self, step: pb.Step) -> tuple[list[SequenceState], Ints]:
+        """Returns the admitted sequences, and the block table's new entries as [3, n]: slots, columns and blocks."""
+        for admission in step.released:
+            self._free_slots.append(self._sequences.pop(admission).slot)
+        admitted = [self._admit(admission) for admission in step.admitted]
+        entries = [
+            np.stack(np.broadcast_arrays(sequence.slot, np.arange(len(admission.blocks)), list(admission.blocks)))
+            for sequence, admission in zip(admitted, step.admitted, strict=True)
+        ]
+        grown, num_blocks = [], self._counts["blocks"]
+        for admission, block in zip(step.grown_admissions, step.grown_blocks, strict=True):
+            slot = self._sequences[admission].slot
+            grown.append((slot, num_blocks[slot], block))
+            num_blocks[slot] += 1
+        return admitted, np.concatenate([*entries, np.array(grown, np.int64).reshape(-1, 3).T], axis=1)
+
+    def advance(self, step: pb.Step) -> Work:
+        """Count the step's tokens as computed, and those that it will sample as known.
+
+        Steps with drafts must have been absorbed, and if this one may have drafts, all steps.
         """
-        matched = next((index for index, token in enumerate(self.draft) if token != sampled[index]), len(self.draft))
-        self.token_ids += sampled[: matched + 1]
-        self.computed_tokens += matched
-        if self.draft:
-            self._proposer.learn(len(self.draft), matched)
-        return matched + 1
+        admissions = list(step.admissions)
+        sequences = [self._sequences[admission] for admission in admissions]
+        slots = np.array([sequence.slot for sequence in sequences], np.int64)
+        known_counts, before = np.array(list(step.token_counts), np.int64), self._counts[slots]
+        drafts = _propose(dict(step.draft_limits), admissions, sequences) if step.draft_limits else {}
+        draft_counts = np.zeros_like(slots)
+        draft_counts[list(drafts)] = [len(draft) for draft in drafts.values()]
+        counts = known_counts + draft_counts
+        first_rows = np.concatenate([[0], counts.cumsum()])
 
-    @property
-    def is_caught_up(self) -> bool:
-        return self.computed_tokens == len(self.token_ids)
+        token_ids = np.full(first_rows[-1], ON_DEVICE)
+        for index in np.flatnonzero(~before["is_on_device"] | (draft_counts > 0)).tolist():
+            first = before["computed"][index]
+            known = sequences[index].token_ids[first : first + known_counts[index]]
+            token_ids[first_rows[index] : first_rows[index + 1]] = known + drafts.get(index, [])
+
+        samples = before["computed"] + known_counts == before["length"]
+        self._counts["computed"][slots] += known_counts
+        self._counts["length"][slots] += samples
+        # Which of a draft's tokens is the last, only the host finds out.
+        self._counts["is_on_device"][slots] = samples & (draft_counts == 0)
+        rows_each = samples * (draft_counts + 1)
+        owners = np.repeat(np.arange(len(slots)), rows_each)
+        guesses = np.arange(len(owners)) - (rows_each.cumsum() - rows_each)[owners]
+        rows = (first_rows[1:] - rows_each)[owners] + guesses
+        return Work(
+            admissions,
+            sequences,
+            slots,
+            before["adapter"],
+            before["computed"],
+            counts,
+            first_rows,
+            token_ids,
+            drafts,
+            SampledRows(rows, owners, slots[owners], guesses, before["length"][owners] + guesses),
+            np.flatnonzero(before["computed"] < before["scored"]).tolist(),
+            int(before["blocks"].max()),
+        )
+
+    def absorb(self, work: Work, sampled_ids: NDArray[np.int32]) -> None:
+        """Take in the tokens that a step has sampled. Steps are absorbed in order."""
+        is_kept, right = work.accepted(sampled_ids)
+        for owner, token_id in zip(work.sampled.owners[is_kept].tolist(), sampled_ids[is_kept].tolist(), strict=True):
+            work.sequences[owner].token_ids.append(token_id)
+        for index, count in right.items():
+            sequence = work.sequences[index]
+            sequence.proposer.learn(len(work.drafts[index]), count)
+            self._counts["length"][sequence.slot] += count
+            self._counts["computed"][sequence.slot] += count
+
+    def _admit(self, admission: pb.Admission) -> SequenceState:
+        if earlier := self._sequences.pop(admission.id, None):  # the liveness probe's, which is never released
+            self._free_slots.append(earlier.slot)
+        slot = self._free_slots.pop() if self._free_slots else len(self._sequences) + 1
+        self._sequences[admission.id] = sequence = SequenceState(admission, slot)
+        self._counts = with_room(self._counts, slot)
+        scored = admission.prompt_tokens - 1 if admission.prompt_logprobs else 0
+        adapter = admission.adapter - 1  # which makes the base model NO_ADAPTER
+        length, num_blocks = len(sequence.token_ids), len(admission.blocks)
+        self._counts[slot] = (length, admission.computed_tokens, num_blocks, adapter, scored, False)
+        return sequence
+
+
+def _propose(limits: dict[int, int], admissions: list[int], sequences: list[SequenceState]) -> dict[int, list[int]]:
+    drafts = {}
+    for index, (admission, sequence) in enumerate(zip(admissions, sequences, strict=True)):
+        if (limit := limits.get(admission)) and (draft := sequence.proposer.propose(sequence.token_ids, limit)):
+            drafts[index] = draft
+    return drafts

@@ -1,29 +1,58 @@
-"""Host-to-device and device-to-host copies of a step's small arrays. Only `read_back` synchronizes."""
+"""Asynchronous host-device copies of a step's inputs and results. Only `Readback.wait` waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
+
+_NUMPY_DTYPES = {torch.int32: np.int32, torch.float32: np.float32}
 
 
 def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    host = torch.from_numpy(np.asarray(values, dtype))
-    if device.type == "cpu":
-        return host
-    # A copy from pageable memory may wait for the stream. torch keeps the pinned block until the copy is done.
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+    host = _staged(np.array(values, dtype, order="C"), device)  # a view may have strides that torch refuses
+    return host if device.type == "cpu" else host.to(device, non_blocking=True)
 
 
-def read_back(tensors: Sequence[Tensor]) -> list[Any]:
-    """Tensors of int32 and float32, as nested lists."""
-    return [tensor.tolist() for tensor in (tensors if tensors[0].is_cpu else copy_together(tensors))]
+def upload_into(target: Tensor, values: NDArray[Any]) -> None:
+    target.copy_(_staged(values, target.device), non_blocking=True)
 
 
-def copy_together(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Bring tensors of 32-bit elements to the host in one copy."""
-    words = torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors]).cpu()
-    parts = words.split_with_sizes([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+def _staged(values: NDArray[Any], device: torch.device) -> Tensor:
+    """A copy from pageable memory may wait for the stream.
+
+    Each upload gets a pinned block of its own, which torch keeps until the copy is done. A block that was used again
+    for the next step could be overwritten before this step's copy has run.
+    """
+    host = torch.from_numpy(values)
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+class Readback:
+    """One queued copy of int32 and float32 tensors to the host."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._layout = [(tensor.shape, _NUMPY_DTYPES[tensor.dtype]) for tensor in tensors]
+        words = torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors])
+        self._words = words.to("cpu", non_blocking=True).numpy()  # torch pins the target of such a copy
+        self._wait_for_copy = mark_stream(words.device)
+
+    def wait(self) -> list[NDArray[Any]]:
+        """From any thread, and any number of times. It does not wait for what was queued later."""
+        self._wait_for_copy()
+        arrays, start = [], 0
+        for shape, dtype in self._layout:
+            arrays.append(self._words[start : start + shape.numel()].view(dtype).reshape(shape))
+            start += shape.numel()
+        return arrays
+
+
+def mark_stream(device: torch.device) -> Callable[[], None]:
+    """Returns a function that waits for all that has been queued on the device so far."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record()
+    return event.synchronize

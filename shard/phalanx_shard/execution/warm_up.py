@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import torch
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx.internal.errors import FatalError
+from phalanx.internal.errors import FallbackError, FatalError
 from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx.internal.sampling_params import GREEDY
-from phalanx_shard.execution.cuda_graphs import DecodeGraphs, default_sizes
+from phalanx_shard.execution.cuda_graphs import StepGraphs, default_sizes, mixed_sizes
 from phalanx_shard.execution.model_runner import ModelRunner
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.loader.config import ModelConfig
@@ -19,11 +19,12 @@ from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.self_check.fallback import SelfCheck
-from phalanx_shard.self_check.graph_replay import check_replay
+from phalanx_shard.self_check.steps import check_overlap, check_replay
 
 # For steps of other shapes, which split torch's blocks differently, and for each serving thread's cuBLAS workspace.
 MARGIN_BYTES = 1 << 30
 _SMALLEST_CACHE_BLOCKS = RESERVED_BLOCKS + 1
+_SPARE_SLOTS = 3  # padding's, the liveness probe's, and one more, since the checks have two sequences
 
 
 class WarmUp:
@@ -49,18 +50,17 @@ class WarmUp:
         block_bytes = self._model.allocate_cache(_SMALLEST_CACHE_BLOCKS, cache_dtype) // _SMALLEST_CACHE_BLOCKS
         least_blocks = estimate.cache_bytes // estimate.block_bytes  # these kernels' blocks may not be as estimated
         estimate = estimate._replace(cache_bytes=least_blocks * block_bytes, block_bytes=block_bytes)
-        for attention in self._model.attentions:
-            for part in attention.cache:
-                part.zero_()  # the steps attend to positions that nothing has written
+        self._reserve_state()
+        self._zero_cache(slice(None))
         for sampled_rows, prompt_tokens in self._smaller_shapes():
             self._step(sampled_rows, prompt_tokens)
         # Graphs are recorded twice: now to see what they take, and then with the addresses of the real cache.
         runner.graphs = self._record_graphs() if with_graphs else None
         with_graphs = runner.graphs is not None
         gpu.release_unused()
-        self._step(self._options.max_sampled_rows, self._options.max_step_rows - self._options.max_sampled_rows)
-        self._step(self._options.max_sampled_rows, 0)
+        self._largest_steps()
         needed_bytes = gpu.used_bytes() + MARGIN_BYTES - _SMALLEST_CACHE_BLOCKS * block_bytes
+        # All of them, and before the next capture: destroying one frees the cuBLAS workspace of all on its stream.
         runner.graphs = None
         gpu.release_unused()
 
@@ -69,8 +69,33 @@ class WarmUp:
             raise FatalError(measured.refusal(self._options, gpu.allowed_bytes))
         cache_bytes = estimate.cache_bytes if self._options.max_batch_total_tokens else gpu.allowed_bytes - needed_bytes
         self._model.allocate_cache(cache_bytes // block_bytes, cache_dtype)
+        self._zero_cache(slice(_SMALLEST_CACHE_BLOCKS))
         runner.graphs = self._record_graphs() if with_graphs else None
+        self._check.attempt("overlap", lambda: check_overlap(runner, self._config, len(self._options.adapters)))
+        runner.overlaps_steps = "overlap" not in self._check.fallbacks
+        # From here on torch reuses what it has cached before it takes more, and what does not fit shows now.
+        gpu.cap_allocator()
+        self._largest_steps()
         return cache_bytes // block_bytes
+
+    def _reserve_state(self) -> None:
+        """All that the device keeps by slot, so that it is measured, and never moves under a graph."""
+        options = self._options
+        prompts = -(-options.prefill_tokens // (self._max_tokens - 1))
+        num_slots = options.max_sampled_rows + prompts + _SPARE_SLOTS
+        self._runner.device_state.reserve(num_slots, max(blocks_for(self._max_tokens), 2))  # the checks use two
+        if self._runner.group.rank == 0:
+            self._runner.sampler.penalties.reserve(options.max_batch_size + _SPARE_SLOTS, self._config.vocab_size)
+
+    def _zero_cache(self, blocks: slice) -> None:
+        """The steps attend to positions that nothing has written."""
+        for attention in self._model.attentions:
+            for part in attention.cache:
+                part[blocks].zero_()
+
+    def _largest_steps(self) -> None:
+        self._step(self._options.max_sampled_rows, self._options.max_step_rows - self._options.max_sampled_rows)
+        self._step(self._options.max_sampled_rows, 0)
 
     def _smaller_shapes(self) -> Iterator[tuple[int, int]]:
         """Kernels choose their tiles by the number of rows, and each choice is compiled on first use."""
@@ -103,22 +128,27 @@ class WarmUp:
             )
             for count in counts
         ]
+        for admission in admitted[self._options.max_batch_size : sampled_rows]:
+            admission.sampling.repetition_penalty = 1  # these stand for drafts, which have no counts of their own
         for number, admission in enumerate(admitted):
             admission.id, admission.adapter = number, len(self._options.adapters)
         self._runner.open(pb.Open(vocab_size=self._config.vocab_size))
         token_counts = [1] * sampled_rows + counts
         self._runner.step(pb.Step(admitted=admitted, admissions=range(len(admitted)), token_counts=token_counts))
 
-    def _record_graphs(self) -> DecodeGraphs | None:
-        options, gpu, check = self._options, self._gpu, self._check
+    def _record_graphs(self) -> StepGraphs | None:
+        options, check, runner = self._options, self._check, self._runner
         wanted = default_sizes(options.max_sampled_rows) if options.cuda_graphs is None else options.cuda_graphs
-        if not (sizes := {min(size, options.max_step_rows) for size in wanted}):
+        if "graphs" in check.fallbacks or not (sizes := {min(size, options.max_step_rows) for size in wanted}):
             return None
-        max_blocks = max(blocks_for(self._max_tokens), 2)  # the check has a sequence of two
+        mixed = mixed_sizes(options.max_step_rows if options.cuda_graphs is None else max(sizes))
+        arguments = (self._model, runner.device_state, sizes, mixed, options.max_batch_size, self._gpu.capture)
         # Two votes, since a replay has collectives: no rank may begin one unless every rank has its graphs.
-        graphs = check.attempt("graphs", lambda: DecodeGraphs(self._model, sizes, max_blocks, gpu.device, gpu.capture))
-        if graphs is not None:
-            check.attempt("graphs", lambda: check_replay(graphs, self._model, self._config, gpu.device))
+        if (graphs := check.attempt("graphs", lambda: StepGraphs(*arguments))) is None:
+            # A failed capture keeps its memory pool, and in torch 2.11 leaves the allocator capturing.
+            raise FallbackError("graphs", "a CUDA graph could not be captured, so it has to start without graphs")
+        adapter = len(options.adapters)
+        check.attempt("graphs", lambda: check_replay(runner, graphs, self._config, adapter, options.batch_invariant))
         return None if "graphs" in check.fallbacks else graphs
 
 

@@ -73,7 +73,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
     gpu = Gpu(options.slot, options.cuda_memory_fraction) if options.device == "cuda" else None
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     platform = Platform(options, rendezvous, gpu, dtype)
-    check = SelfCheck(platform.group, gpu, failure_is_fatal=options.kernels == "tuned")
+    check = SelfCheck(platform.group, gpu, options.kernels == "tuned", options.failed_parts)
     adapters = open_adapters(options)
 
     def build(kernels: Kernels) -> CausalLM:

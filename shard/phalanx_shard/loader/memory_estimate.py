@@ -14,6 +14,7 @@ from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import open_adapters
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.backends import activation_dtype_of, cache_dtype_of
+from phalanx_shard.sampling import penalties
 
 # The model's own, those with penalties, a mask's rows of those, and the scores that are drawn from.
 _COPIES_OF_LOGITS = 4
@@ -33,6 +34,7 @@ class MemoryEstimate(NamedTuple):
         weight_bytes, widest, block_bytes = measure(config, options, dtype, activation_dtype, cache_dtype)
         step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
         step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
+        step_bytes += penalties.state_bytes(options.max_batch_size, config.vocab_size)
         least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
         return MemoryEstimate(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes)
 

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
+from phalanx_shard.platform.driver import check_driver
+
+# Of the warm-up's margin, for what the driver may yet take outside torch's allocator.
+_OUTSIDE_TORCH_BYTES = 256 << 20
 
 
 class Gpu:
     def __init__(self, index: int, memory_fraction: float) -> None:
         """The index is among the visible GPUs. The driver reads CUDA_VISIBLE_DEVICES, be it numbers or UUIDs."""
+        check_driver()
         if index >= torch.cuda.device_count():
             raise FatalError(
                 f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, and the shards need {index + 1}. "
@@ -20,8 +25,9 @@ class Gpu:
             )
         self.device = torch.device("cuda", index)
         self.claim_thread()
-        self._free_bytes_at_start, total_bytes = torch.cuda.mem_get_info(self.device)
-        self.allowed_bytes = min(self._free_bytes_at_start, int(memory_fraction * total_bytes))
+        torch.cuda.set_per_process_memory_fraction(1.0, self.device)  # an earlier shard in this process has capped it
+        self._free_bytes_at_start, self._total_bytes = torch.cuda.mem_get_info(self.device)
+        self.allowed_bytes = min(self._free_bytes_at_start, int(memory_fraction * self._total_bytes))
         self._capture_stream = torch.cuda.Stream(self.device)
 
     def claim_thread(self) -> None:
@@ -30,6 +36,12 @@ class Gpu:
     def used_bytes(self) -> int:
         """As the driver sees it: with NCCL's buffers, compiled kernels, and whatever torch keeps for reuse."""
         return self._free_bytes_at_start - torch.cuda.mem_get_info(self.device)[0]
+
+    def cap_allocator(self) -> None:
+        """Keep torch within the allowed bytes. Steps of growing sizes would otherwise pile up cached segments."""
+        room_bytes = max(self.allowed_bytes - self.used_bytes() - _OUTSIDE_TORCH_BYTES, 0)
+        cap_bytes = torch.cuda.memory_reserved(self.device) + room_bytes
+        torch.cuda.set_per_process_memory_fraction(min(cap_bytes / self._total_bytes, 1.0), self.device)
 
     def release_unused(self) -> None:
         gc.collect()

@@ -1,111 +1,121 @@
-"""The sampler: draws a batch's next tokens, and computes their logprobs or a prompt's. It never synchronizes."""
+"""The sampler: draws a batch's next tokens, and scores tokens that are already known. It only launches."""
 
 import hashlib
 import logging
-import math
 import struct
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.grammars import GrammarError
-from phalanx_shard.execution.sequence import SequenceState
+from phalanx_shard.execution.sequence import Ints, SequenceState, Work, with_room
 from phalanx_shard.execution.transfers import upload
-from phalanx_shard.kernels.interface import Draw, Kernels
-from phalanx_shard.sampling.logits_processors import LogitsProcessors
+from phalanx_shard.kernels.interface import Draw, Kernels, Logprobs
+from phalanx_shard.sampling.grammar import Constraint, Grammars
+from phalanx_shard.sampling.masks import TokenMasks
+from phalanx_shard.sampling.penalties import Penalties
 
 logger = logging.getLogger(__name__)
 
-NOT_FINITE = "the model's output was not finite"
-
-
-class Row(NamedTuple):
-    """The position after a sequence's known tokens and so many of its draft."""
-
-    sequence: SequenceState
-    draft_tokens: int
-
-
-class Scored(NamedTuple):
-    token_id: int
-    logprob: float
-    alternatives: pb.Alternatives | None
-    error: str | None
+_SETTINGS = np.dtype(
+    [
+        ("draw", np.float32, len(Draw._fields)),
+        ("seed", np.uint64),
+        ("top_n", np.int64),
+        ("wants_processed", np.bool_),  # logprobs
+        ("has_mask", np.bool_),
+    ]
+)
+_TEMPERATURE, _UNIFORM = Draw._fields.index("temperature"), Draw._fields.index("uniform")
+_SEED_AND_POSITION = struct.Struct("<QQ")
+_RANDOM_BYTES = 3  # so that the number is exact in float32
 
 
 class Scores(NamedTuple):
     """Scored tokens that are still on the device."""
 
-    tensors: tuple[Tensor, ...]  # the token ids, and then their Logprobs
-    top_ns: list[int]
+    token_ids: Tensor
+    logprobs: Logprobs
+    top_ns: Ints  # by row: how many alternatives it has asked for
     errors: dict[int, str]  # by row
 
-    def unpack(self, values: Iterator[Any]) -> list[Scored]:
-        """Takes the next few values, which are its tensors as they were read back."""
-        rows = zip(*islice(values, len(self.tensors)), self.top_ns, strict=True)
-        return [
-            Scored(
-                token_id,
-                logprob,
-                _alternatives(top_ids, top[:top_n]) if top_n else None,
-                self.errors.get(row) or (None if math.isfinite(logprob) else NOT_FINITE),
-            )
-            for row, (token_id, logprob, top_ids, top, top_n) in enumerate(rows)
-        ]
+
+def uniforms(seeds: list[int], positions: list[int]) -> NDArray[np.float64]:
+    """The random number for each seed and position, in [0, 1). There is no generator state to share."""
+    keys = map(_SEED_AND_POSITION.pack, seeds, positions)
+    digests = b"".join([hashlib.blake2b(key, digest_size=_RANDOM_BYTES).digest() for key in keys])
+    return np.frombuffer(digests, np.uint8).reshape(-1, _RANDOM_BYTES) @ 256.0 ** -np.arange(1, _RANDOM_BYTES + 1)
 
 
-def uniform(seed: int, position: int) -> float:
-    """The random number for a position, in [0, 1) and exact in float32. There is no generator state to share."""
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
+class Sampler:
+    def __init__(self, kernels: Kernels) -> None:
+        self.penalties = Penalties(kernels)
+        self._kernels = kernels
+        # Both by slot.
+        self._settings = np.zeros(1, _SETTINGS)
+        self._constraints: dict[int, Constraint | None] = {}
 
+    def admit(self, sequence: SequenceState, grammars: Grammars) -> None:
+        given, slot = sequence.settings, sequence.slot
+        draw = Draw(given.temperature, given.top_k, given.top_p, given.min_p, given.typical_p, uniform=0)
+        has_mask = bool(given.grammar) or given.HasField("watermark")
+        self._settings = with_room(self._settings, slot)
+        self._settings[slot] = (draw, given.seed, given.top_logprobs, given.processed_logprobs, has_mask)
+        self._constraints[slot] = Constraint(grammars, given.grammar, sequence.prompt_tokens) if given.grammar else None
+        self.penalties.admit(slot, given)
 
-def sample(kernels: Kernels, logits: Tensor, rows: Sequence[Row]) -> Scores:
-    """Draw a token from each row of logits, which may be overwritten."""
-    adjusted, errors = _adjust(logits, rows)
-    token_ids, scores = kernels.sample(adjusted, upload([_draw(row) for row in rows], np.float32, kernels.device))
-    processed = [index for index, row in enumerate(rows) if row.sequence.settings.processed_logprobs]
-    if len(processed) == len(rows):
-        logits = scores
-    elif processed:
-        indices = upload(processed, np.int64, kernels.device)
-        logits.index_copy_(0, indices, scores.index_select(0, indices))
-    top_ns = [row.sequence.settings.top_logprobs for row in rows]
-    return Scores((token_ids, *kernels.logprobs(logits, token_ids, max(top_ns))), top_ns, errors)
+    def sample(self, logits: Tensor, work: Work, wait_for_tokens: Callable[[], None]) -> Scores:
+        """Draw a token from each sampled row's logits, which may be overwritten.
 
+        `wait_for_tokens` brings the sequences' token ids up to date. It is called only if a row needs that.
+        """
+        kernels, settings = self._kernels, self._settings[work.sampled.slots]
+        masked, penalized = np.flatnonzero(settings["has_mask"]), self.penalties.rows_of(work)
+        processed, errors = logits, {}
+        if len(masked):
+            wait_for_tokens()
+        if len(masked) or len(penalized):
+            processed = logits.clone(memory_format=torch.contiguous_format)
+            errors = self._process(processed, work, masked, penalized)
 
-def score(kernels: Kernels, logits: Tensor, token_ids: list[int], top_n: int) -> Scores:
-    ids = upload(token_ids, np.int32, kernels.device)
-    return Scores((ids, *kernels.logprobs(logits, ids, top_n)), [top_n] * len(token_ids), {})
+        draws = settings["draw"]
+        random = np.flatnonzero(draws[:, _TEMPERATURE])
+        draws[random, _UNIFORM] = uniforms(settings["seed"][random].tolist(), work.sampled.positions[random].tolist())
+        token_ids, scores = kernels.sample(processed, upload(draws, np.float32, kernels.device))
+        if len(penalized):
+            self.penalties.count_sampled(token_ids, work, penalized)
 
+        if settings["wants_processed"].all():
+            logits = scores
+        elif len(rows := np.flatnonzero(settings["wants_processed"])):
+            indices = upload(rows, np.int64, kernels.device)
+            logits.index_copy_(0, indices, scores.index_select(0, indices))
+        top_ns = settings["top_n"]
+        return Scores(token_ids, kernels.logprobs(logits, token_ids, int(top_ns.max())), top_ns, errors)
 
-def _adjust(logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, dict[int, str]]:
-    """Also returns what went wrong, by row, since one request's settings must not cost the others their step."""
-    errors: dict[int, str] = {}
-    if not (adjusting := [(index, row) for index, row in enumerate(rows) if row.sequence.adjusts_logits]):
-        return logits, errors
-    processors = LogitsProcessors(logits.shape[1])
-    for index, (sequence, draft_tokens) in adjusting:
-        try:
-            processors.add(index, sequence, sequence.draft[:draft_tokens])
-        except GrammarError as error:
-            errors[index] = f"the grammar {error}"
-        except Exception as error:
-            logger.exception("adjusting a sequence's logits failed")
-            errors[index] = f"sampling failed: {type(error).__name__}"
-    return processors.applied_to(logits), errors
+    def score(self, logits: Tensor, token_ids: list[int], top_n: int) -> Scores:
+        ids = upload(token_ids, np.int32, self._kernels.device)
+        return Scores(ids, self._kernels.logprobs(logits, ids, top_n), np.full(len(token_ids), top_n), {})
 
-
-def _alternatives(token_ids: list[int], logprobs: list[float]) -> pb.Alternatives:
-    possible = [logprob for logprob in logprobs if logprob > -math.inf]
-    return pb.Alternatives(token_ids=token_ids[: len(possible)], logprobs=possible)
-
-
-def _draw(row: Row) -> Draw:
-    settings, position = row.sequence.settings, len(row.sequence.token_ids) + row.draft_tokens
-    number = uniform(settings.seed, position) if settings.temperature else 0.0
-    return Draw(settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.typical_p, number)
+    def _process(self, logits: Tensor, work: Work, masked: Ints, penalized: Ints) -> dict[int, str]:
+        """Returns what went wrong, by row, since one request's settings must not cost the others their step."""
+        masks, errors = TokenMasks(logits.shape[1]), {}
+        for row in masked.tolist():
+            sequence = work.sequences[owner := work.sampled.owners[row]]
+            draft = work.drafts.get(owner, [])[: work.sampled.guesses[row]]
+            try:
+                masks.add(row, sequence, self._constraints[sequence.slot], draft)
+            except GrammarError as error:
+                errors[row] = f"the grammar {error}"
+            except Exception as error:
+                logger.exception("adjusting a sequence's logits failed")
+                errors[row] = f"sampling failed: {type(error).__name__}"
+        masks.add_watermarks(logits)
+        if len(penalized):
+            errors |= self.penalties.apply(logits, work, penalized)
+        masks.remove_forbidden(logits)
+        return errors

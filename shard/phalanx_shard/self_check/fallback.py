@@ -1,7 +1,7 @@
-"""Decides what fails the self-check, and makes all ranks fall back together to reference kernels or eager mode."""
+"""Decides what fails the self-check, and makes all ranks fall back together to the plain code."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -16,10 +16,10 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_INSTEAD = {"kernels": "the reference kernels", "graphs": "steps without graphs"}
-_AVOID = {"kernels": "--kernels reference", "graphs": "--cuda-graphs 0"}
+_INSTEAD = {"kernels": "the reference kernels", "graphs": "steps without graphs", "overlap": "serial steps"}
+_AVOID = {"kernels": "--kernels reference", "graphs": "--cuda-graphs 0", "overlap": "--kernels reference"}
 # A rank that fails amid a forward pass leaves its peers in a collective, and they never come to vote.
-_GRAPH_TIMEOUT = timedelta(minutes=5)
+_STEP_TIMEOUT = timedelta(minutes=5)
 
 
 class MismatchError(Exception):
@@ -37,8 +37,11 @@ def compare(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> No
 
 
 class SelfCheck:
-    def __init__(self, group: ProcessGroup, gpu: Gpu | None, failure_is_fatal: bool) -> None:
-        self.fallbacks: list[str] = []
+    def __init__(
+        self, group: ProcessGroup, gpu: Gpu | None, failure_is_fatal: bool, failed_before: Sequence[str] = ()
+    ) -> None:
+        """`failed_before` are the parts that have failed in an earlier process."""
+        self.fallbacks = list(failed_before)
         self._group, self._gpu, self._failure_is_fatal = group, gpu, failure_is_fatal
 
     def attempt(self, part: str, action: Callable[[], Result]) -> Result | None:
@@ -54,7 +57,7 @@ class SelfCheck:
         self._require_working_device(part)
         try:
             failed = self._group.ranks_where(
-                bool(cause), _GRAPH_TIMEOUT if cause and part == "graphs" else GROUP_TIMEOUT
+                bool(cause), _STEP_TIMEOUT if cause and part != "kernels" else GROUP_TIMEOUT
             )
         except TimeoutError:
             problem = f"the {part} failed the self-check, and the other shards are stuck; start with {_AVOID[part]}"

@@ -44,6 +44,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(visible()))
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60, 80))
         monkeypatch.setattr(torch.cuda, "Stream", Mock())
+        monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", Mock())
         return assign
 
     return install

@@ -25,11 +25,11 @@ class Cluster:
         self.has_room = asyncio.Event()
         self.has_room.set()
 
-    async def start(self, replica):
+    async def start(self, replica, failed_parts):
         self.starts.append(replica)
         await self.has_room.wait()
         self.shards[replica] = SimpleNamespace(
-            down=asyncio.Future(), has_reported=False, is_frozen=False, kill=AsyncMock()
+            down=asyncio.Future(), has_reported=False, is_frozen=False, fallback="", kill=AsyncMock()
         )
         if replica in self.broken:
             self.shards[replica].down.set_result("broken")

@@ -18,14 +18,14 @@ if "shard" in sys.orig_argv:
     import torch
     from phalanx_shard.execution.model_runner import ModelRunner
 
-    def hang(runner, step, healthy=ModelRunner.step):
+    def hang(runner, step, healthy=ModelRunner.launch):
         if os.path.exists(f"{os.path.dirname(__file__)}/{os.getpid()}"):
             threading.Event().wait()
         if runner.group.rank == 1 and any(each.token_ids[:3] == [6, 6, 6] for each in step.admitted):
             torch.empty(1 << 60, dtype=torch.uint8)
         return healthy(runner, step)
 
-    ModelRunner.step = hang
+    ModelRunner.launch = hang
 """
 
 
@@ -73,7 +73,7 @@ def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, faul
             assert answer_of(client.generate("hi", max_new_tokens=400, ignore_eos=True)) == expected
             assert server.records("^restarting the shards: no answer from shard")
             assert "in hang" in server.wait_for("^stacks of shard 1")["message"]
-            assert "in step" in server.wait_for("^stacks of shard 0")["message"]
+            assert "in launch" in server.wait_for("^stacks of shard 0")["message"]
 
             stream = client.generate_stream("hi", ignore_eos=True)
             next(stream)

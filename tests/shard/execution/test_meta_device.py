@@ -1,6 +1,7 @@
 """Steps with the GPU's kernels on the meta device, which has shapes and no numbers, so a host read cannot hide."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from triton.runtime.jit import JITFunction
 from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.execution.batch import Batch, Chunk
-from phalanx_shard.execution.cuda_graphs import FixedInputs
+from phalanx_shard.execution.device_state import BatchShape, DeviceState
 from phalanx_shard.execution.model_runner import ModelRunner
-from phalanx_shard.execution.transfers import copy_together
+from phalanx_shard.execution.transfers import Readback
 from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.config import ModelConfig
@@ -41,6 +42,7 @@ class Watch(TorchDispatchMode):
         result = operator(*args, **kwargs)
         devices = devices_in(args, kwargs, result)
         if devices == {"cpu", "meta"}:
+            is_copy |= operator is torch.ops.aten.copy_.default and args[0].is_meta
             assert is_copy and any(value is True for value in [*args, *kwargs.values()]), f"{operator} would wait"
             self.counts["upload"] += 1
         else:
@@ -83,9 +85,11 @@ def test_nor_does_one_with_experts_or_adapters(build, tiny_mixtral, tiny_llama, 
 
 def assert_only_launches(model):
     mixed = Batch.of([Chunk([1] * 70, 0, [3, 4, 5], adapter=1), Chunk([2], 9, [6])], META)
-    for batch in (FixedInputs(8, 16, META).batch(8), mixed):
+    state, shapes = DeviceState(META), [BatchShape(8, 8, 1), BatchShape(64, 5, 64)]
+    inputs = torch.empty(shapes[1].packed_size, dtype=torch.int32, device=META)
+    for batch_of in (lambda: mixed, *(partial(state.batch, inputs, shape) for shape in shapes)):
         with Watch() as watch:
-            assert model.logits(model(batch)).is_meta
+            assert model.logits(model(batch_of())).is_meta
         assert set(watch.counts) == {"launch"}
 
 
@@ -113,4 +117,4 @@ def test_a_step_reads_back_once_and_launches_no_more_for_more_rows(build, tiny_l
 
 def test_one_copy_keeps_types_and_shapes():
     tensors = [torch.randn(3), torch.arange(6, dtype=torch.int32).view(2, 3).T, torch.empty(3, 0), torch.randn(3, 2)]
-    torch.testing.assert_close(copy_together(tensors), tensors, atol=0, rtol=0)
+    torch.testing.assert_close([torch.from_numpy(each) for each in Readback(tensors).wait()], tensors, atol=0, rtol=0)

@@ -1,24 +1,26 @@
 """A GPU shard's start and its padded steps, on a CPU. The tuned CPU kernels stand in, since their bits never vary."""
 
+import weakref
+from itertools import pairwise
+
 import pytest
 import torch
 
-from phalanx.internal.errors import FatalError
+from phalanx.internal.errors import FallbackError, FatalError
 from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx_router.engine.limits import check_step_limits
 from phalanx_router.options import LanguageModelOptions
-from phalanx_shard.execution.batch import NO_ADAPTER, Chunk
-from phalanx_shard.execution.cuda_graphs import FixedInputs, default_sizes
+from phalanx_shard.execution.batch import NO_ADAPTER
+from phalanx_shard.execution.cuda_graphs import StepGraphs, default_sizes, mixed_sizes
 from phalanx_shard.execution.model_runner import ModelRunner
+from phalanx_shard.execution.transfers import Readback
 from phalanx_shard.execution.warm_up import MARGIN_BYTES
 from phalanx_shard.kernels.cpu.backend import CpuKernels
-from phalanx_shard.loader import loading
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.backends import Platform
-from phalanx_shard.platform.resources import Cores
-from tests.support import in_process
+from tests.support import in_process, pretend_gpu
 from tests.support.options import options
 from tests.support.pretend_gpu import PretendGpu
 from tests.support.scenario import play
@@ -26,35 +28,90 @@ from tests.support.scenario import play
 
 @pytest.fixture
 def start(monkeypatch, tiny_llama):
-    monkeypatch.setattr(loading, "Gpu", PretendGpu)
-    monkeypatch.setattr(Platform, "tuned_kernels", lambda platform: CpuKernels(Cores(1)))
-    monkeypatch.setattr(CpuKernels, "compile", lambda kernels, forward: forward)  # as on a GPU
+    pretend_gpu.install(monkeypatch.setattr)
     usual = {"device": "cuda", "max_batch_size": 3, "max_batch_prefill_tokens": 40, "max_batch_total_tokens": 512}
     return lambda **settings: in_process.load(tiny_llama, **usual | {"shard_threads": 1} | settings)
 
 
-def test_padded_steps_give_the_bits_of_plain_ones(start, monkeypatch):
-    shard, replayed = start(cuda_graphs=[2, 8]), []
-    fill = FixedInputs.fill
-    monkeypatch.setattr(FixedInputs, "fill", lambda *arguments: (replayed.append(arguments[-1]), fill(*arguments)))
-    assert play(shard, decodes=12) == play(start(cuda_graphs=[]), decodes=12)
-    assert replayed == [2, 8, *[8] * 12]  # all steps but the two with long prompts
+@pytest.mark.parametrize(
+    ("cuda_graphs", "expected"),
+    [
+        ([2, 8], [(2, 1), (8, 1), *[(8, 1)] * 12]),  # all steps but the two with long prompts
+        ([2, 8, 40], [(32, 32), (2, 1), (8, 1), (32, 32), *[(8, 1)] * 12]),
+    ],
+)
+def test_padded_steps_give_the_bits_of_plain_ones(start, monkeypatch, cuda_graphs, expected):
+    shard, replayed, replay = start(cuda_graphs=cuda_graphs), [], StepGraphs.replay
+
+    def noted_replay(graphs, work, shape):
+        replayed.append((shape.rows, shape.max_query_tokens))
+        return replay(graphs, work, shape)
+
+    monkeypatch.setattr(StepGraphs, "replay", noted_replay)
+    results = play(shard, decodes=12)
+    assert replayed == expected
+    assert results == play(start(cuda_graphs=[]), decodes=12)
 
 
 def test_padded_steps_keep_each_rows_adapter_and_experts(start, tiny_adapters, tiny_mixtral):
     for settings in ({"adapters": list(tiny_adapters.items())}, {"model_path": tiny_mixtral}):
-        shard = start(cuda_graphs=[2, 8], kernels="tuned", **settings)
+        shard = start(cuda_graphs=[2, 8, 40], kernels="tuned", **settings)
         assert play(shard) == play(start(cuda_graphs=[], **settings)) != play(start())
 
 
-def test_rows_that_an_earlier_step_used_are_aimed_at_the_null_block_again():
-    inputs = FixedInputs(4, 2, torch.device("cpu"))
-    batch = inputs.batch(4)
-    inputs.fill([Chunk([5, 6, 7, 8], 40, [9, 4], adapter=0)], 4)
-    inputs.fill([Chunk([3], 33, [7, 8])], 4)
-    assert (batch.token_ids.tolist(), batch.positions.tolist()) == ([3, 0, 0, 0], [33, 0, 0, 0])
-    assert batch.block_table[:, 0].tolist() == [7, *[NULL_BLOCK] * 3]
-    assert batch.adapter_of_row.tolist() == [NO_ADAPTER] * 4
+def test_rows_that_an_earlier_step_used_are_aimed_at_the_null_block_again(start, monkeypatch, tiny_adapters):
+    shard, batches = start(cuda_graphs=[4], adapters=list(tiny_adapters.items())), []
+    state, streams = shard.runner.device_state, in_process.Streams(shard)
+    build = state.batch
+    monkeypatch.setattr(state, "batch", lambda *arguments: batches.append(build(*arguments)) or batches[-1])
+    [token_id] = streams.prefill([[5, 6, 7, 8]], 2, adapter=1).token_ids
+    streams.decode()
+    batch = batches[-1]
+    assert (batch.token_ids.tolist(), batch.positions.tolist()) == ([token_id, 0, 0, 0], [4, 0, 0, 0])
+    assert batch.block_table[:, 0].tolist() == [RESERVED_BLOCKS, *[NULL_BLOCK] * 3]
+    assert batch.adapter_of_row.tolist() == [0, *[NO_ADAPTER] * 3]
+
+
+def test_every_step_has_a_graph_that_pads_it_little():
+    sizes = mixed_sizes(8448)
+    assert (sizes[0], sizes[-1], mixed_sizes(16)) == (32, 8448, [])
+    assert all(0 < larger - size <= max(32, min(size / 8, 256)) for size, larger in pairwise(sizes))
+
+
+def test_no_graph_outlives_the_next_capture_and_the_worst_step_runs_under_the_cap(start, monkeypatch):
+    """Destroying a graph frees the cuBLAS workspace of all that share its stream."""
+    events, replays, capture, step = [], [], PretendGpu.capture, ModelRunner.step
+
+    def noted_capture(gpu, runs):
+        assert not any(replay() for replay in replays)
+        events.append("capture")
+        replays.extend(map(weakref.ref, captured := capture(gpu, runs)))
+        return captured
+
+    def noted_step(runner, command):
+        events.append((sum(command.token_counts), runner.graphs is not None))
+        return step(runner, command)
+
+    monkeypatch.setattr(PretendGpu, "capture", noted_capture)
+    monkeypatch.setattr(PretendGpu, "cap_allocator", lambda _: events.append("cap"))
+    monkeypatch.setattr(ModelRunner, "step", noted_step)
+    assert not start().info.fallbacks
+    assert events.count("capture") == 2
+    assert events[-3:] == ["cap", (3 + 40, True), (3, True)]
+
+
+def test_results_that_a_later_launch_disturbs_give_way_to_serial_steps(start, monkeypatch):
+    assert start().runner.overlaps_steps
+    read, newest = Readback.__init__, {}
+
+    def into_one_buffer(readback, tensors):
+        read(readback, tensors)
+        shared = newest.setdefault(len(readback._words), readback._words)
+        shared[:], readback._words = readback._words, shared
+
+    monkeypatch.setattr(Readback, "__init__", into_one_buffer)
+    shard = start()
+    assert (shard.info.fallbacks, shard.runner.overlaps_steps) == (["overlap"], False)
 
 
 def test_default_sizes_reach_the_largest_decode_step(start):
@@ -129,13 +186,33 @@ def stale_capture(gpu, runs):
     return [lambda result=run().clone(): result for run in runs]  # noqa: B008
 
 
-@pytest.mark.parametrize("capture", [stale_capture, failing_with(RuntimeError)], ids=["stale", "error"])
-def test_bad_graphs_give_way_to_plain_steps(start, monkeypatch, caplog, capture):
+def test_bad_graphs_give_way_to_plain_steps(start, monkeypatch, caplog):
     expected = play(start())
-    monkeypatch.setattr(PretendGpu, "capture", capture)
+    monkeypatch.setattr(PretendGpu, "capture", stale_capture)
     shard = start()
     assert (shard.info.fallbacks, shard.info.cuda_graphs, shard.info.kernels) == (["graphs"], [], "tuned")
     assert "FALLING BACK to steps without graphs" in caplog.text
+    assert play(shard) == expected
+    with pytest.raises(FatalError, match="the graphs failed the self-check on shard 0, and --kernels tuned"):
+        start(kernels="tuned")
+
+
+def test_graphs_that_only_round_differently_are_given_up_for_batch_invariance(start, monkeypatch):
+    capture = PretendGpu.capture
+    monkeypatch.setattr(
+        PretendGpu, "capture", lambda gpu, runs: capture(gpu, [lambda run=run: run() * 1.001 for run in runs])
+    )
+    assert start().info.fallbacks == []
+    assert start(batch_invariant=True).info.fallbacks == ["graphs"]
+
+
+def test_a_failed_capture_asks_for_a_new_process_without_graphs(start, monkeypatch):
+    expected = play(start())
+    monkeypatch.setattr(PretendGpu, "capture", failing_with(RuntimeError))
+    with pytest.raises(FallbackError) as raised:
+        start()
+    shard = start(failed_parts=[raised.value.part])
+    assert (shard.info.fallbacks, shard.info.cuda_graphs, shard.info.kernels) == (["graphs"], [], "tuned")
     assert play(shard) == expected
     with pytest.raises(FatalError, match="the graphs failed the self-check on shard 0, and --kernels tuned"):
         start(kernels="tuned")

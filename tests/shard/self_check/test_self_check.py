@@ -76,7 +76,7 @@ def test_a_cpu_start_imports_nothing_slow(tiny_llama):
 
 def test_a_rank_does_not_wait_for_ever_for_peers_that_it_left_in_a_collective(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_, **__: None)  # the peer never comes
-    monkeypatch.setattr(fallback, "_GRAPH_TIMEOUT", timedelta(milliseconds=1))
+    monkeypatch.setattr(fallback, "_STEP_TIMEOUT", timedelta(milliseconds=1))
     check = fallback.SelfCheck(
         TorchProcessGroup(0, 2, tmp_path / "rendezvous", torch.device("cpu")), None, failure_is_fatal=False
     )

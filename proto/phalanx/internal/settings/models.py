@@ -90,7 +90,8 @@ class LanguageModelSettings(ModelSettings):
     cuda_memory_fraction: Annotated[float, Number(0, 1, min_open=True)] = setting(1.0, Section.SHARDS, SHARD,
         "The share of each GPU's memory that its shard may take.")
     cuda_graphs: Sizes | None = setting(None, Section.SHARDS, SHARD,
-        "The batch sizes to record CUDA graphs for, with commas between; 0 is none.",
+        "The batch sizes to capture CUDA graphs for, with commas between; 0 is none. If set, steps with prompts get "
+        "graphs only up to the largest of them.",
         unset="1, 2, 4, 8 and on to the largest decode step, or 512")
     compute_dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", Section.SHARDS, SHARD,
         "What matrix products multiply. On a CPU, auto is bfloat16 if the weights are, the processor is faster at it, "

@@ -1,0 +1,124 @@
+"""What stays on the device from step to step, by slot: block tables and last sampled tokens.
+
+A step sends only its changes, and one packed array from which the device puts its batch together.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from phalanx_shard.execution.batch import NO_ADAPTER, Batch
+from phalanx_shard.execution.sequence import Ints, Work
+from phalanx_shard.execution.transfers import upload
+
+Packed = TypeVar("Packed", Tensor, NDArray[np.int32])
+
+
+class BatchShape(NamedTuple):
+    """A step's own sizes, or a graph's, to which it is padded."""
+
+    rows: int
+    sequences: int
+    # If 1, every row is presented as a sequence of its own. All rows' keys are cached before any row attends, so that
+    # works for the tokens of a draft too.
+    max_query_tokens: int
+
+    @staticmethod
+    def of(work: Work) -> "BatchShape":
+        return BatchShape(len(work.token_ids), len(work.slots), int(work.counts.max()))
+
+    @property
+    def packed_size(self) -> int:
+        return self._starts[-1]
+
+    def pack(self, work: Work) -> NDArray[np.int32]:
+        """Padding has token 0 at position 0, in the null slot."""
+        packed = np.zeros(self.packed_size, np.int32)
+        token_ids, positions, sequence_of_row, adapters, slots, first_rows = self.parts(packed)
+        rows, sequences = len(work.token_ids), len(work.slots)
+        owners = np.repeat(np.arange(sequences), work.counts)
+        token_ids[:rows] = work.token_ids
+        positions[:rows] = np.arange(rows) + (work.first_positions - work.first_rows[:-1])[owners]
+        adapters[:rows], adapters[rows:] = work.adapters[owners], NO_ADAPTER
+        if self.max_query_tokens == 1:
+            first_rows[:] = np.arange(self.rows + 1)
+            sequence_of_row[:], slots[:rows] = first_rows[:-1], work.slots[owners]
+        else:
+            sequence_of_row[:rows], sequence_of_row[rows:] = owners, self.sequences - 1
+            slots[:sequences] = work.slots
+            first_rows[:sequences], first_rows[sequences:] = work.first_rows[:-1], rows
+        return packed
+
+    def parts(self, packed: Packed) -> list[Packed]:
+        return [packed[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False)]
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [self.rows] * 4 + [self.sequences, self.sequences + 1]
+
+    @property
+    def _starts(self) -> list[int]:
+        # Triton compiles anew for a pointer that is not a multiple of 16 bytes.
+        return list(accumulate((-(-size // 4) * 4 for size in self._sizes), initial=0))
+
+
+class DeviceState:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_fixed = False  # graphs hold its addresses
+        self._block_table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+        self._last_tokens = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def reserve(self, num_slots: int, num_columns: int) -> None:
+        """Grows to at least this size. A GPU does so once, in warm-up."""
+        have = self._block_table.shape
+        if num_slots <= have[0] and num_columns <= have[1]:
+            return
+        if self.is_fixed:
+            raise RuntimeError(f"the step needs {num_slots} slots of {num_columns} blocks, and graphs have {have}")
+        more_slots, more_columns = (
+            0 if wanted <= size else max(wanted - size, size)
+            for wanted, size in zip((num_slots, num_columns), have, strict=True)
+        )
+        self._block_table = torch.nn.functional.pad(self._block_table, (0, more_columns, 0, more_slots))
+        self._last_tokens = torch.nn.functional.pad(self._last_tokens, (0, more_slots))
+
+    def write_blocks(self, entries: Ints) -> None:
+        """The entries are [3, n]: slots, columns and blocks."""
+        if not entries.size:
+            return
+        slots, columns, blocks = entries
+        self.reserve(int(slots.max()) + 1, int(columns.max()) + 1)
+        places = upload(slots * self._block_table.shape[1] + columns, np.int64, self.device)
+        self._block_table.view(-1).index_copy_(0, places, upload(blocks, np.int32, self.device))
+
+    def note_sampled(self, slots: Ints, token_ids: Tensor) -> None:
+        """A slot that comes several times, for a draft, gets any of its tokens."""
+        self._last_tokens.index_copy_(0, upload(slots, np.int64, self.device), token_ids)
+
+    def batch(
+        self,
+        packed: Tensor,
+        shape: BatchShape,
+        table_width: int | None = None,
+        spans: Sequence[tuple[int, int]] = (),
+        has_adapters: bool = True,
+    ) -> Batch:
+        """This only launches, so a graph can hold it."""
+        token_ids, positions, sequence_of_row, adapters, slots, first_rows = shape.parts(packed)
+        last_tokens = self._last_tokens.index_select(0, slots).index_select(0, sequence_of_row)
+        return Batch(
+            torch.where(token_ids < 0, last_tokens, token_ids),
+            positions,
+            sequence_of_row,
+            first_rows,
+            self._block_table[:, :table_width].index_select(0, slots),
+            shape.max_query_tokens,
+            spans,
+            adapters if has_adapters else None,
+        )
