@@ -4,11 +4,18 @@ BIN := $(VENV)/bin
 STUB_VENV := .venv-stubs
 CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
+OLDEST_TRITON := .venv-oldest-triton
+# PyPI's torch needs driver 580. For an older one, `make install TORCH_BACKEND=cu126` takes the build for CUDA 12.
+TORCH := $(if $(TORCH_BACKEND),$(VENV)/.torch-$(TORCH_BACKEND))
+# The machine that `make gpu-wheels` collects for.
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
 # Files start in path order, which puts the slow ones first. By default those with few tests would come last.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test test-models test-clients test-cluster chaos test-gpu bench-gpu lint docs record-release stubs
+.PHONY: install serve test test-models test-clients test-cluster chaos lint docs record-release stubs
+.PHONY: gpu-acceptance test-gpu bench-gpu gpu-wheels
 
 install: $(VENV)/.installed
 
@@ -20,7 +27,7 @@ test: lint
 	$(PYTEST) -m 'not models' $(ARGS)
 
 # Every model family, weight format and kernel variant, and real weights, which it downloads.
-test-models: $(VENV)/.installed-dev
+test-models: $(VENV)/.installed-dev $(OLDEST_TRITON)/.installed
 	$(PYTEST) -m models $(ARGS)
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
@@ -33,14 +40,22 @@ test-cluster: $(VENV)/.installed-dev
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
-# These two install nothing. They use the machine's own Python and torch, on the source where it lies.
-test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/proto:$(CURDIR)/router:$(CURDIR)/shard:$(CURDIR)/launcher
+# These three install nothing. They use the machine's own Python and torch, on the source where it lies.
+gpu-acceptance:
+	$(PYTHON) -m benchmarks.gpu_acceptance $(ARGS)
 
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu --confcutdir tests/gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_acceptance kernels $(ARGS)
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_acceptance speed $(ARGS)
+
+# What `make gpu-acceptance` needs on a machine with torch and no network. Copy the folder there with the source.
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest .gpu-wheels --python-version $(GPU_PYTHON) \
+		$(foreach tag,2014 _2_17 _2_28 _2_31 _2_34,--platform manylinux$(tag)_$(GPU_ARCH)) \
+		--requirement benchmarks/gpu_acceptance/wheels.txt
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -65,13 +80,24 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Phalanx needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.torch-%: constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --index-url https://download.pytorch.org/whl/$* "$$(grep ^torch== constraints.txt)+$*"
+	@rm -f $(VENV)/.torch-* && touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt $(TORCH) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.installed-dev: pyproject.toml constraints.txt $(TORCH) | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+# Only the package, which a test puts ahead of the one in $(VENV).
+$(OLDEST_TRITON)/.installed: pyproject.toml | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) \
+		"triton==$$(sed -n 's/.*"triton>=\([0-9.]*\)".*/\1/p' pyproject.toml)"
+	@touch $@
 
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)

@@ -3,6 +3,8 @@
 With no GPU they run at toy size on the CPU, through Triton's interpreter.
 """
 
+import gc
+import os
 import sys
 
 import pytest
@@ -11,7 +13,8 @@ import torch
 from tests.support import triton_interpreter
 
 # A GPU machine need not have these. Hiding them everywhere makes CI notice if one creeps in.
-for absent in ("fastapi", "grpc_health", "grpc_reflection", "llguidance", "opentelemetry", "pydantic", "uvicorn"):
+ABSENT = ("fastapi", "grpc_health", "grpc_reflection", "llguidance", "msgspec", "opentelemetry", "pydantic", "uvicorn")
+for absent in ABSENT:
     sys.modules.setdefault(absent, None)
 
 if not torch.cuda.is_available():
@@ -27,7 +30,15 @@ def pytest_report_header():
 def free_gpu_memory():
     """A shard takes what it finds free, so the last test's must be gone."""
     yield
-    if torch.cuda.is_available():
-        from phalanx_shard.platform.gpu import Gpu
-
-        Gpu(0, 1.0).release_unused()
+    if not torch.cuda.is_available():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        # After a fault this process can never use the GPU again, so all its later tests would fail. xdist replaces it.
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        raise
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.0)  # a shard's cap would outlast it

@@ -1,0 +1,15 @@
+"""Test scaffolding that lets `phalanx serve --num-shard 2` put both ranks on one GPU. It is far too slow to serve with.
+
+NCCL refuses two ranks with the same host and bus id. Told that their hosts differ, it joins them through sockets.
+"""
+
+import os
+import sys
+
+from phalanx_launcher.config import devices
+from phalanx_shard.options import ShardOptions
+
+devices.count_gpus = lambda: 2
+if sys.orig_argv[-2:-1] == ["shard"]:  # a child's last arguments are its name
+    os.environ["NCCL_HOSTID"] = f"rank-{sys.orig_argv[-1]}"
+    ShardOptions.slot = property(lambda _: 0)
