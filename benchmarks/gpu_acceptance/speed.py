@@ -51,7 +51,7 @@ def least_work(shard: LoadedShard, config: ModelConfig, load: Load) -> tuple[flo
     # Each sequence's cached tokens and new ones.
     spans = [(tokens + WARM_UP_STEPS + (load.steps - 1) / 2, 1) for tokens in load.contexts]
     spans += [(load.chunk_tokens * (load.chunks_per_prompt - 1) / 2, load.chunk_tokens)] * load.chunks
-    num_bytes = sum(weight.data.nbytes for weight in [*projections, head]) + token_bytes * sum(map(sum, spans))
+    num_bytes = sum(weight.nbytes for weight in [*projections, head]) + token_bytes * sum(map(sum, spans))
     per_token = 2 * sum(weight.out_features * weight.in_features for weight in projections)
     per_key = 4 * config.num_layers * config.num_heads * config.head_size
     operations = sum(new * (per_token + per_key * (cached + (new + 1) / 2)) for cached, new in spans)

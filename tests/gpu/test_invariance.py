@@ -18,8 +18,8 @@ from phalanx.internal.errors import FatalError
 from phalanx_shard.kernels.cuda import linear, rowwise
 from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.reference import ReferenceKernels
-from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.loader import loading
+from phalanx_shard.quantization.rounding import quantize_int8
 from tests.support import in_process
 from tests.support.marks import breadth
 from tests.support.pretend_gpu import PretendGpu

@@ -15,7 +15,7 @@ from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, NormSpec
 from phalanx_shard.kernels.reference import ReferenceKernels
-from phalanx_shard.layers.quantization import quantize_int8
+from phalanx_shard.quantization.rounding import quantize_int8
 from tests.support.triton_attention import SHORT_SEGMENTS, padded
 from tests.support.triton_interpreter import bounds_checked
 

@@ -18,7 +18,7 @@ def faulty_step(runner, step):
     if fault == "attention":  # still finite, and right for a prompt of one token
         attention.rotary[1:] = attention.rotary[0]
     elif fault == "nan":
-        attention.output.weight.data.fill_(torch.nan)
+        attention.output.weights[0].data.fill_(torch.nan)
     elif fault == "raise":
         raise RuntimeError("injected fault")
     return healthy_step(runner, step)

@@ -48,7 +48,6 @@ def write_checkpoint(directory: Path, config: dict[str, Any], dtype: torch.dtype
             ReferenceKernels(torch.device("meta"), dtype),
             ProcessGroup(),
             dtype,
-            False,
         )
     )
     files = {name: f"part-{index // _TENSORS_PER_FILE}.safetensors" for index, name in enumerate(meta_weights.shapes)}

@@ -6,17 +6,19 @@ kernel to the next, or take column slices of them: anything else would not be pa
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from phalanx_shard.execution.batch import Batch, Grouping
+from phalanx_shard.quantization.layout import Layout
+from phalanx_shard.quantization.matrix import QuantizedMatrix
 
 Forward = Callable[[Batch], Tensor]
 
@@ -38,6 +40,18 @@ class PackedWeight:
     out_features: int
     in_features: int
     scales: Tensor | None = None  # what to multiply each output by; int8 data always has them
+    layout: Layout | None = None  # if it was a QuantizedMatrix
+    input_columns: Tensor | None = None  # that matrix's, on the device
+    extras: Any = None  # whatever else these kernels keep of it
+
+    @property
+    def depth(self) -> int:
+        return self.in_features if self.input_columns is None else self.input_columns.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        """As the tuned kernels hold it."""
+        return self.data.nbytes if self.layout is None else self.out_features * self.layout.row_bytes(self.depth)
 
 
 @dataclass(frozen=True)
@@ -131,7 +145,14 @@ class Kernels(ABC):
         """Take over a [out_features, in_features] weight from the host. An int8 one comes with its scales."""
 
     @abstractmethod
+    def pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None) -> PackedWeight:
+        """The result serves `linear`, `grouped_linear` and `embed`. A product may round its rows to 8 bits first."""
+
+    @abstractmethod
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     @abstractmethod
     def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:

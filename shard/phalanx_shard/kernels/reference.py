@@ -1,6 +1,7 @@
 """The reference kernels, in plain torch for any device. The tuned ones are tested against these."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -20,6 +21,7 @@ from phalanx_shard.kernels.interface import (
     PackedWeight,
     PenalizedRows,
 )
+from phalanx_shard.quantization.matrix import QuantizedMatrix
 
 # Bounds the [heads, queries, keys] mask or scores that one attention call may build.
 _QUERIES_PER_CALL = 512
@@ -39,6 +41,13 @@ class ReferenceKernels(Kernels):
         return PackedWeight(
             data, bias, weight.shape[0], weight.shape[1], None if scales is None else scales.to(self.device)
         )
+
+    def pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None) -> PackedWeight:
+        """It keeps a byte for each weight, and dequantizes them for each use."""
+        moved = matrix.map_rows(lambda part: part.to(self.device, copy=True))
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        shape = len(matrix), matrix.in_features
+        return PackedWeight(moved.codes, bias, *shape, None, matrix.layout, matrix.input_columns, moved)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return functional.linear(x, self._rows(weight, slice(None)), weight.bias)
@@ -60,7 +69,8 @@ class ReferenceKernels(Kernels):
         for group, (start, end) in enumerate(pairwise(grouping.starts.tolist())):
             if start < end:
                 rows = grouping.order[start:end]
-                y[rows] += x[rows // repeats] @ self._rows(weight, slice(group * outputs, (group + 1) * outputs)).T
+                own = self._rows(weight, slice(group * outputs, (group + 1) * outputs), group)
+                y[rows] += x[rows // repeats] @ own.T
         return y
 
     def mix(self, x: Tensor, shares: Tensor) -> Tensor:
@@ -71,10 +81,15 @@ class ReferenceKernels(Kernels):
         inside = rows.clamp(0, table.out_features - 1)
         return self._rows(table, inside).masked_fill((inside != rows)[:, None], 0)
 
-    def _rows(self, weight: PackedWeight, rows: Tensor | slice) -> Tensor:
-        if weight.scales is None:
-            return weight.data[rows]
-        return (weight.data[rows] * weight.scales[rows, None]).to(self.dtype)
+    def _rows(self, weight: PackedWeight, rows: Tensor | slice, group: int = 0) -> Tensor:
+        if weight.layout is None:
+            values = weight.data[rows]
+        else:
+            matrix: QuantizedMatrix = weight.extras.map_rows(lambda part: part[rows])
+            if (columns := matrix.input_columns) is not None:
+                matrix = replace(matrix, input_columns=columns[group % len(columns), None])
+            values = matrix.dequantize()
+        return (values if weight.scales is None else values * weight.scales[rows, None]).to(self.dtype)
 
     def add_and_norm(self, x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual

@@ -88,7 +88,7 @@ class Decoder(CausalLM):
     @property
     def projections(self) -> list[PackedWeight]:
         """The matrices that every row is multiplied by."""
-        return [each.weight for each in self._linears] + [each.router for each in self.moe_layers]
+        return [weight for each in self._linears for weight in each.weights] + [each.router for each in self.moe_layers]
 
     @property
     def moe_layers(self) -> list[Experts]:

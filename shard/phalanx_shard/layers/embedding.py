@@ -17,7 +17,7 @@ class Embedding:
         self._ids = loader.group.share_width(num_ids)
         self._widths = [len(loader.group.share_width(num_ids, peer)) for peer in range(loader.group.size)]
         rows = Projection(name, num_ids, loader.config.hidden_size).part(self._ids)
-        self.table = self._scaled_table = loader.pack(rows.read_weight(loader))
+        self.table = self._scaled_table = loader.pack(rows.read_weight(loader), is_table=True)
         if scale != 1:
             scales = (
                 torch.ones(len(self._ids)).to(loader.kernels.device) if self.table.scales is None else self.table.scales

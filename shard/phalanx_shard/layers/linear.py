@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from phalanx_shard.execution.batch import Batch
 from phalanx_shard.layers.lora import LoraLayer
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import Adapter
+from phalanx_shard.quantization.matrix import Matrix, can_fuse, fuse, map_rows
+
+Part = TypeVar("Part", bound=Matrix)
 
 
 class Interleaving(NamedTuple):
@@ -34,7 +37,7 @@ class Projection:
     out_features: int
     in_features: int
     bias: bool = False
-    transposed: bool = False  # stored as [in, out]
+    transposed: bool = False  # an ordinary checkpoint stores it as [in, out]
     outputs: range | None = None
     interleaving: Interleaving = _WHOLE  # `outputs` counts within it
 
@@ -53,39 +56,52 @@ class Projection:
         """Take apart layers whose outputs are interleaved, `run` at a time. Their parts must be whole runs."""
         return [replace(self, interleaving=Interleaving(index, count, run)) for index in range(count)]
 
-    def select(self, read: Callable[[range], Tensor]) -> Tensor:
+    def select(self, read: Callable[[range], Part]) -> Part:
         """This projection's outputs, from a function that reads a span of the stored ones along its first axis."""
         index, count, run = self.interleaving
         stored = read(range(self.span.start * count, self.span.stop * count))
-        return stored if count == 1 else stored.unflatten(0, (-1, count, run))[:, index].flatten(0, 1)
 
-    def read_weight(self, loader: WeightLoader, inputs: range | None = None) -> Tensor:
+        def own(rows: Tensor) -> Tensor:
+            return rows.unflatten(0, (-1, count, run))[:, index].flatten(0, 1)
+
+        return stored if count == 1 else cast(Part, map_rows(cast(Matrix, stored), own))
+
+    def read_weight(self, loader: WeightLoader, inputs: range | None = None) -> Matrix:
         name, shape = f"{self.name}.weight", (self.out_features, self.in_features)
         columns = range(self.in_features) if inputs is None else inputs
 
-        def read(rows: range) -> Tensor:
-            if self.transposed:
+        def read(rows: range) -> Matrix:
+            if self.transposed and loader.checkpoint.is_transposed(name):
                 return loader.checkpoint.read(name, shape[::-1], columns, rows).T
-            return loader.checkpoint.read(name, shape, rows, columns)
+            return loader.checkpoint.read_matrix(name, shape, rows, columns)
 
-        return self.select(read).to(loader.weight_dtype)
+        return self.select(read)
 
     def read_bias(self, loader: WeightLoader) -> Tensor:
         return self.select(lambda rows: loader.checkpoint.read(f"{self.name}.bias", (self.out_features,), rows))
 
 
 class Linear:
-    """Some projections of one input, side by side in a single product, with what adapters add to them."""
+    """Some projections of one input, side by side, with what adapters add to them. It is a single product unless
+    their layouts differ."""
 
     def __init__(self, loader: WeightLoader, parts: Sequence[Projection], inputs: range, bias: Tensor | None) -> None:
         self._kernels, self._group = loader.kernels, loader.group
-        weights = [part.read_weight(loader, inputs) for part in parts]
-        self.weight = loader.pack(torch.cat(weights) if len(parts) > 1 else weights[0], bias)
+        runs: list[list[Matrix]] = []
+        for matrix in (part.read_weight(loader, inputs) for part in parts):
+            if not runs or not can_fuse(runs[-1][0], matrix):
+                runs.append([])
+            runs[-1].append(matrix)
+        widths = [sum(map(len, run)) for run in runs]
+        biases = [None] * len(runs) if bias is None else bias.split(widths)
+        self.weights = [loader.pack(fuse(run), own) for run, own in zip(runs, biases, strict=True)]
+        self.out_features = sum(widths)
         factors = [_joined_factors(adapter, parts, inputs) for adapter in loader.adapters]
         self.lora = LoraLayer(loader.kernels, factors) if any(len(a) for a, _ in factors) else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        y = self._kernels.linear(x, self.weight)
+        products = [self._kernels.linear(x, weight) for weight in self.weights]
+        y = products[0] if len(products) == 1 else self._kernels.join_columns(products)
         return y if self.lora is None or batch.by_adapter is None else self.lora(x, y, batch.by_adapter)
 
 

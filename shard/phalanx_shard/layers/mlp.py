@@ -34,7 +34,7 @@ class Mlp:
         inner = loader.group.share_width(down.in_features)
         self.up = ColumnParallelLinear(loader, *(whole.part(inner) for whole in (gate, up) if whole is not None))
         self.down = RowParallelLinear(loader, down, inner)
-        self.up_width = self.up.weight.out_features
+        self.up_width = self.up.out_features
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.down(self._kernels.activate(self.up(x, batch), self.activation, self.gated), batch)

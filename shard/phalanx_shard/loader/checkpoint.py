@@ -11,6 +11,7 @@ from torch import Tensor
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import weight_files
+from phalanx_shard.quantization.matrix import Matrix
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # What has been read stays resident until its file is mapped anew, which takes too long to do for each expert's matrix.
@@ -26,11 +27,18 @@ class Weights(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: str) -> bool:
+        """A quantized layer counts as having its `.weight`."""
 
     def differ(self, first: str, second: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor: ...
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], *spans: range) -> Matrix:
+        """As `read`, with a span for each axis, but it may stay quantized. All axes but the last become its rows."""
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether a layer that transformers holds as [in, out], as GPT-2's, is stored so. Quantizers turn it round."""
 
 
 class _Stored(NamedTuple):
@@ -85,6 +93,12 @@ class Checkpoint:
         tensor: Tensor = self._file.get_tensor(name)
         self._mapped_bytes += tensor.nbytes
         return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], *spans: range) -> Matrix:
+        return self.read(name, shape, *spans).flatten(0, -2)
+
+    def is_transposed(self, name: str) -> bool:
+        return True
 
     def _dtype_of(self, name: str) -> torch.dtype:
         stored = self._tensors[name].dtype

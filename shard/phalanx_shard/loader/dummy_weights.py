@@ -6,6 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
+from phalanx_shard.quantization.layout import Layout
+from phalanx_shard.quantization.matrix import Matrix, QuantizedMatrix
+
 _PERIOD = 65521  # a prime, so that the rows of a matrix differ
 
 
@@ -14,6 +17,29 @@ def noise(*shape: int, scale: float = 1.0, dtype: torch.dtype = torch.float32, s
     count = math.prod(shape)
     drawn = torch.randn(min(count, _PERIOD), generator=torch.Generator().manual_seed(seed)) * scale
     return drawn.to(dtype).repeat(-(-count // _PERIOD))[:count].view(shape)
+
+
+def quantized_noise(
+    layout: Layout, outputs: int, inputs: int, seed: int = 0, is_reordered: bool = False
+) -> QuantizedMatrix:
+    """Every code occurs, and the weights keep activations near 1. If reordered, the groups are scattered over the inputs."""
+
+    def integers(count: int, low: int, high: int, salt: int) -> Tensor:
+        drawn = torch.randint(low, high, (_PERIOD,), generator=torch.Generator().manual_seed(8 * seed + salt))
+        return drawn.to(torch.int16).repeat(-(-outputs * count // _PERIOD))[: outputs * count].view(outputs, count)
+
+    codes, size = integers(inputs, 0, 2**layout.bits, 0).to(torch.uint8), layout.group_size or inputs
+    if layout.is_fp8:
+        codes[codes & 127 == 127] = 0  # NaN
+    step = inputs**-0.5 / (100 if layout.is_fp8 else max(layout.table, default=2 ** (layout.bits - 1)))
+    step /= 16 if layout.subgroup_size else 1
+    scales = integers(-(-inputs // size), 500, 1500, 1) * (step / 1000)
+    offsets = scales * integers(scales.shape[1], 800, 1200, 2) / 1000 * (layout.zero - 2 ** (layout.bits - 1))
+    subs: list[Tensor | None] = [None, None]
+    for index in range((1 + layout.has_offsets) * bool(layout.subgroup_size)):
+        subs[index] = integers(inputs // layout.subgroup_size, -32, 32, 3 + index).to(torch.int8)
+    groups = torch.randperm(inputs, generator=torch.Generator().manual_seed(seed)) // size if is_reordered else None
+    return QuantizedMatrix.of(layout, codes, scales, offsets if layout.has_offsets else None, subs[0], subs[1], groups)
 
 
 class DummyWeights:
@@ -30,6 +56,12 @@ class DummyWeights:
 
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor:
         return self.whole(name, shape)[tuple(slice(span.start, span.stop) for span in spans)]
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], *spans: range) -> Matrix:
+        return self.read(name, shape, *spans).flatten(0, -2)
+
+    def is_transposed(self, name: str) -> bool:
+        return True
 
     def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         scale = shape[1] ** -0.5 if len(shape) == 2 else 0.1

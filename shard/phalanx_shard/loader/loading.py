@@ -77,7 +77,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
     adapters = open_adapters(options)
 
     def build(kernels: Kernels) -> CausalLM:
-        loader = WeightLoader(config, weights, kernels, platform.group, dtype, options.quantize == "int8", adapters)
+        loader = WeightLoader(config, weights, kernels, platform.group, dtype, options.quantize, adapters)
         if config.family is not None:
             return build_model(loader)
         from phalanx_shard.models.transformers_backend.model import TransformersModel  # needs the extra
@@ -164,7 +164,7 @@ def _step_limits(options: ShardOptions) -> dict[str, int]:
 
 
 def _host_idle_blocks(options: ShardOptions, model: CausalLM, num_blocks: int) -> int:
-    weight_bytes = sum(weight.data.nbytes for weight in model.weights)
+    weight_bytes = sum(weight.nbytes for weight in model.weights)
     return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // model.cache_bytes
 
 

@@ -67,11 +67,12 @@ def _measure_on_meta(
     """The bytes of the weights, the most that a layer reads and writes per row, and the bytes of a block."""
     kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activations)
     group = ProcessGroup(options.rank, options.num_shard)
-    model = build_model(WeightLoader(config, MetaWeights(dtype), kernels, group, dtype, False, open_adapters(options)))
-    if options.quantize:
-        weight_bytes = sum(weight.data.numel() + 4 * weight.out_features for weight in model.weights)
-    else:
-        weight_bytes = sum(weight.data.nbytes for weight in model.weights)
+    model = build_model(
+        WeightLoader(config, MetaWeights(dtype), kernels, group, dtype, options.quantize, open_adapters(options))
+    )
+    weight_bytes = sum(
+        weight.nbytes + (0 if weight.scales is None else weight.scales.nbytes) for weight in model.weights
+    )
     adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.lora_layers)
     widths = [weight.out_features + weight.in_features for weight in model.projections]
     widths += [each.per_row * (each.up_width + config.hidden_size) for each in model.moe_layers]

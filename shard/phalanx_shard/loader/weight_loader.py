@@ -9,12 +9,14 @@ from torch import Tensor
 
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.kernels.interface import Kernels, PackedWeight
-from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.loader.checkpoint import Weights
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.lora.adapter import Adapter
+from phalanx_shard.quantization.matrix import Matrix, QuantizedMatrix
+from phalanx_shard.quantization.rounding import quantize_fp8, quantize_int4, quantize_int8
 
 _LIBC = ctypes.CDLL(None)
+_ROUNDINGS = {"int4": quantize_int4, "fp8": quantize_fp8}
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,19 @@ class WeightLoader:
     kernels: Kernels
     group: ProcessGroup
     weight_dtype: torch.dtype
-    quantized: bool
+    quantize: str | None = None  # what to round dense weights to
     adapters: Sequence[Adapter] = ()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None, is_table: bool = False) -> PackedWeight:
+        """An embedding or an output head is rounded to no less than int8, since its errors reach the logits directly."""
         # Each weight passes through a few copies on the heap, whose holes glibc would keep: half the weights' size.
         _LIBC.malloc_trim(0)
-        if not self.quantized:
+        if isinstance(weight, QuantizedMatrix):
+            return self.kernels.pack_quantized(weight, bias)
+        weight = weight.to(self.weight_dtype)
+        if not self.quantize:
             return self.kernels.pack(weight, bias)
+        if self.quantize in _ROUNDINGS and not is_table:
+            return self.kernels.pack_quantized(_ROUNDINGS[self.quantize](weight), bias)
         rounded, scales = quantize_int8(weight)
         return self.kernels.pack(rounded, bias, scales)

@@ -22,6 +22,7 @@ from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import noise
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.self_check.fallback import MismatchError
+from phalanx_shard.self_check.kernels import kind_of
 
 
 class Effort(NamedTuple):
@@ -76,7 +77,7 @@ def check(
     bits = _BitCheck(kernels, config, cache_dtype, max_rows)
     for weight in _distinct([*model.projections, model.head.table]):
         bits.product(weight)
-    for experts in model.moe_layers[:1]:
+    for experts in {(kind_of(each.up), kind_of(each.down)): each for each in model.moe_layers}.values():
         bits.experts(experts)
     for lora in {(each.shrink.in_features, each.expand.out_features): each for each in model.lora_layers}.values():
         bits.grouped_product(lora.shrink, lora.num_adapters)
@@ -95,7 +96,7 @@ def check(
 
 
 def _distinct(weights: Iterable[PackedWeight]) -> Iterable[PackedWeight]:
-    return {(each.out_features, each.in_features, each.bias is None): each for each in weights}.values()
+    return {kind_of(each): each for each in weights}.values()
 
 
 class _BitCheck:

@@ -25,9 +25,9 @@ from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
 from phalanx_shard.layers.mlp import Mlp
-from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.loader.config import ModelConfig
-from phalanx_shard.loader.dummy_weights import noise
+from phalanx_shard.loader.dummy_weights import noise, quantized_noise
+from phalanx_shard.quantization.rounding import quantize_int8
 from phalanx_shard.self_check.fallback import MismatchError, compare
 
 
@@ -58,7 +58,7 @@ def check_kernels(
     """Raises MismatchError. Runs no collective, so an error on one rank leaves no other waiting."""
     check = _Comparison(tuned, weight_dtype, cache_dtype)
     matrices = [*model.projections, *model.tables] if isinstance(model, Decoder) else model.weights
-    for weight in {(each.out_features, each.in_features): each for each in matrices}.values():
+    for weight in {kind_of(each): each for each in matrices}.values():
         check.product(weight)
     if isinstance(model, Decoder):
         _check_layers(check, model, config)
@@ -70,8 +70,13 @@ def check_kernels(
     check.sampling(config.vocab_size)
 
 
+def kind_of(weight: PackedWeight) -> tuple[object, ...]:
+    """Weights of one kind run through the same compiled code."""
+    return weight.out_features, weight.in_features, weight.layout, weight.bias is None, weight.input_columns is None
+
+
 def _check_layers(check: "_Comparison", model: Decoder, config: ModelConfig) -> None:
-    for experts in model.moe_layers[:1]:
+    for experts in {(kind_of(each.up), kind_of(each.down)): each for each in model.moe_layers}.values():
         check.choice(experts)
         check.grouped_product(experts.up, experts.count, repeats=experts.per_row)
         check.grouped_product(experts.down, experts.count)
@@ -99,7 +104,7 @@ class _Comparison:
         ours, theirs = self._weights(like, outputs)
         for rows in self._effort.rows:
             x = self._random(rows, inputs)
-            self._compare("linear", self._tuned.linear(x, ours), self._reference.linear(x, theirs))
+            compare("linear", self._tuned.linear(x, ours), self._reference.linear(x, theirs), self._tolerance_of(like))
         ids = torch.tensor([4, 5, 5 + outputs // 2, 4 + outputs, 5 + outputs], dtype=torch.int32, device=x.device)
         self._compare("embed", self._tuned.embed(ids, ours, 5), self._reference.embed(ids, theirs, 5))
 
@@ -129,7 +134,8 @@ class _Comparison:
                 for kernels, weight, grouping in zip(self._both, weights, groupings, strict=True)
             ]
             # As one row, since a short one can be near zero by chance.
-            self._compare("grouped_linear", *(each.reshape(1, -1) for each in products))
+            ours, theirs = (each.reshape(1, -1) for each in products)
+            compare("grouped_linear", ours, theirs, self._tolerance_of(like))
 
     def norm(self, like: NormSpec) -> None:
         width, rows = len(like.weight), self._effort.rows[-1]
@@ -220,11 +226,20 @@ class _Comparison:
 
     def _weights(self, like: PackedWeight, outputs: int) -> list[PackedWeight]:
         """The same for both kinds of kernels."""
+        bias = None if like.bias is None else noise(outputs, dtype=self._weight_dtype)
+        if like.layout is not None:
+            matrix = quantized_noise(like.layout, outputs, like.depth, next(self._seeds))
+            if like.input_columns is not None:  # the model's own, so that the shapes are too
+                matrix = replace(matrix, in_features=like.in_features, input_columns=like.input_columns.cpu())
+            return [kernels.pack_quantized(matrix, bias) for kernels in self._both]
         inputs, dtype = like.in_features, like.data.dtype if like.data.is_floating_point() else self._weight_dtype
         weight = noise(outputs, inputs, scale=inputs**-0.5, dtype=dtype, seed=next(self._seeds))
         weight, scales = (weight, None) if like.scales is None else quantize_int8(weight)
-        bias = None if like.bias is None else noise(outputs, dtype=self._weight_dtype)
         return [kernels.pack(weight, bias, scales) for kernels in self._both]
+
+    def _tolerance_of(self, weight: PackedWeight) -> float:
+        """Rounding a row to int8 moves a product by about 0.5%, and to FP8 by 3%."""
+        return self._tolerance + (0 if weight.layout is None else 0.06 if weight.layout.is_fp8 else 0.02)
 
     def _random(self, *shape: int) -> Tensor:
         return noise(*shape, dtype=self._tuned.dtype, seed=next(self._seeds)).to(self._tuned.device)

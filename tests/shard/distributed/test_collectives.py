@@ -76,7 +76,7 @@ def collectives_of(directory, rank, batch_invariant):
     platform = Platform(options, directory / f"rendezvous-{rank}", MetaGpu(rank, 1.0), dtype)
     try:
         kernels = platform.tuned_kernels()
-        model = build_model(WeightLoader(config, MetaWeights(dtype), kernels, platform.group, dtype, False))
+        model = build_model(WeightLoader(config, MetaWeights(dtype), kernels, platform.group, dtype))
         model.allocate_cache(8, dtype)
         runner = ModelRunner(model, kernels, platform.group)
         runner.open(pb.Open(vocab_size=config.vocab_size))

@@ -59,7 +59,7 @@ def build(monkeypatch):
     def launch(kernel, *args, **kwargs):
         assert devices_in(args, kwargs) == {"meta"}, f"{kernel} got a tensor on the host"
 
-    def build(directory, quantized=False, adapters=()):
+    def build(directory, quantized=None, adapters=()):
         kernels, dtype = CudaKernels(META, torch.bfloat16), torch.bfloat16
         model = build_model(
             WeightLoader(
@@ -73,7 +73,7 @@ def build(monkeypatch):
     return build
 
 
-@pytest.mark.parametrize(("write", "quantized"), [(checkpoints.write_llama, True), (checkpoints.write_gpt2, False)])
+@pytest.mark.parametrize(("write", "quantized"), [(checkpoints.write_llama, "int8"), (checkpoints.write_gpt2, None)])
 def test_a_forward_pass_never_touches_the_host(build, tmp_path, write, quantized):
     assert_only_launches(build(write(tmp_path), quantized)[0])
 

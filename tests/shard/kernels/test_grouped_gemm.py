@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from phalanx_shard.kernels.cpu import pairs
 from phalanx_shard.kernels.cpu.backend import CpuKernels
-from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.platform.resources import Cores
+from phalanx_shard.quantization.rounding import quantize_int8
 
 PAIRS = pytest.param("pairs", marks=pytest.mark.skipif(not pairs.AVAILABLE, reason="needs AVX-512 BF16"))
 

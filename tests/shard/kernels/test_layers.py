@@ -14,8 +14,8 @@ from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.cpu import pairs
 from phalanx_shard.kernels.cpu.backend import CpuKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
-from phalanx_shard.layers.quantization import quantize_int8
 from phalanx_shard.platform.resources import Cores
+from phalanx_shard.quantization.rounding import quantize_int8
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 NEEDS_PAIRS = pytest.mark.skipif(not pairs.AVAILABLE, reason="needs AVX-512 BF16")

@@ -26,6 +26,7 @@ from phalanx_shard.kernels.interface import (
     PenalizedRows,
 )
 from phalanx_shard.platform.resources import Cores
+from phalanx_shard.quantization.matrix import QuantizedMatrix
 
 # Long enough runs of weights for the prefetchers, and short enough that the threads finish together.
 _WEIGHT_BYTES_PER_ITEM = 1 << 20
@@ -51,6 +52,9 @@ class CpuKernels(Kernels):
         in_pairs = self._bfloat16_products and weight.dtype == torch.bfloat16
         panels = linear.pack_panels(linear.as_pairs(weight) if in_pairs else weight)
         return PackedWeight(panels, bias, weight.shape[0], weight.shape[1], scales)
+
+    def pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None) -> PackedWeight:
+        raise NotImplementedError
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         rows, panels = x.shape[0], weight.data

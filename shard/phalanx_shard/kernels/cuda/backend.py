@@ -18,6 +18,7 @@ from phalanx_shard.kernels.interface import (
     PackedWeight,
     PenalizedRows,
 )
+from phalanx_shard.quantization.matrix import QuantizedMatrix
 
 
 class CudaKernels(Kernels):
@@ -54,6 +55,9 @@ class CudaKernels(Kernels):
             weight.shape[1],
             None if scales is None else moved(scales, torch.float32),
         )
+
+    def pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None) -> PackedWeight:
+        raise NotImplementedError
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         if weight.scales is None and not self.batch_invariant:  # cuBLAS chooses its order of sums by the rows
