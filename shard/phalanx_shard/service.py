@@ -65,6 +65,8 @@ class ShardService(ShardServicer):
 
     def Run(self, commands: Iterator[pb.Command], context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
         shard = self.loaded.result()
+        # Even if it only collects: waiting for a step from a new thread would make a CUDA context on GPU 0.
+        shard.claim_thread()
         previous, self._stream = self._stream, context
         if previous is not None:
             # Its router may have died after sending a step to some ranks only, which leaves them waiting.

@@ -1,3 +1,4 @@
+import threading
 from types import SimpleNamespace
 
 from phalanx.internal import shard_pb2 as pb
@@ -13,3 +14,17 @@ def test_a_restarting_shard_neither_holds_up_nor_refuses_a_grammar():
     assert service.PrepareGrammar(request, None).error == ""
     list(service.Run([pb.Command(open=pb.Open())], None))
     assert "not supported" in service.PrepareGrammar(request, None).error
+
+
+def test_the_threads_that_launch_and_collect_have_both_chosen_the_ranks_gpu():
+    own, claimed, threads = threading.local(), [], set()
+
+    def use_gpu():
+        claimed.append(hasattr(own, "gpu"))
+        threads.add(threading.current_thread())
+
+    runner = SimpleNamespace(launch=lambda _: use_gpu() or SimpleNamespace(collect=use_gpu), overlaps_steps=True)
+    service = ShardService(1, pb.JoinReply())
+    service.loaded.set_result(SimpleNamespace(runner=runner, claim_thread=lambda: setattr(own, "gpu", 1)))
+    list(service.Run([pb.Command(step=pb.Step())], None))
+    assert claimed == [True, True] and len(threads) == 2

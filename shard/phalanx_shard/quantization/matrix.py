@@ -152,7 +152,9 @@ class QuantizedMatrix:
 
     def _with_groups(self, size: int, function: Callable[[Tensor], Tensor]) -> "QuantizedMatrix":
         offsets = None if self.offsets is None else function(self.offsets)
-        return replace(self, layout=replace(self.layout, group_size=size), scales=function(self.scales), offsets=offsets)
+        return replace(
+            self, layout=replace(self.layout, group_size=size), scales=function(self.scales), offsets=offsets
+        )
 
 
 Matrix = Tensor | QuantizedMatrix
