@@ -22,7 +22,7 @@ def noise(*shape: int, scale: float = 1.0, dtype: torch.dtype = torch.float32, s
 def quantized_noise(
     layout: Layout, outputs: int, inputs: int, seed: int = 0, is_reordered: bool = False
 ) -> QuantizedMatrix:
-    """Every code occurs, and the weights keep activations near 1. If reordered, the groups are scattered over the inputs."""
+    """Every code occurs, and activations stay near 1. If reordered, the groups are scattered over the inputs."""
 
     def integers(count: int, low: int, high: int, salt: int) -> Tensor:
         drawn = torch.randint(low, high, (_PERIOD,), generator=torch.Generator().manual_seed(8 * seed + salt))

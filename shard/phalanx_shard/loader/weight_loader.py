@@ -30,7 +30,7 @@ class WeightLoader:
     adapters: Sequence[Adapter] = ()
 
     def pack(self, weight: Matrix, bias: Tensor | None = None, is_table: bool = False) -> PackedWeight:
-        """An embedding or an output head is rounded to no less than int8, since its errors reach the logits directly."""
+        """An embedding or an output head is rounded to no less than int8, since its errors go straight to logits."""
         # Each weight passes through a few copies on the heap, whose holes glibc would keep: half the weights' size.
         _LIBC.malloc_trim(0)
         if isinstance(weight, QuantizedMatrix):

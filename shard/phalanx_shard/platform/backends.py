@@ -81,7 +81,9 @@ class Platform:
         options = self._options
         torch.set_num_threads(1)  # its OpenMP threads would spin on the cores that ours need
         self.compute_dtype = _cpu_compute_dtype(options, weight_dtype)
-        self._cpu_kernels = kernels = CpuKernels(self.cores, bfloat16_products=self.compute_dtype == torch.bfloat16)
+        self._cpu_kernels = kernels = CpuKernels(
+            self.cores, self.compute_dtype == torch.bfloat16, integer_products=options.compute_dtype == "auto"
+        )
         if isinstance(rendezvous, TcpRendezvous):
             self.group = GlooProcessGroup(options.rank, options.num_shard, rendezvous, kernels.pool.apply)
         elif options.num_shard > 1:

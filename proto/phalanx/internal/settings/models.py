@@ -95,7 +95,8 @@ class LanguageModelSettings(ModelSettings):
         unset="1, 2, 4, 8 and on to the largest decode step, or 512")
     compute_dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", Section.SHARDS, SHARD,
         "What matrix products multiply. On a CPU, auto is bfloat16 if the weights are, the processor is faster at it, "
-        "and --kv-cache-dtype is auto; otherwise float32. On a GPU it is --dtype.")
+        "and --kv-cache-dtype is auto; otherwise float32. It is int8 for integer weights, except those of "
+        "--quantize int8. On a GPU it is --dtype.")
     kv_cache_dtype: Literal["auto", "float32", "float16"] = setting("auto", Section.SHARDS, SHARD,
         "The type of cached keys and values; auto is --compute-dtype.")
     shard_threads: Positive | None = setting(None, Section.SHARDS, SHARD,

@@ -1,5 +1,6 @@
 """The CPU kernel backend: allocates each result and launches the compiled kernel that fills it."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -11,7 +12,11 @@ from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, penalties, rowwise, sampling
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
 from phalanx_shard.kernels.cpu.program import ALL_ROWS, ThreadPool, matrix, pointer
+from phalanx_shard.kernels.cpu.quantized.instructions import Processor
+from phalanx_shard.kernels.cpu.quantized.panels import PanelFormat
+from phalanx_shard.kernels.cpu.quantized.routines import routines_for
 from phalanx_shard.kernels.cpu.recording import RecordedForward
+from phalanx_shard.kernels.cpu.simd import LANES
 from phalanx_shard.kernels.cpu.tiles import FORMATS, PAIRS, PANEL
 from phalanx_shard.kernels.interface import (
     Activation,
@@ -38,9 +43,10 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, cores: Cores, bfloat16_products: bool = False) -> None:
-        """With `bfloat16_products`, what is multiplied with bfloat16 weights is first rounded to bfloat16 too."""
-        self._bfloat16_products = bfloat16_products
+    def __init__(self, cores: Cores, bfloat16_products: bool = False, integer_products: bool = True) -> None:
+        """With `bfloat16_products`, what is multiplied with bfloat16 weights is first rounded to bfloat16 too. With
+        `integer_products`, what is multiplied with integer codes is first rounded to int8, a block at a time."""
+        self._bfloat16_products, self._integer_products = bfloat16_products, integer_products
         self.pool = ThreadPool(cores)
         self.scratch = Scratch()
 
@@ -48,32 +54,36 @@ class CpuKernels(Kernels):
         return RecordedForward(forward, self.pool)
 
     def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
-        bias, scales = (None if each is None else pad(each.float(), (0, -len(each) % PANEL)) for each in (bias, scales))
         in_pairs = self._bfloat16_products and weight.dtype == torch.bfloat16
         panels = linear.pack_panels(linear.as_pairs(weight) if in_pairs else weight)
-        return PackedWeight(panels, bias, weight.shape[0], weight.shape[1], scales)
+        return PackedWeight(panels, _padded(bias), weight.shape[0], weight.shape[1], _padded(scales))
 
     def pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None) -> PackedWeight:
-        raise NotImplementedError
+        layout, form = matrix.layout, PanelFormat(matrix.layout, LANES)
+        panels = allocate(form.shape(matrix), torch.uint8)
+        form.pack(matrix, panels)
+        routines = routines_for(layout, matrix.depth, Processor.host(), self._integer_products)
+        columns = None if matrix.input_columns is None else matrix.input_columns.contiguous()
+        return PackedWeight(panels, _padded(bias), len(matrix), matrix.in_features, None, layout, columns, routines)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        rows, panels = x.shape[0], weight.data
-        if FORMATS[panels.dtype] == PAIRS:
-            wide, x = x, self.scratch.rows(rows, panels.shape[1])
-            narrowing = linear.NarrowArguments(matrix(wide), matrix(x))
-            self.pool.launch(linear.narrow, narrowing, rows, rows_per_item=rowwise.ROWS_PER_ITEM)
+        rows, panels = len(x), _panels(weight)
+        if panels.routines.prepare or panels.storage == PAIRS:
+            plain, x = x, self.scratch.rows(rows, _prepared_width(weight))
+            preparing = linear.PrepareArguments(matrix(plain), panels, matrix(x))
+            self.pool.launch(linear.prepare, preparing, rows, rows_per_item=rowwise.ROWS_PER_ITEM)
         y = self.scratch.rows(rows, weight.out_features)
-        columns = self._columns(panels.shape[0], panels.nbytes)
-        values = linear.LinearArguments(
-            matrix(x),
-            pointer(panels),
-            FORMATS[panels.dtype],
-            pointer(weight.scales),
-            pointer(weight.bias),
-            matrix(y),
-            columns,
-        )
+        columns = self._columns(len(weight.data), weight.data.nbytes)
+        values = linear.LinearArguments(matrix(x), panels, pointer(weight.bias), matrix(y), columns)
         self.pool.launch(linear.linear, values, rows, columns=columns, rows_per_item=linear.ROWS_PER_ITEM)
+        return y
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        y = self.scratch.rows(len(parts[0]), sum(widths))
+        for part, target in zip(parts, y.split(widths, dim=1), strict=True):
+            values = linear.CopyArguments(matrix(part), matrix(target))
+            self.pool.launch(linear.copy_rows, values, len(y), rows_per_item=rowwise.ROWS_PER_ITEM)
         return y
 
     def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
@@ -93,15 +103,13 @@ class CpuKernels(Kernels):
         y = self.scratch.rows(rows, outputs) if onto is None else onto
         columns = self._columns(-(-outputs // PANEL), panels.nbytes // grouping.num_groups)
         workspace_rows = self.pool.count * linear.ROWS_PER_ITEM
-        inputs = self.scratch.rows(workspace_rows, panels.shape[1])
+        inputs = self.scratch.rows(workspace_rows, _prepared_width(weight))
         results = self.scratch.rows(workspace_rows, -(-(outputs // PANEL + 2) // columns) * PANEL)
         values = grouped_gemm.ProductArguments(
             matrix(x),
             rows // len(x),
             _groups(grouping),
-            pointer(panels),
-            FORMATS[panels.dtype],
-            pointer(weight.scales),
+            _panels(weight),
             matrix(y),
             onto is not None,
             columns,
@@ -126,15 +134,9 @@ class CpuKernels(Kernels):
 
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
         y = self.scratch.rows(len(ids), table.in_features)
+        stored = self.scratch.rows(self.pool.count, table.depth)
         values = linear.EmbedArguments(
-            pointer(ids),
-            first_id,
-            table.out_features,
-            pointer(table.data),
-            table.data.stride(0) * table.data.itemsize,
-            FORMATS[table.data.dtype],
-            pointer(table.scales),
-            matrix(y),
+            pointer(ids), first_id, table.out_features, _panels(table), matrix(y), matrix(stored)
         )
         self.pool.launch(linear.embed, values, len(ids))
         return y
@@ -230,6 +232,29 @@ class CpuKernels(Kernels):
 
 def _whole_panels(width: int) -> int:
     return -(-width // PANEL) * PANEL
+
+
+def _padded(by_output: Tensor | None) -> Tensor | None:
+    return None if by_output is None else pad(by_output.float(), (0, -len(by_output) % PANEL))
+
+
+def _panels(weight: PackedWeight) -> linear.Panels:
+    data, columns = weight.data, weight.input_columns
+    return linear.Panels(
+        pointer(data),
+        data.stride(0) * data.itemsize,
+        FORMATS[data.dtype] if weight.layout is None else -1,
+        pointer(weight.scales),
+        weight.extras or linear.Routines(),
+        pointer(columns),
+        0 if columns is None or len(columns) == 1 else columns.stride(0),
+    )
+
+
+def _prepared_width(weight: PackedWeight) -> int:
+    """In words of 4 bytes."""
+    routines: linear.Routines | None = weight.extras
+    return weight.data.shape[1] if routines is None else routines.blocks * routines.record_bytes // 4
 
 
 def _groups(grouping: Grouping) -> grouped_gemm.GroupingArguments:

@@ -4,16 +4,13 @@ import math
 from typing import NamedTuple
 
 from phalanx_shard.kernels.cpu.jit import device_function
-from phalanx_shard.kernels.cpu.linear import ROWS_PER_ITEM, multiply_panels
-from phalanx_shard.kernels.cpu.pairs import narrow_row
+from phalanx_shard.kernels.cpu.linear import ROWS_PER_ITEM, Panels, multiply_panels, prepare_row
 from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
 from phalanx_shard.kernels.cpu.simd import (
     LANES,
-    Bytes,
     Floats,
     Ints,
     address_of,
-    copy_row,
     exp,
     fma,
     lane_sum,
@@ -23,7 +20,7 @@ from phalanx_shard.kernels.cpu.simd import (
     store,
     store_within,
 )
-from phalanx_shard.kernels.cpu.tiles import PAIRS, PANEL, element_bytes
+from phalanx_shard.kernels.cpu.tiles import PANEL
 
 
 class ChooseArguments(NamedTuple):
@@ -81,9 +78,7 @@ class ProductArguments(NamedTuple):
     x: Matrix
     repeats: int  # rows of y for each row of x
     groups: GroupingArguments
-    panels: Bytes
-    storage: int
-    scales: Floats
+    panels: Panels
     y: Matrix
     adds: int
     columns: int
@@ -93,28 +88,24 @@ class ProductArguments(NamedTuple):
 
 def grouped_linear(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
     """Each group's places in the order are cut into blocks. An item takes the blocks that begin in its places."""
-    x, repeats, groups, panels, storage, scales, y, adds, columns, blocks, sums = arguments(ProductArguments, address)
+    x, repeats, groups, panels, y, adds, columns, blocks, sums = arguments(ProductArguments, address)
     inputs = Matrix(row_of(blocks, thread * ROWS_PER_ITEM), blocks.stride, blocks.width)
     results = Matrix(row_of(sums, thread * ROWS_PER_ITEM), sums.stride, sums.width)
-    panel_bytes = inputs.width * PANEL * element_bytes(storage)
     for place in range(first, min(end, groups.starts[groups.num_groups])):
         members, group = groups.order + place, groups.group_of_row[groups.order[place]]
         if (place - groups.starts[group]) % ROWS_PER_ITEM:
             continue
         height = min(groups.starts[group + 1] - place, ROWS_PER_ITEM)
         for member in range(height):
-            if storage == PAIRS:
-                narrow_row(row_of(x, members[member] // repeats), x.width, row_of(inputs, member))
-            else:
-                copy_row(row_of(x, members[member] // repeats), row_of(inputs, member), x.width)
+            prepare_row(row_of(x, members[member] // repeats), x.width, panels, group, inputs, member, height)
         # A group's outputs may begin and end inside a panel.
         low, high = group * y.width, (group + 1) * y.width
         num_panels = (high - 1) // PANEL + 1 - low // PANEL
         first_panel = low // PANEL + column * num_panels // columns
         end_panel = low // PANEL + (column + 1) * num_panels // columns
-        multiply_panels(inputs, height, panels + first_panel * panel_bytes, end_panel - first_panel, storage, results)
+        multiply_panels(inputs, height, panels, first_panel, end_panel - first_panel, results)
         start, stop = max(low, first_panel * PANEL), min(high, end_panel * PANEL)
-        factors = scales + start if address_of(scales) else scales
+        factors = panels.scales + start if address_of(panels.scales) else panels.scales
         for member in range(height):
             source, target = row_of(results, member) + start % PANEL, row_of(y, members[member]) + (start - low)
             _deliver(source, factors, target, stop - start, adds)

@@ -5,16 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phalanx_shard.kernels.cpu.jit import inlined
+from phalanx_shard.kernels.cpu.jit import device_function, inlined
 from phalanx_shard.kernels.cpu.memory import allocate
 from phalanx_shard.kernels.cpu.pairs import narrow_row
-from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
-from phalanx_shard.kernels.cpu.simd import LANES, Bytes, Floats, Ints, address_of, fma, load, splat, store
+from phalanx_shard.kernels.cpu.program import Matrix, arguments, invoke, row_of
+from phalanx_shard.kernels.cpu.simd import LANES, Bytes, Floats, Ints, address_of, copy_row, fma, load, splat, store
 from phalanx_shard.kernels.cpu.tiles import (
+    PAIRS,
     PANEL,
     PANELS_AT_ONCE,
     TILE_ROWS,
-    element_bytes,
     multiply,
     read_element,
     two_addresses,
@@ -43,52 +43,95 @@ def as_pairs(weight: Tensor) -> Tensor:
     return torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).contiguous().view(torch.int32)
 
 
-class NarrowArguments(NamedTuple):
+class Routines(NamedTuple):
+    """The code that `quantized.emitter` wrote for a matrix's layout, and its sizes. All are 0 for a dense matrix."""
+
+    prepare: int = 0  # these three are addresses
+    multiply: int = 0
+    read_output: int = 0
+    record_bytes: int = 0
+    blocks: int = 0
+    blocks_per_group: int = 0
+
+
+class Panels(NamedTuple):
+    """How a packed matrix reaches a kernel."""
+
+    data: Bytes
+    panel_bytes: int
+    storage: int  # of a dense one
+    scales: Floats  # padded to whole panels, or null
+    routines: Routines
+    input_columns: Ints  # or null
+    columns_stride: int  # from group to group, in a grouped product
+
+
+@device_function
+def prepare_row(row: Floats, width: int, panels: Panels, group: int, block: Matrix, member: int, height: int) -> None:
+    """Write one of a block's `height` rows in the form that is multiplied with these panels."""
+    routines = panels.routines
+    if routines.prepare:
+        columns = address_of(panels.input_columns + group * panels.columns_stride)
+        records, stride = address_of(block.data) + member * routines.record_bytes, height * routines.record_bytes
+        invoke(routines.prepare, (address_of(row), columns, routines.blocks, records, stride))
+    elif panels.storage == PAIRS:
+        narrow_row(row, width, row_of(block, member))
+    else:
+        copy_row(row, row_of(block, member), width)
+
+
+class PrepareArguments(NamedTuple):
     x: Matrix
-    words: Matrix
+    panels: Panels
+    blocks: Matrix  # of ROWS_PER_ITEM rows
 
 
-def narrow(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    x, words = arguments(NarrowArguments, address)
+def prepare(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    x, panels, blocks = arguments(PrepareArguments, address)
     for row in range(first, end):
-        narrow_row(row_of(x, row), x.width, row_of(words, row))
+        start = row - row % ROWS_PER_ITEM
+        block = Matrix(row_of(blocks, start), blocks.stride, blocks.width)
+        prepare_row(row_of(x, row), x.width, panels, 0, block, row - start, min(rows - start, ROWS_PER_ITEM))
 
 
 @inlined
-def multiply_panels(x: Matrix, rows: int, panels: Bytes, num_panels: int, storage: int, y: Matrix) -> None:
-    """y[:rows, : num_panels * PANEL] = x[:rows] @ these adjacent panels."""
-    panel_bytes, runs = x.width * PANEL * element_bytes(storage), two_addresses()
-    look_ahead = _STREAMING_LOOK_AHEAD_BYTES if rows <= TILE_ROWS else panel_bytes
+def multiply_panels(x: Matrix, rows: int, panels: Panels, first: int, count: int, y: Matrix) -> None:
+    """y[:rows, : count * PANEL] = a prepared block of rows @ these adjacent panels."""
+    routines, start, runs = panels.routines, address_of(panels.data) + first * panels.panel_bytes, two_addresses()
+    if routines.multiply:
+        for index in range(count):
+            panel, outputs = start + index * panels.panel_bytes, address_of(y.data + index * PANEL)
+            blocks, per_group = routines.blocks, routines.blocks_per_group
+            invoke(routines.multiply, (address_of(x.data), rows, panel, blocks, per_group, outputs, 4 * y.stride))
+        return
+    look_ahead = _STREAMING_LOOK_AHEAD_BYTES if rows <= TILE_ROWS else panels.panel_bytes
     # A few rows cut the panels into equal stretches and go through them side by side, and then do the remainder.
     at_once = PANELS_AT_ONCE[rows] if rows < len(PANELS_AT_ONCE) else 0
-    gap = num_panels // at_once if at_once else 0
+    gap = count // at_once if at_once else 0
     index = 0
-    while index < num_panels:
-        runs[0] = address_of(panels) + index * panel_bytes
+    while index < count:
+        runs[0] = start + index * panels.panel_bytes
         runs[1] = runs[0] + look_ahead
-        outputs = Matrix(y.data + index * PANEL, y.stride, PANEL)
-        multiply(x, rows, runs, x.width, storage, outputs, gap if index < gap else 0)
+        panel_y = Matrix(y.data + index * PANEL, y.stride, PANEL)
+        multiply(x, rows, runs, x.width, panels.storage, panel_y, gap if index < gap else 0)
         index = gap * at_once if index + 1 == gap else index + 1
 
 
 class LinearArguments(NamedTuple):
-    x: Matrix
-    panels: Bytes
-    storage: int
-    scales: Floats  # these two are padded to whole panels, or null
-    bias: Floats
+    x: Matrix  # prepared, unless the panels take plain rows
+    panels: Panels
+    bias: Floats  # padded to whole panels, or null
     y: Matrix  # its rows have room for whole panels
     columns: int
 
 
 def linear(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    x, panels, storage, scales, bias, y, columns = arguments(LinearArguments, address)
-    num_panels = (y.width + PANEL - 1) // PANEL
+    x, panels, bias, y, columns = arguments(LinearArguments, address)
+    num_panels, scales = (y.width + PANEL - 1) // PANEL, panels.scales
     first_panel, end_panel = column * num_panels // columns, (column + 1) * num_panels // columns
-    own_panels = panels + first_panel * x.width * PANEL * element_bytes(storage)
     outputs = Matrix(row_of(y, first) + first_panel * PANEL, y.stride, y.width)
     inputs = Matrix(row_of(x, first), x.stride, x.width)
-    multiply_panels(inputs, end - first, own_panels, end_panel - first_panel, storage, outputs)
+    multiply_panels(inputs, end - first, panels, first_panel, end_panel - first_panel, outputs)
     if address_of(scales) or address_of(bias):
         for row in range(first, end):
             for lane in range(first_panel * PANEL, end_panel * PANEL, LANES):
@@ -97,23 +140,44 @@ def linear(address: int, column: int, first: int, end: int, rows: int, thread: i
                 store(row_of(y, row) + lane, fma(load(row_of(y, row) + lane), factors, terms))
 
 
+class CopyArguments(NamedTuple):
+    x: Matrix
+    y: Matrix
+
+
+def copy_rows(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    x, y = arguments(CopyArguments, address)
+    for row in range(first, end):
+        copy_row(row_of(x, row), row_of(y, row), x.width)
+
+
 class EmbedArguments(NamedTuple):
     ids: Ints
     first_id: int
     num_ids: int
-    panels: Bytes
-    panel_bytes: int
-    storage: int
-    scales: Floats
+    panels: Panels
     y: Matrix
+    stored: Matrix  # a row for each thread, as deep as the panels
 
 
 def embed(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    ids, first_id, num_ids, panels, panel_bytes, storage, scales, y = arguments(EmbedArguments, address)
+    ids, first_id, num_ids, panels, y, stored = arguments(EmbedArguments, address)
+    routines, columns, weights = panels.routines, panels.input_columns, row_of(stored, thread)
     for row in range(first, end):
         index, target = ids[row] - first_id, row_of(y, row)
-        panel = panels + index // PANEL * panel_bytes
-        inside = 0 <= index < num_ids
-        scale = scales[index] if inside and address_of(scales) else 1.0
-        for depth in range(y.width):
-            target[depth] = scale * read_element(panel, depth, index % PANEL, storage) if inside else 0.0
+        if not 0 <= index < num_ids:
+            for depth in range(y.width):
+                target[depth] = 0.0
+            continue
+        panel = panels.data + index // PANEL * panels.panel_bytes
+        if routines.read_output:
+            blocks, per_group = routines.blocks, routines.blocks_per_group
+            invoke(routines.read_output, (address_of(panel), blocks, per_group, index % PANEL, address_of(weights)))
+        else:
+            for depth in range(stored.width):
+                weights[depth] = read_element(panel, depth, index % PANEL, panels.storage)
+        scale = panels.scales[index] if address_of(panels.scales) else 1.0
+        for depth in range(stored.width):
+            place = columns[depth] if address_of(columns) else depth
+            if place >= 0:
+                target[place] = scale * weights[depth]

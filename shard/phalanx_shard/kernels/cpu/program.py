@@ -95,12 +95,15 @@ def _encode(values: tuple[Any, ...]) -> list[int]:
 
 
 @intrinsic
-def _invoke(typing: Any, kernel: Any, values: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * 6).as_pointer())
-        builder.call(function, [builder.extract_value(values[1], index) for index in range(6)])
+def invoke(typing: Any, address: Any, words: Any) -> Any:
+    """Call the C function at this address, which returns nothing, with a tuple of 64-bit words."""
+    count = len(words)
 
-    return types.void(types.int64, types.UniTuple(types.int64, 6)), generate
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * count).as_pointer())
+        builder.call(function, [builder.extract_value(values[1], index) for index in range(count)])
+
+    return types.void(types.int64, types.UniTuple(types.int64, count)), generate
 
 
 def _work(launches: Longs, num_launches: int, counters: Longs, batch_rows: int, thread: int) -> None:
@@ -116,7 +119,7 @@ def _work(launches: Longs, num_launches: int, counters: Longs, batch_rows: int, 
         while item < items:
             first = item % row_blocks * rows_per_item
             end = min(first + rows_per_item, rows)
-            _invoke(launch[0], (address_of(launch + 4), item // row_blocks, first, end, rows, thread))
+            invoke(launch[0], (address_of(launch + 4), item // row_blocks, first, end, rows, thread))
             finished += 1
             item = atomics.fetch_add(claimed, 1)
         atomics.fetch_add(done, finished)

@@ -82,7 +82,9 @@ class Emitter:
         is_padding = builder.icmp_signed("<", columns, columns.type(0))
         offsets = builder.shl(builder.select(is_padding, columns.type(0), columns), columns.type(2))
         for index in map(I32, range(BLOCK)):
-            values = builder.insert_element(values, self._load(F32, row, builder.extract_element(offsets, index)), index)
+            values = builder.insert_element(
+                values, self._load(F32, row, builder.extract_element(offsets, index)), index
+            )
         return builder.select(is_padding, values.type(None), values)
 
     def _write_record(self, values: Any, record: Any) -> None:

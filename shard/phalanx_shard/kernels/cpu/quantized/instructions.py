@@ -74,7 +74,7 @@ class Portable:
 
 
 class X86(Portable):
-    """pmaddubsw adds pairs of products in 16 bits, and saturates. So only as many are added there as are sure to fit."""
+    """pmaddubsw adds pairs of products in 16 bits, and saturates. So only sums that are sure to fit stay there."""
 
     def operand(self, weights: Any, largest: int) -> Any:
         if largest < 128:

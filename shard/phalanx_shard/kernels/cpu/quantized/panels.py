@@ -70,7 +70,9 @@ class PanelFormat:
         blocks = groups[:, :, self.group_header_bytes :].unflatten(2, (-1, self.block_bytes))
 
         def by_panel(rows: Tensor) -> Tensor:
-            return (pad(rows, (0, 0, 0, missing)) if (missing := -len(rows) % width) else rows).unflatten(0, (-1, width))
+            return (pad(rows, (0, 0, 0, missing)) if (missing := -len(rows) % width) else rows).unflatten(
+                0, (-1, width)
+            )
 
         def place(target: Tensor, parts: list[Tensor | None]) -> None:
             """Each of the parts in turn fills a stretch of the target's last axis, with the outputs innermost."""

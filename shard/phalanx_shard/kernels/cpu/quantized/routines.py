@@ -1,25 +1,15 @@
-"""Compiles a layout's routines, and describes a packed matrix to the kernels that call them."""
+"""Compiles a layout's routines, for the kernels to call."""
 
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import binding
 
+from phalanx_shard.kernels.cpu.linear import Routines
 from phalanx_shard.kernels.cpu.quantized.emitter import Emitter
 from phalanx_shard.kernels.cpu.quantized.instructions import Processor
 from phalanx_shard.quantization.layout import BLOCK, Layout
-
-
-class Routines(NamedTuple):
-    """How a quantized matrix reaches a kernel. All are 0 for any other matrix."""
-
-    prepare: int = 0  # these three are addresses
-    multiply: int = 0
-    read_output: int = 0
-    record_bytes: int = 0
-    blocks: int = 0
-    blocks_per_group: int = 0
 
 
 def routines_for(layout: Layout, depth: int, processor: Processor, rounds_inputs: bool) -> Routines:
