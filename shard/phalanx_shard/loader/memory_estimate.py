@@ -29,7 +29,7 @@ class MemoryEstimate(NamedTuple):
     @staticmethod
     def of(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> "MemoryEstimate":
         activation_dtype = activation_dtype_of(options, dtype)
-        cache_dtype = cache_dtype_of(options, activation_dtype)  # a CPU's tuned kernels may yet choose a narrower one
+        cache_dtype = cache_dtype_of(options, dtype, activation_dtype)
         measure = _estimate_for_transformers if config.family is None else _measure_on_meta
         weight_bytes, widest, block_bytes = measure(config, options, dtype, activation_dtype, cache_dtype)
         step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize

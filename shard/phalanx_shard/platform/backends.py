@@ -22,8 +22,12 @@ def activation_dtype_of(options: ShardOptions, weight_dtype: torch.dtype) -> tor
     return weight_dtype if options.device == "cuda" else torch.float32
 
 
-def cache_dtype_of(options: ShardOptions, compute_dtype: torch.dtype) -> torch.dtype:
-    return compute_dtype if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+def cache_dtype_of(options: ShardOptions, weight_dtype: torch.dtype, compute_dtype: torch.dtype) -> torch.dtype:
+    """A CPU computes in float32, but a cache that is wider than the weights gains nothing in perplexity."""
+    wants_precision = options.compute_dtype == "float32" or options.kernels == "reference"
+    is_wasteful = compute_dtype.itemsize > weight_dtype.itemsize and not wants_precision
+    automatic = torch.float16 if is_wasteful else compute_dtype
+    return automatic if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
 
 
 class Platform:
@@ -35,7 +39,7 @@ class Platform:
         self.device = torch.device("cpu") if gpu is None else gpu.device
         self.cores = Resources().cores(options.slot, options.num_slots, options.shard_threads)
         self.group = ProcessGroup()
-        self._options = options
+        self._options, self._weight_dtype = options, weight_dtype
         self._activation_dtype = activation_dtype_of(options, weight_dtype)
         self.compute_dtype = self._activation_dtype
         self._cpu_kernels: Kernels | None = None
@@ -54,7 +58,7 @@ class Platform:
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        return cache_dtype_of(self._options, self.compute_dtype)
+        return cache_dtype_of(self._options, self._weight_dtype, self.compute_dtype)
 
     def tuned_kernels(self) -> Kernels:
         if self._cpu_kernels is not None:

@@ -98,7 +98,8 @@ class LanguageModelSettings(ModelSettings):
         "and --kv-cache-dtype is auto; otherwise float32. It is int8 for integer weights, except those of "
         "--quantize int8. On a GPU it is --dtype.")
     kv_cache_dtype: Literal["auto", "float32", "float16"] = setting("auto", Section.SHARDS, SHARD,
-        "The type of cached keys and values; auto is --compute-dtype.")
+        "The type of cached keys and values. auto has the weights' width: float16 on a CPU, or the compute type if "
+        "that is bfloat16. With float32 weights, --compute-dtype float32 or a CPU's reference kernels it is float32.")
     shard_threads: Positive | None = setting(None, Section.SHARDS, SHARD,
         "Compute threads per shard.", unset="the usable cores, shared evenly")
     shard_uds_path: str | None = setting(None, Section.SHARDS, ("serve", "shard"),
