@@ -22,7 +22,7 @@ from phalanx_shard.kernels.cpu.simd import F32, I8, I16, I32, I64, call
 from phalanx_shard.quantization.layout import BLOCK, Layout
 
 _CACHE_LINE_BYTES = 64
-_LOOK_AHEAD_BYTES = 2048
+_LOOK_AHEAD_BYTES = 4096  # into the first-level cache, which streams a tenth faster than 2048 into the second
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 _LEAST_PEAK = 2.0**-100  # so that 127 / peak is finite
 
@@ -131,7 +131,7 @@ class Emitter:
         with self._each_block(panel, blocks, per_group) as (number, group, address):
             for offset in range(0, self._format.block_bytes + self._format.group_header_bytes, _CACHE_LINE_BYTES):
                 wanted = self._at(address, _LOOK_AHEAD_BYTES + offset)
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(3), I32(1))
             for first in range(0, 2, self._vectors_at_once):
                 halves = range(first, first + self._vectors_at_once)
                 own = [self._block(group, address, I64(half)) for half in halves]
