@@ -4,7 +4,7 @@ A step sends only its changes, and one packed array from which the device puts i
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -34,14 +34,14 @@ class BatchShape(NamedTuple):
 
     @property
     def packed_size(self) -> int:
-        return self._starts[-1]
+        return _layout(self.rows, self.sequences)[-1].stop
 
     def pack(self, work: Work) -> NDArray[np.int32]:
         """Padding has token 0 at position 0, in the null slot."""
         packed = np.zeros(self.packed_size, np.int32)
         token_ids, positions, sequence_of_row, adapters, slots, first_rows = self.parts(packed)
         rows, sequences = len(work.token_ids), len(work.slots)
-        owners = np.repeat(np.arange(sequences), work.counts)
+        owners = np.arange(sequences).repeat(work.counts)
         token_ids[:rows] = work.token_ids
         positions[:rows] = np.arange(rows) + (work.first_positions - work.first_rows[:-1])[owners]
         adapters[:rows], adapters[rows:] = work.adapters[owners], NO_ADAPTER
@@ -55,16 +55,16 @@ class BatchShape(NamedTuple):
         return packed
 
     def parts(self, packed: Packed) -> list[Packed]:
-        return [packed[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False)]
+        return [packed[part] for part in _layout(self.rows, self.sequences)]
 
-    @property
-    def _sizes(self) -> list[int]:
-        return [self.rows] * 4 + [self.sequences, self.sequences + 1]
 
-    @property
-    def _starts(self) -> list[int]:
-        # Triton compiles anew for a pointer that is not a multiple of 16 bytes.
-        return list(accumulate((-(-size // 4) * 4 for size in self._sizes), initial=0))
+@lru_cache(maxsize=256)
+def _layout(rows: int, sequences: int) -> list[slice]:
+    parts, start = [], 0
+    for size in [rows] * 4 + [sequences, sequences + 1]:
+        parts.append(slice(start, start + size))
+        start += -(-size // 4) * 4  # Triton compiles anew for a pointer that is not a multiple of 16 bytes
+    return parts
 
 
 class DeviceState:
@@ -92,8 +92,8 @@ class DeviceState:
         """The entries are [3, n]: slots, columns and blocks."""
         if not entries.size:
             return
-        slots, columns, blocks = entries
-        self.reserve(int(slots.max()) + 1, int(columns.max()) + 1)
+        (slots, columns, blocks), (last_slot, last_column, _) = entries, entries.max(axis=1).tolist()
+        self.reserve(last_slot + 1, last_column + 1)
         places = upload(slots * self._block_table.shape[1] + columns, np.int64, self.device)
         self._block_table.view(-1).index_copy_(0, places, upload(blocks, np.int32, self.device))
 

@@ -49,8 +49,9 @@ class LaunchedStep:
         """Waits for the step."""
         token_ids, row_sums, *rest = self._readback.wait()
         work, arrays, result = self.work, iter(rest), pb.StepResult(step_id=self._step_id, finite=True)
-        for index in set(work.first_rows[1:].searchsorted(_not_finite(row_sums), side="right").tolist()):
-            _fail_not_finite(result, work.admissions[index])
+        if len(rows := _not_finite(row_sums)):
+            for index in set(work.first_rows[1:].searchsorted(rows, side="right").tolist()):
+                _fail_not_finite(result, work.admissions[index])
         for index, top_ns in self._prompts:
             _report_prompt(result, work.admissions[index], list(islice(arrays, 3)), top_ns[0])
         is_kept, right = work.accepted(token_ids)
@@ -75,16 +76,16 @@ class LaunchedStep:
         result.errors.update({int(admissions[row]): error for row, error in self._errors.items() if is_kept[row]})
         if result.errors:
             is_kept &= ~np.isin(admissions, np.array(list(result.errors), np.uint64))
-        rows = np.flatnonzero(is_kept)
+        rows = is_kept.nonzero()[0]
         result.admissions.extend(admissions[rows].tolist())
         result.token_ids.extend(token_ids[rows].tolist())
         result.logprobs.extend(logprobs[0][rows].tolist())
-        for place in np.flatnonzero(top_ns[rows]).tolist():
+        for place in top_ns[rows].nonzero()[0].tolist():
             result.alternatives[place].CopyFrom(_alternatives(logprobs, rows[place], top_ns[rows[place]]))
 
 
 def _not_finite(values: NDArray[np.float32]) -> NDArray[np.intp]:
-    return np.flatnonzero(~np.isfinite(values))
+    return (~np.isfinite(values)).nonzero()[0]
 
 
 def _fail_not_finite(result: pb.StepResult, admission: int) -> None:

@@ -84,7 +84,8 @@ _COUNTS = np.dtype(
         ("adapter", np.int64),
         ("scored", np.int64),  # the positions below this have a prompt logprob to report
         ("is_on_device", np.bool_),  # the device has its last token
-    ]
+    ],
+    align=True,
 )
 
 
@@ -115,29 +116,32 @@ class SequenceTable:
 
         Steps with drafts must have been absorbed, and if this one may have drafts, all steps.
         """
-        admissions = list(step.admissions)
+        admissions = step.admissions[:]  # which is faster than iterating
         sequences = [self._sequences[admission] for admission in admissions]
         slots = np.array([sequence.slot for sequence in sequences], np.int64)
-        known_counts, before = np.array(list(step.token_counts), np.int64), self._counts[slots]
+        known_counts, before = np.array(step.token_counts[:], np.int64), self._counts.take(slots)
         drafts = _propose(dict(step.draft_limits), admissions, sequences) if step.draft_limits else {}
-        draft_counts = np.zeros_like(slots)
-        draft_counts[list(drafts)] = [len(draft) for draft in drafts.values()]
+        draft_counts = np.zeros(len(slots), np.int64)
+        for index, draft in drafts.items():
+            draft_counts[index] = len(draft)
         counts = known_counts + draft_counts
-        first_rows = np.concatenate([[0], counts.cumsum()])
+        first_rows = np.zeros(len(slots) + 1, np.int64)
+        counts.cumsum(out=first_rows[1:])
 
         token_ids = np.full(first_rows[-1], ON_DEVICE)
-        for index in np.flatnonzero(~before["is_on_device"] | (draft_counts > 0)).tolist():
+        for index in {*(~before["is_on_device"]).nonzero()[0].tolist(), *drafts}:
             first = before["computed"][index]
             known = sequences[index].token_ids[first : first + known_counts[index]]
             token_ids[first_rows[index] : first_rows[index + 1]] = known + drafts.get(index, [])
 
-        samples = before["computed"] + known_counts == before["length"]
-        self._counts["computed"][slots] += known_counts
-        self._counts["length"][slots] += samples
+        computed = before["computed"] + known_counts
+        samples = computed == before["length"]
+        self._counts["computed"][slots] = computed
+        self._counts["length"][slots] = before["length"] + samples
         # Which of a draft's tokens is the last, only the host finds out.
         self._counts["is_on_device"][slots] = samples & (draft_counts == 0)
         rows_each = samples * (draft_counts + 1)
-        owners = np.repeat(np.arange(len(slots)), rows_each)
+        owners = np.arange(len(slots)).repeat(rows_each)
         guesses = np.arange(len(owners)) - (rows_each.cumsum() - rows_each)[owners]
         rows = (first_rows[1:] - rows_each)[owners] + guesses
         return Work(
@@ -151,7 +155,7 @@ class SequenceTable:
             token_ids,
             drafts,
             SampledRows(rows, owners, slots[owners], guesses, before["length"][owners] + guesses),
-            np.flatnonzero(before["computed"] < before["scored"]).tolist(),
+            (before["computed"] < before["scored"]).nonzero()[0].tolist(),
             int(before["blocks"].max()),
         )
 

@@ -34,19 +34,18 @@ class Readback:
     """One queued copy of int32 and float32 tensors to the host."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._layout = [(tensor.shape, _NUMPY_DTYPES[tensor.dtype]) for tensor in tensors]
         words = torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors])
-        self._words = words.to("cpu", non_blocking=True).numpy()  # torch pins the target of such a copy
+        copied = words.to("cpu", non_blocking=True).numpy()  # torch pins the target of such a copy
         self._wait_for_copy = mark_stream(words.device)
+        self._arrays, end = [], 0
+        for tensor in tensors:
+            start, end = end, end + tensor.numel()
+            self._arrays.append(copied[start:end].view(_NUMPY_DTYPES[tensor.dtype]).reshape(tensor.shape))
 
     def wait(self) -> list[NDArray[Any]]:
         """From any thread, and any number of times. It does not wait for what was queued later."""
         self._wait_for_copy()
-        arrays, start = [], 0
-        for shape, dtype in self._layout:
-            arrays.append(self._words[start : start + shape.numel()].view(dtype).reshape(shape))
-            start += shape.numel()
-        return arrays
+        return self._arrays
 
 
 def mark_stream(device: torch.device) -> Callable[[], None]:

@@ -11,7 +11,9 @@ from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Kernels, PenalizedRows
 
 _IN_PROMPT, _IN_ANSWER, _BIAS = range(PLANES := 3)  # as `Kernels.penalize` takes them
-_SETTINGS = np.dtype([("is_on", np.bool_), ("is_relative", np.bool_), ("strengths", np.float32, 3), ("counted", int)])
+_SETTINGS = np.dtype(
+    [("is_on", np.bool_), ("is_relative", np.bool_), ("strengths", np.float32, 3), ("counted", int)], align=True
+)
 
 
 def state_bytes(num_slots: int, vocab_size: int) -> int:
@@ -44,16 +46,16 @@ class Penalties:
 
     def rows_of(self, work: Work) -> Ints:
         """The sampled rows that have penalties."""
-        return np.flatnonzero(self._settings["is_on"][work.sampled.slots])
+        return self._settings["is_on"][work.sampled.slots].nonzero()[0]
 
     def apply(self, logits: Tensor, work: Work, rows: Ints) -> dict[int, str]:
         """Penalize these rows in place. Returns what went wrong, by row."""
         sampled, slots = work.sampled, work.sampled.slots[rows]
         self.reserve(int(slots.max()) + 1, logits.shape[1])
-        settings, guesses, lengths = self._settings[slots], sampled.guesses[rows], sampled.positions[rows]
+        settings, guesses, lengths = self._settings.take(slots), sampled.guesses[rows], sampled.positions[rows]
         # A sequence is behind when it first samples, and after a draft. Either way the host has its tokens.
         errors = self._catch_up(work, rows[(guesses == 0) & (settings["counted"] < lengths)], logits.shape[1])
-        places = np.stack([rows, slots, guesses, lengths * settings["is_relative"]], axis=1)
+        places = np.array([rows, slots, guesses, lengths * settings["is_relative"]]).T
         # A token that is only on the device is never a draft's, so it is not read.
         inputs = np.maximum(work.token_ids[sampled.rows], 0)
         penalized = PenalizedRows(

@@ -28,11 +28,13 @@ _SETTINGS = np.dtype(
         ("top_n", np.int64),
         ("wants_processed", np.bool_),  # logprobs
         ("has_mask", np.bool_),
-    ]
+    ],
+    align=True,
 )
 _TEMPERATURE, _UNIFORM = Draw._fields.index("temperature"), Draw._fields.index("uniform")
 _SEED_AND_POSITION = struct.Struct("<QQ")
-_RANDOM_BYTES = 3  # so that the number is exact in float32
+_BYTE_WORTHS = 256.0 ** -np.arange(1, 4)  # three, so that the number is exact in float32
+_EMPTY_HASH = hashlib.blake2b(digest_size=len(_BYTE_WORTHS))  # which is faster to copy than to make
 
 
 class Scores(NamedTuple):
@@ -46,9 +48,11 @@ class Scores(NamedTuple):
 
 def uniforms(seeds: list[int], positions: list[int]) -> NDArray[np.float64]:
     """The random number for each seed and position, in [0, 1). There is no generator state to share."""
-    keys = map(_SEED_AND_POSITION.pack, seeds, positions)
-    digests = b"".join([hashlib.blake2b(key, digest_size=_RANDOM_BYTES).digest() for key in keys])
-    return np.frombuffer(digests, np.uint8).reshape(-1, _RANDOM_BYTES) @ 256.0 ** -np.arange(1, _RANDOM_BYTES + 1)
+    digests = []
+    for key in map(_SEED_AND_POSITION.pack, seeds, positions):
+        (hashed := _EMPTY_HASH.copy()).update(key)
+        digests.append(hashed.digest())
+    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, len(_BYTE_WORTHS)) @ _BYTE_WORTHS
 
 
 class Sampler:
@@ -73,8 +77,8 @@ class Sampler:
 
         `wait_for_tokens` brings the sequences' token ids up to date. It is called only if a row needs that.
         """
-        kernels, settings = self._kernels, self._settings[work.sampled.slots]
-        masked, penalized = np.flatnonzero(settings["has_mask"]), self.penalties.rows_of(work)
+        kernels, settings = self._kernels, self._settings.take(work.sampled.slots)
+        masked, penalized = settings["has_mask"].nonzero()[0], self.penalties.rows_of(work)
         processed, errors = logits, {}
         if len(masked):
             wait_for_tokens()
@@ -83,15 +87,16 @@ class Sampler:
             errors = self._process(processed, work, masked, penalized)
 
         draws = settings["draw"]
-        random = np.flatnonzero(draws[:, _TEMPERATURE])
-        draws[random, _UNIFORM] = uniforms(settings["seed"][random].tolist(), work.sampled.positions[random].tolist())
+        if len(random := draws[:, _TEMPERATURE].nonzero()[0]):
+            seeds, positions = settings["seed"][random], work.sampled.positions[random]
+            draws[random, _UNIFORM] = uniforms(seeds.tolist(), positions.tolist())
         token_ids, scores = kernels.sample(processed, upload(draws, np.float32, kernels.device))
         if len(penalized):
             self.penalties.count_sampled(token_ids, work, penalized)
 
-        if settings["wants_processed"].all():
+        if len(rows := settings["wants_processed"].nonzero()[0]) == len(settings):
             logits = scores
-        elif len(rows := np.flatnonzero(settings["wants_processed"])):
+        elif len(rows):
             indices = upload(rows, np.int64, kernels.device)
             logits.index_copy_(0, indices, scores.index_select(0, indices))
         top_ns = settings["top_n"]

@@ -1,3 +1,5 @@
+import hashlib
+
 import numpy as np
 import pytest
 import torch
@@ -114,6 +116,8 @@ def test_random_numbers_depend_on_seed_and_position():
     numbers = uniforms([0] * 300 + [1] * 300 + [2**64 - 1] * 300, list(range(300)) * 3)
     assert len(set(numbers)) == 900
     assert 0.47 < sum(numbers) / 900 < 0.53
+    digest = hashlib.blake2b((2**64 - 1).to_bytes(8, "little") + (299).to_bytes(8, "little"), digest_size=3).digest()
+    assert numbers[-1] == int.from_bytes(digest, "big") / 2**24  # a seed gives what it gave in earlier releases
 
 
 def test_nan_in_one_sequence_fails_it_alone(load, tiny_llama):

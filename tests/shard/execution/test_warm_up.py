@@ -106,8 +106,9 @@ def test_results_that_a_later_launch_disturbs_give_way_to_serial_steps(start, mo
 
     def into_one_buffer(readback, tensors):
         read(readback, tensors)
-        shared = newest.setdefault(len(readback._words), readback._words)
-        shared[:], readback._words = readback._words, shared
+        for index, array in enumerate(readback.wait()):
+            shared = readback.wait()[index] = newest.setdefault((index, array.shape, array.dtype), array)
+            shared[:] = array
 
     monkeypatch.setattr(Readback, "__init__", into_one_buffer)
     shard = start()

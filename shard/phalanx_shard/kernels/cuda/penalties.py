@@ -11,7 +11,7 @@ _SPAN = 2048  # tokens per program
 
 def penalize(logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
     vocab = logits.shape[1]
-    grid = (len(rows.places), triton.cdiv(vocab, _SPAN))
+    grid = (len(rows.places), -(-vocab // _SPAN))
     _penalize[grid](logits, logits.stride(0), counts, counts.stride(1), *rows, vocab, SPAN=_SPAN)
 
 

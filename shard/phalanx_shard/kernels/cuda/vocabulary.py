@@ -4,6 +4,8 @@ The split follows from the vocabulary's size alone, and the parts are combined i
 depend on the batch. No constant of a kernel follows from that size, so another vocabulary compiles nothing.
 """
 
+from functools import cache
+
 import triton
 import triton.language as tl
 
@@ -12,6 +14,7 @@ TURN = tl.constexpr(1024)  # the tokens that a program reads at a time
 REMOVED = tl.constexpr(-float("inf"))
 
 
+@cache
 def split(vocab: int) -> tuple[int, int]:
     """How many parts a row has, and the tokens in each but the last, which are whole turns."""
     span = triton.cdiv(vocab, PARTS.value * TURN.value) * TURN.value
