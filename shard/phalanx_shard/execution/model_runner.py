@@ -45,8 +45,10 @@ class ModelRunner:
         self._vocab_size = 0
 
     def open(self, request: pb.Open) -> None:
+        # A dead router may have sent its last step to some ranks only. Those must not answer the next router, or its
+        # steps' collectives would be paired with that one's.
+        self._absorb(keep=0)
         self._sequences = SequenceTable()
-        self._unabsorbed.clear()
         self._vocab_size = request.vocab_size
         if self.group.rank == 0:
             self.grammars = Grammars(request)

@@ -2,14 +2,17 @@
 
 import weakref
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FallbackError, FatalError
 from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx_router.engine.limits import check_step_limits
 from phalanx_router.options import LanguageModelOptions
+from phalanx_shard.execution import transfers
 from phalanx_shard.execution.batch import NO_ADAPTER
 from phalanx_shard.execution.cuda_graphs import StepGraphs, default_sizes, mixed_sizes
 from phalanx_shard.execution.model_runner import ModelRunner
@@ -113,6 +116,15 @@ def test_results_that_a_later_launch_disturbs_give_way_to_serial_steps(start, mo
     monkeypatch.setattr(Readback, "__init__", into_one_buffer)
     shard = start()
     assert (shard.info.fallbacks, shard.runner.overlaps_steps) == (["overlap"], False)
+
+
+def test_a_new_router_gets_no_answer_while_the_last_ones_step_is_stuck_on_the_device(start, monkeypatch):
+    shard = start()
+    in_process.Streams(shard).prefill([[5, 6]], 2)
+    monkeypatch.setattr(transfers, "mark_stream", lambda _: Mock(side_effect=TimeoutError))
+    shard.runner.launch(pb.Step(admissions=[1], token_counts=[1]))
+    with pytest.raises(TimeoutError):
+        shard.runner.open(pb.Open())
 
 
 def test_default_sizes_reach_the_largest_decode_step(start):
