@@ -13,7 +13,7 @@ from phalanx_shard.execution.sequence import Work
 from phalanx_shard.execution.transfers import upload_into
 from phalanx_shard.kernels.interface import Forward
 
-# For each function, returns one that repeats its launches and puts its result in the same place.
+# Calls the functions in order. Then, for each, returns one that repeats its launches and gives the same tensor.
 Capture = Callable[[Sequence[Callable[[], Tensor]]], list[Callable[[], Tensor]]]
 
 # In a decode graph each row reads its sequence's keys anew, which a longer chunk does better in tiles.
@@ -60,7 +60,9 @@ class StepGraphs:
         inputs = torch.zeros(max(shape.packed_size for shape in shapes), dtype=torch.int32, device=state.device)
         self._inputs = {shape: inputs[: shape.packed_size] for shape in shapes}
         state.is_fixed = True
-        runs = [partial(_run, forward, state, self._inputs[shape], shape) for shape in shapes]
+        # A result for each graph would take gigabytes in all. The first run, which is not captured, makes this one.
+        results: list[Tensor] = []
+        runs = [partial(_run, forward, state, self._inputs[shape], shape, results) for shape in shapes]
         self._replays = dict(zip(shapes, capture(runs), strict=True))
 
     def shape_for(self, step: BatchShape) -> BatchShape | None:
@@ -77,5 +79,8 @@ class StepGraphs:
         return self._replays[shape]()[: len(work.token_ids)]
 
 
-def _run(forward: Forward, state: DeviceState, inputs: Tensor, shape: BatchShape) -> Tensor:
-    return forward(state.batch(inputs, shape))
+def _run(forward: Forward, state: DeviceState, inputs: Tensor, shape: BatchShape, results: list[Tensor]) -> Tensor:
+    hidden = forward(state.batch(inputs, shape))
+    if not results:
+        results.append(torch.empty_like(hidden))
+    return results[0][: shape.rows].copy_(hidden)

@@ -81,6 +81,19 @@ def test_every_step_has_a_graph_that_pads_it_little():
     assert all(0 < larger - size <= max(32, min(size / 8, 256)) for size, larger in pairwise(sizes))
 
 
+def test_all_graphs_put_their_results_in_one_buffer(start, monkeypatch):
+    results, capture = [], PretendGpu.capture
+
+    def noted_capture(gpu, runs):
+        results[:] = [run() for run in runs]
+        return capture(gpu, runs)
+
+    monkeypatch.setattr(PretendGpu, "capture", noted_capture)
+    start(cuda_graphs=[2, 8, 40])
+    assert [len(result) for result in results] == [40, 40, 32, 8, 2]
+    assert len({result.data_ptr() for result in results}) == 1
+
+
 def test_no_graph_outlives_the_next_capture_and_the_worst_step_runs_under_the_cap(start, monkeypatch):
     """Destroying a graph frees the cuBLAS workspace of all that share its stream."""
     events, replays, capture, step = [], [], PretendGpu.capture, ModelRunner.step
