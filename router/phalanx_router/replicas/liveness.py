@@ -6,6 +6,7 @@ probe is too old, a real prefill runs first: wrong numbers can be finite too.
 
 import math
 import time
+from collections.abc import Iterable
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
@@ -18,6 +19,8 @@ from phalanx_router.telemetry.model_metrics import ModelMetrics
 # Into a second block, since a shorter prompt would not exercise paging.
 _PROMPT_TOKENS = TOKENS_PER_BLOCK + 4
 _LOGPROB_TOLERANCE = 0.01
+# Other kernels, or a step without a graph's padding, add in another order. In bfloat16 that shows.
+_FALLBACK_TOLERANCE = 0.5
 
 
 class ProbeReference:
@@ -33,16 +36,18 @@ class ProbeReference:
             sampling=GREEDY.to_proto(),
             prompt_logprobs=True,
         )
-        self._first_logprobs: list[float] | None = None
+        self._first_logprobs: dict[frozenset[str], list[float]] = {}  # by the shards' fallbacks
 
-    def check(self, result: pb.StepResult) -> None:
+    def check(self, result: pb.StepResult, fallbacks: Iterable[str]) -> None:
         if not result.finite or result.errors:
             raise FatalError("the model's output is not finite")
         logprobs = [*result.prompt_logprobs[PROBE_ADMISSION].logprobs, *result.logprobs]
-        self._first_logprobs = self._first_logprobs or logprobs
-        drift = max(abs(now - first) for now, first in zip(logprobs, self._first_logprobs, strict=True))
-        if drift > _LOGPROB_TOLERANCE:
+        known, path = self._first_logprobs, frozenset(fallbacks)
+        expected = known.get(path) or next(iter(known.values()), logprobs)
+        drift = max(abs(now - first) for now, first in zip(logprobs, expected, strict=True))
+        if drift > (_LOGPROB_TOLERANCE if path in known else _FALLBACK_TOLERANCE):
             raise FatalError(f"the probe's logprobs are {drift:.3g} away from those at start")
+        known.setdefault(path, logprobs)
 
 
 class Liveness:
@@ -75,7 +80,8 @@ class Liveness:
         )
         started = time.monotonic()
         try:
-            self._reference.check(await self._shards.run(pb.Command(step=step), timeout_seconds))
+            result = await self._shards.run(pb.Command(step=step), timeout_seconds)
+            self._reference.check(result, self._shards.info.fallbacks)
         except FatalError as error:
             self._metrics(metrics.PROBES, "failed").inc()
             raise type(error)(f"the liveness check failed: {error}") from error

@@ -170,11 +170,25 @@ async def test_a_poisonous_request_is_followed_across_replicas(pair):
     assert set(pair.supervision.explained_crashes) == {0, 1}
 
 
-async def test_a_replica_that_computes_something_else_is_not_used(pair):
-    pair.shards[2].logprob = -1.1
+@pytest.mark.parametrize(("logprob", "fallbacks"), [(-1.005, []), (-1.1, ["graphs"])])
+async def test_a_replica_that_computes_something_else_is_not_used(pair, logprob, fallbacks):
+    pair.shards[2].logprob = logprob
+    pair.shards[2].info.fallbacks.extend(fallbacks)
     pair.model.groups[1].note(GroupState(1, pair.model.groups[1].state.address))
     await eventually(lambda: any("away from those at start" in cause for cause in pair.supervision.causes))
     assert pair.model.replicas.up == [0]
+
+
+async def test_a_replica_that_has_fallen_back_may_round_differently_and_is_then_held_to_that(pair):
+    engine = pair.model.replicas.engines[1]
+    pair.shards[2].logprob = -1.005  # which the fake multiplies by up to 35
+    pair.shards[2].info.fallbacks.append("graphs")
+    pair.model.groups[1].note(GroupState(1, pair.model.groups[1].state.address))
+    await eventually(lambda: engine.shards.info.fallbacks and engine.is_up)
+    assert not any("away from" in cause for cause in pair.supervision.causes)
+    pair.shards[2].logprob = -1.0
+    engine.liveness.doubt()
+    assert not await engine.is_alive()
 
 
 async def test_the_server_gives_up_only_when_no_replica_comes_back(tokenizer_directory):
