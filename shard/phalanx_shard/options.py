@@ -10,7 +10,7 @@ from phalanx.internal.settings.models import LanguageModelSettings
 
 @dataclass(frozen=True, kw_only=True)
 class ShardOptions(LanguageModelSettings):
-    """`device` is no longer auto, and `revision` is the Hub's commit, or empty."""
+    """`device` is no longer auto, `quantize` no longer names a format, and `revision` is the Hub's commit, or empty."""
 
     model_path: Path
     adapters: Sequence[tuple[str, Path]] = ()  # each one's name and directory

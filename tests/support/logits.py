@@ -12,12 +12,13 @@ from tests.support import checkpoints
 PROMPT = random.Random(0).choices(range(3, 280), k=200)
 
 
-def prompt_logprobs(runner, token_counts=(131, 1, 68)):
+def prompt_logprobs(runner, token_counts=(131, 1, 68), adapter=0):
     """[positions, vocabulary]: the whole distribution after each token but the last."""
     sampling = GREEDY.to_proto(top_logprobs=runner.info.vocab_size)
     admission = pb.Admission(
         id=1, token_ids=PROMPT, prompt_tokens=200, blocks=range(9, 2, -1), sampling=sampling, prompt_logprobs=True
     )
+    admission.adapter = adapter
     steps = [pb.Step(admissions=[1], token_counts=[count]) for count in token_counts]
     steps[0].admitted.append(admission)
     rows = [row for step in steps for row in runner.step(step).prompt_logprobs[1].alternatives]

@@ -21,6 +21,9 @@ _HUB_SECONDS = 10
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -24,6 +24,7 @@ from phalanx_router.serving.tls import load_tls
 from phalanx_router.text.chat import ChatTemplate
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.options import ShardOptions
+from phalanx_shard.quantization.methods.detection import rounding_for
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +91,7 @@ def find_model(settings: LanguageModelSettings, on_ray: bool = False) -> FoundMo
     source = locate(settings.model_id, settings.revision, settings.huggingface_hub_cache, files)
     config = ModelConfig(source.directory, settings.max_total_tokens, settings.trust_remote_code)
     config.check_num_shards(num_shards)
+    settings = replace(settings, quantize=rounding_for(settings.quantize, config.quantization))
     if config.family is None and settings.lora_adapters:
         raise FatalError(f"{config.architecture} runs through transformers, which does not go with --lora-adapters")
     if settings.max_total_tokens is None and config.context_tokens < config.longest_context_tokens:

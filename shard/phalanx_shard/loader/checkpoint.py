@@ -1,24 +1,29 @@
-"""Reads a rank's slices of the tensors in a safetensors checkpoint."""
+"""Reads a rank's slices of the weights in a safetensors checkpoint, dense or quantized."""
 
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
-from phalanx.internal.model_files import weight_files
+from phalanx_shard.loader.tensor_files import FLOATS, TensorFiles
 from phalanx_shard.quantization.matrix import Matrix
+from phalanx_shard.quantization.readers import READERS
+from phalanx_shard.quantization.readers.stored_slice import StoredSlice
+from phalanx_shard.quantization.schemes import Quantization
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# What has been read stays resident until its file is mapped anew, which takes too long to do for each expert's matrix.
-_BYTES_PER_MAPPING = 16 << 20
 _ROWS_PER_COMPARISON = 8192
-# Masks and RoPE buffers that older checkpoints stored, and the vision half of a multimodal model.
-_NOT_NEEDED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.|vision_tower\.|multi_modal_projector\.")
+_NOT_NEEDED = re.compile(
+    r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\."  # masks and RoPE buffers that older checkpoints stored
+    r"|vision_tower\.|multi_modal_projector\."
+    r"|[._](input|output|act|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$"  # Quantization.unused
+)
+# A tensor that shows a layer to be quantized. Before its suffix is the dense tensor's name, or the layer's.
+_QUANTIZED_PART = re.compile(r"(.*)\.qweight$|(.*(?:\.weight|\.experts\.\w+_proj))_(?:packed|blocks|scale|scale_inv)$")
 
 
 class Weights(Protocol):
@@ -41,76 +46,69 @@ class Weights(Protocol):
         """Whether a layer that transformers holds as [in, out], as GPT-2's, is stored so. Quantizers turn it round."""
 
 
-class _Stored(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
 class Checkpoint:
-    """The files are mapped, not read, so only the parts that a rank takes come into memory."""
-
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._tensors: dict[str, _Stored] = {}
-        self._file: Any = None
-        self._mapped_path, self._mapped_bytes = Path(), 0
-        for path in weight_files(directory):
-            with _opened(path) as file:
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                for name, stored in slices.items():
-                    self._tensors[name] = _Stored(path, tuple(stored.get_shape()), stored.get_dtype())
-        if not self._tensors:
-            raise FatalError(f"the checkpoint in {directory} holds no tensors")
-        self.unread = {name for name in self._tensors if not _NOT_NEEDED.search(name)}
+    def __init__(self, directory: Path, quantization: Quantization | None = None) -> None:
+        self._files, self._quantization = TensorFiles(directory), quantization
+        parts = filter(None, map(_QUANTIZED_PART.match, self._files))
+        self.quantized = {part[2] or f"{part[1]}.weight" for part in parts}  # by the names they would have if dense
+        if quantization is not None and quantization.schemes and not self.quantized:
+            raise FatalError(
+                f"the config in {directory} says {quantization.name}, but none of its tensors is quantized"
+            )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._files or name in self.quantized
+
+    @property
+    def unread(self) -> set[str]:
+        """Those that might matter. AutoGPTQ stores a bias of zeros for a layer that has none."""
+        names = {name for name in self._files.unread if not _NOT_NEEDED.search(name)}
+        biases = [name for name in names if f"{name.removesuffix('.bias')}.qweight" in self._files]
+        return names - {name for name in biases if not self._whole(name).any()}
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the largest weight. Small tensors are often kept wider than the rest."""
-        weights = [name for name in self._tensors if name.endswith(".weight")] or self._tensors
-        return self._dtype_of(max(weights, key=lambda name: math.prod(self._tensors[name].shape)))
+        """That of the largest dense weight. Small tensors are often kept wider than the rest."""
+        weights = [name for name in self._files if name.endswith(".weight") and name not in self.quantized]
+        return self._dtype_of(max(weights or self._files, key=lambda name: math.prod(self._files.describe(name).shape)))
 
     def differ(self, first: str, second: str) -> bool:
         """Whether two tensors of one shape have other values."""
-        shape = self._tensors[first].shape
+        if {first, second} & self.quantized:
+            return True
+        shape = self._files.describe(first).shape
         spans = (range(row, row + _ROWS_PER_COMPARISON) for row in range(0, shape[0], _ROWS_PER_COMPARISON))
         return not all(torch.equal(self.read(first, shape, rows), self.read(second, shape, rows)) for rows in spans)
 
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> Tensor:
         """Check a tensor's whole shape, and return these spans of its leading axes."""
-        if name not in self._tensors:
-            raise FatalError(f"the checkpoint in {self._directory} has no tensor {name}")
+        if name in self.quantized:
+            raise FatalError(f"{name} is quantized, which only linear layers and embeddings may be")
         self._dtype_of(name)
-        self.unread.discard(name)
-        stored = self._tensors[name]
-        if stored.shape != shape:
-            raise FatalError(f"{name} has shape {list(stored.shape)}, but config.json implies {list(shape)}")
-        if self._mapped_path != stored.path or self._mapped_bytes > _BYTES_PER_MAPPING:
-            self._file, self._mapped_path, self._mapped_bytes = _opened(stored.path), stored.path, 0
-        tensor: Tensor = self._file.get_tensor(name)
-        self._mapped_bytes += tensor.nbytes
-        return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+        return self._files.tensor(name, shape, FLOATS)[tuple(slice(span.start, span.stop) for span in spans)]
 
     def read_matrix(self, name: str, shape: tuple[int, ...], *spans: range) -> Matrix:
-        return self.read(name, shape, *spans).flatten(0, -2)
+        if name not in self.quantized:
+            return self.read(name, shape, *spans).flatten(0, -2)
+        layer = name.removesuffix(".weight")
+        if self._quantization is None or (scheme := self._quantization.scheme_of(layer)) is None:
+            raise FatalError(f"{layer} is stored quantized, but no quantization_config in config.json says how")
+        return READERS[scheme.storage](StoredSlice(self._files, name, scheme, shape, spans))
 
     def is_transposed(self, name: str) -> bool:
-        return True
+        return name not in self.quantized
+
+    def dense_tensors(self) -> dict[str, Tensor]:
+        """All that are not part of a quantized layer, and its bias."""
+        layers = {name.removesuffix(".weight") for name in self.quantized}
+        names = [name for name in self._files if name.endswith(".bias") or name.rpartition(".")[0] not in layers]
+        return {name: self._whole(name) for name in names if not _NOT_NEEDED.search(name)}
+
+    def _whole(self, name: str) -> Tensor:
+        return self.read(name, self._files.describe(name).shape)
 
     def _dtype_of(self, name: str) -> torch.dtype:
-        stored = self._tensors[name].dtype
+        stored = self._files.describe(name).dtype
         if stored not in _DTYPES:
-            raise FatalError(f"{name} is stored as {stored}; Phalanx reads {', '.join(_DTYPES)}")
+            raise FatalError(f"{name} is stored as {stored} and has no scales; Phalanx reads {', '.join(_DTYPES)}")
         return _DTYPES[stored]
-
-
-def _opened(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except FileNotFoundError as error:
-        raise FatalError(f"the weight file {path} is missing") from error
-    except (SafetensorError, OSError) as error:
-        raise FatalError(f"the weight file {path} is truncated or damaged ({error})") from error

@@ -10,6 +10,7 @@ from phalanx_shard.loader.rope_config import context_limits, read_rope
 from phalanx_shard.models import FAMILIES, OLDER_NAMES, Family
 from phalanx_shard.models.transformers_backend.config import read_fields, refuse
 from phalanx_shard.options import ShardOptions
+from phalanx_shard.quantization.methods.detection import find_quantization
 
 _STRUCTURED_FIELDS = {
     "architectures": list,
@@ -34,11 +35,9 @@ class ModelConfig:
         self.architecture, self.family = _find_family(raw)  # the Transformers backend has no family
         text = self._checked(raw.get("text_config") or {})
         merged = raw | {key: text[key] for key in text if key != "tie_word_embeddings"}  # the head is the outer model's
-        if quantization := raw.get("quantization_config") or merged.get("quantization_config"):
-            method = quantization.get("quant_method", "an unnamed method")
-            raise FatalError(f"{self._path}: the weights are quantized with {method}, which Phalanx cannot read")
+        self.quantization = find_quantization(self._path, raw)
         if self.family is None:
-            values = read_fields(directory, raw, self.architecture, trust_remote_code)
+            values = read_fields(directory, raw, self.architecture, trust_remote_code, bool(self.quantization))
         else:
             values = {**self.family.defaults, **{self.family.aliases.get(key, key): merged[key] for key in merged}}
         # A null switches off what the family has by default, such as a window.

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from phalanx_shard.quantization.layout import Layout
 from phalanx_shard.quantization.matrix import Matrix, QuantizedMatrix
+from phalanx_shard.quantization.readers.stored_slice import sliced_matrix
+from phalanx_shard.quantization.schemes import Quantization, Scheme
 
 _PERIOD = 65521  # a prime, so that the rows of a matrix differ
 
@@ -45,8 +47,8 @@ def quantized_noise(
 class DummyWeights:
     """Has every tensor that it is asked for, of a size that keeps activations near 1."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
+        self.dtype, self._quantization = dtype, quantization
 
     def __contains__(self, name: str) -> bool:
         return True
@@ -58,10 +60,19 @@ class DummyWeights:
         return self.whole(name, shape)[tuple(slice(span.start, span.stop) for span in spans)]
 
     def read_matrix(self, name: str, shape: tuple[int, ...], *spans: range) -> Matrix:
-        return self.read(name, shape, *spans).flatten(0, -2)
+        if (scheme := self._scheme_of(name)) is None:
+            return self.read(name, shape, *spans).flatten(0, -2)
+        return self._quantized(scheme, math.prod(map(len, spans[:-1])), shape[-1], spans[-1])
 
     def is_transposed(self, name: str) -> bool:
-        return True
+        return self._scheme_of(name) is None
+
+    def _scheme_of(self, name: str) -> Scheme | None:
+        return self._quantization.expected_scheme(name.removesuffix(".weight")) if self._quantization else None
+
+    def _quantized(self, scheme: Scheme, rows: int, inputs: int, span: range) -> QuantizedMatrix:
+        layout = scheme.layout(str(self.dtype).removeprefix("torch."))
+        return quantized_noise(layout, rows, inputs, is_reordered=scheme.is_reordered).take_inputs(span)
 
     def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         scale = shape[1] ** -0.5 if len(shape) == 2 else 0.1
@@ -72,10 +83,18 @@ class DummyWeights:
 class MetaWeights(DummyWeights):
     """Tensors on the meta device, which have shapes and take no memory."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
+        super().__init__(dtype, quantization)
         self.shapes: dict[str, tuple[int, ...]] = {}  # of all that were asked for
 
     def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.shapes[name] = shape
         return torch.empty(shape, dtype=self.dtype, device="meta")
+
+    def _quantized(self, scheme: Scheme, rows: int, inputs: int, span: range) -> QuantizedMatrix:
+        """Act-order pads a slice by how its groups are scattered, for which a random order stands in."""
+        size, order = scheme.group_size or inputs, torch.Generator().manual_seed(0)
+        groups = torch.randperm(inputs, generator=order) // size if scheme.is_reordered else None
+        codes = torch.empty(rows, len(span), dtype=torch.uint8, device="meta")
+        scales = torch.empty(rows, -(-inputs // size), dtype=self.dtype, device="meta")
+        return sliced_matrix(scheme, span, codes, scales, None if scheme.is_symmetric else scales, groups)

@@ -58,7 +58,12 @@ class LoadedShard:
 
 def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
     config = ModelConfig.of(options)
-    checkpoint = Checkpoint(options.model_path)
+    checkpoint = Checkpoint(options.model_path, config.quantization)
+    if config.quantization and config.quantization.unused and options.rank == 0:
+        logger.info(
+            f"the checkpoint's scheme for {' and '.join(config.quantization.unused)} is not applied: its weights are "
+            "read exactly, and --compute-dtype and --kv-cache-dtype set the precision of the rest"
+        )
     shard = assemble(options, rendezvous, config, checkpoint)
     if config.family is not None and options.rank == 0 and (unread := checkpoint.unread):  # rank 0 reads from all
         logger.warning(
@@ -141,7 +146,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         revision=options.revision,
         architecture=config.architecture,
         device=options.device,
-        dtype=options.quantize or name_of(dtype),
+        dtype=held_as(config, options, dtype),
         kv_cache_dtype=name_of(platform.cache_dtype),
         compute_dtype=name_of(platform.compute_dtype),
         kernels=kernels.name,
@@ -153,6 +158,12 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         sized_for={} if gpu is None else _step_limits(options),
     )
     return LoadedShard(runner, model, info, platform.device, platform.cores, gpu)
+
+
+def held_as(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> str:
+    """Such as bfloat16, int8, gptq-int4, or gptq-int4+int8 if `--quantize` rounds the rest."""
+    stored = config.quantization.name if config.quantization and config.quantization.schemes else None
+    return "+".join(filter(None, [stored, options.quantize])) or name_of(dtype)
 
 
 def _step_limits(options: ShardOptions) -> dict[str, int]:

@@ -25,6 +25,7 @@ class MemoryEstimate(NamedTuple):
     step_bytes: int  # an estimate; a GPU shard measures it at warm-up
     cache_bytes: int  # the least that the settings allow
     block_bytes: int
+    is_quantized: bool = False
 
     @staticmethod
     def of(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> "MemoryEstimate":
@@ -36,7 +37,8 @@ class MemoryEstimate(NamedTuple):
         step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
         step_bytes += penalties.state_bytes(options.max_batch_size, config.vocab_size)
         least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
-        return MemoryEstimate(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes)
+        is_quantized = config.quantization is not None
+        return MemoryEstimate(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes, is_quantized)
 
     @property
     def total_bytes(self) -> int:
@@ -44,7 +46,7 @@ class MemoryEstimate(NamedTuple):
 
     def refusal(self, options: ShardOptions, allowed_bytes: int) -> str:
         remedies = ["raise --num-shard"]
-        if options.quantize is None:
+        if options.quantize is None and not self.is_quantized:
             remedies.append("use --quantize int8")
         if options.cuda_memory_fraction < 1:
             remedies.append("raise --cuda-memory-fraction")
@@ -67,9 +69,8 @@ def _measure_on_meta(
     """The bytes of the weights, the most that a layer reads and writes per row, and the bytes of a block."""
     kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activations)
     group = ProcessGroup(options.rank, options.num_shard)
-    model = build_model(
-        WeightLoader(config, MetaWeights(dtype), kernels, group, dtype, options.quantize, open_adapters(options))
-    )
+    weights = MetaWeights(dtype, config.quantization)
+    model = build_model(WeightLoader(config, weights, kernels, group, dtype, options.quantize, open_adapters(options)))
     weight_bytes = sum(
         weight.nbytes + (0 if weight.scales is None else weight.scales.nbytes) for weight in model.weights
     )
@@ -82,8 +83,9 @@ def _measure_on_meta(
 def _estimate_for_transformers(
     config: ModelConfig, options: ShardOptions, dtype: torch.dtype, activations: torch.dtype, cache: torch.dtype
 ) -> tuple[int, int, int]:
-    from phalanx_shard.models.transformers_backend.model import count_parameters  # needs the extra
+    from phalanx_shard.models.transformers_backend.model import count_weight_bytes  # needs the extra
 
-    weight_bytes = count_parameters(config) * (1 if options.quantize else dtype.itemsize)
+    kernels, weights = ReferenceKernels(torch.device("meta"), dtype), MetaWeights(dtype, config.quantization)
+    weight_bytes = count_weight_bytes(WeightLoader(config, weights, kernels, ProcessGroup(), dtype, options.quantize))
     block_bytes = 2 * config.num_layers * config.kv_width * TOKENS_PER_BLOCK * cache.itemsize
     return weight_bytes, 9 * config.hidden_size, block_bytes  # as in a gated layer of the usual width

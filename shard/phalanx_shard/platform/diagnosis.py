@@ -15,10 +15,9 @@ from phalanx_shard.execution.warm_up import MARGIN_BYTES
 from phalanx_shard.loader.checkpoint import Checkpoint
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import DummyWeights
-from phalanx_shard.loader.loading import assemble
+from phalanx_shard.loader.loading import assemble, held_as
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
-from phalanx_shard.platform.backends import name_of
 from phalanx_shard.platform.driver import check_driver
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.platform.resources import Resources
@@ -64,8 +63,8 @@ def examine_model(options: ShardOptions) -> Iterator[Finding]:
     """Needs only the model's config.json."""
     config = ModelConfig.of(options)
     dtype = _stored_dtype(options, config) if options.dtype == "auto" else getattr(torch, options.dtype)
-    held_as = options.quantize or name_of(dtype)
-    yield Finding("Model", f"{options.model_id}: {config.architecture}, {config.num_layers} layers, {held_as}")
+    weights = held_as(config, options, dtype)
+    yield Finding("Model", f"{options.model_id}: {config.architecture}, {config.num_layers} layers, {weights}")
 
     if options.device == "cuda":
         gpus = [Gpu(rank, options.cuda_memory_fraction) for rank in range(options.num_shard)]
@@ -109,7 +108,7 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
     options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, adapters=())
     if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:
         return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
-    info = assemble(options, Path(), config, DummyWeights(dtype)).info
+    info = assemble(options, Path(), config, DummyWeights(dtype, config.quantization)).info
     checked = "the tuned kernels and a graph replay" if info.cuda_graphs else "the tuned kernels"
     return Finding("Self-check", f"passed: {checked}, on {info.device} in {info.compute_dtype}")
 

@@ -108,7 +108,7 @@ def test_options_without_effect_are_named_but_not_quoted(start, caplog):
     [
         ("option.entryPoint=mine.py", "option.entryPoint in"),
         ("option.output_formatter=jsonlines", '"stream": true'),
-        ("option.quantize=awq", "option.quantize in"),
+        ("option.quantize=smoothquant", "option.quantize in"),
         ("option.max_model_len=4096 # tokens", "'4096 # tokens' is not a valid"),
         ("option.tgi_compat=yes", "true or false"),
         ("option.chat_template=C:\\users", "escape"),

@@ -92,7 +92,7 @@ def truncate(path):
         (lambda d: checkpoints.edit_config(d, hidden_act="mish"), "activation 'mish' is not supported"),
         (lambda d: checkpoints.edit_config(d, architectures=["LlamaModel"]), "LlamaModel is not supported"),
         (lambda d: checkpoints.edit_config(d, rope_scaling={"type": "novel"}), "unknown rope scaling 'novel'"),
-        (lambda d: checkpoints.edit_config(d, quantization_config={"quant_method": "awq"}), "quantized with awq"),
+        (lambda d: checkpoints.edit_config(d, quantization_config={"quant_method": "hqq"}), "quantized with hqq"),
     ],
 )
 def test_bad_checkpoints_are_refused_by_name(copy, damage, message):

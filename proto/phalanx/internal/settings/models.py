@@ -68,8 +68,10 @@ class LanguageModelSettings(ModelSettings):
         "The directory that downloads are kept in.", unset="the Hugging Face cache")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = setting("auto", Section.MODEL, SHARD,
         "The type that weights are held in; auto is the checkpoint's.")
-    quantize: Literal["int8", "int4", "fp8"] | None = setting(None, Section.MODEL, SHARD,
-        "Round an unquantized checkpoint's weights while loading.", unset="none")
+    quantize: Literal["int8", "int4", "fp8", "gptq", "awq", "marlin", "compressed-tensors"] | None = setting(
+        None, Section.MODEL, SHARD,
+        "int8, int4 and fp8 round unquantized weights while loading. The others, from TGI, only check the checkpoint's "
+        "format, which is found without them.", unset="none")
     lora_adapters: tuple[Unsplit, ...] = setting((), Section.MODEL, SHARD,
         "PEFT adapters that requests can choose, with commas between. Each is NAME=ID_OR_DIRECTORY, or only the id, "
         "which is then its name. An id may end in @REVISION. May be repeated.", unset="none")

@@ -8,13 +8,16 @@ from phalanx.internal.errors import FatalError
 
 _FIELDS = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"]
 _FIELDS += ["max_position_embeddings", "layer_types"]
+_EXPERT_COUNTS = ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "num_experts_per_tok"]
 
 
 def refuse(architecture: str, reason: str) -> NoReturn:
     raise FatalError(f"the architecture {architecture} is not supported: {reason}")
 
 
-def read_fields(directory: Path, raw: dict[str, Any], architecture: str, trust_remote_code: bool) -> dict[str, Any]:
+def read_fields(
+    directory: Path, raw: dict[str, Any], architecture: str, trust_remote_code: bool, is_quantized: bool
+) -> dict[str, Any]:
     """Under their usual names, and with transformers' defaults."""
     if find_spec("transformers") is None:
         refuse(architecture, "it is not built in. With the extra `transformers` installed, it may run through that")
@@ -36,6 +39,8 @@ def read_fields(directory: Path, raw: dict[str, Any], architecture: str, trust_r
         check_attention_is_replaceable(kind, architecture)
 
     text = config.get_text_config()
+    if is_quantized and (text is not config or any(getattr(text, name, None) for name in _EXPERT_COUNTS)):
+        refuse(architecture, "it is not built in, and so cannot be quantized while it has experts or is multimodal")
     if getattr(text, "is_heterogeneous", False):  # these shapes only serve estimates; the dry run finds each layer's
         text = text.per_layer_config[0]
     fields = {name: getattr(text, name, None) for name in _FIELDS}

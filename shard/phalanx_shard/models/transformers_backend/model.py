@@ -13,10 +13,12 @@ from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.interface import AttentionSpec, Kernels, PackedWeight
 from phalanx_shard.layers.attention import PagedAttention
 from phalanx_shard.layers.causal_lm import CausalLM
+from phalanx_shard.loader.checkpoint import Checkpoint
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.models.transformers_backend.attention import DRY_RUN, PAGED, ForwardContext
 from phalanx_shard.models.transformers_backend.config import check_attention_is_replaceable, refuse
+from phalanx_shard.quantization.matrix import Matrix
 from phalanx_shard.self_check.fallback import compare
 
 logger = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ class TransformersModel(CausalLM):
         self._kernels, self._config = loader.kernels, loader.config
         self._is_exact = loader.weight_dtype == loader.kernels.dtype == torch.float32
         try:
-            self._model = _load(loader.config, loader.weight_dtype)
+            self._model = _load(loader)
             self._decoder = self._model.get_decoder()
             specs, linears = self._dry_run()
         except FatalError:
@@ -41,7 +43,10 @@ class TransformersModel(CausalLM):
         modules = self._model.named_modules(remove_duplicate=False)
         self._decoder_names = [name for name, module in modules if module is self._decoder]
         self._attentions = [PagedAttention(loader.kernels, spec) for spec in specs]
-        self._weights = [_PackedLinear.convert(linear, loader) for linear in linears]
+        names = {module: f"{name}.weight" for name, module in self._model.named_modules()}
+        self._weights = [
+            _PackedLinear.convert(linear, _weight_of(linear, names[linear], loader), loader) for linear in linears
+        ]
         # Buffers, such as rotary frequencies, and the parameters that were kept wide keep their types.
         for parameter in self._model.parameters():
             if parameter.dtype == loader.weight_dtype:
@@ -143,10 +148,10 @@ class _PackedLinear(nn.Linear):
     packed: PackedWeight
 
     @classmethod
-    def convert(cls, linear: Any, loader: WeightLoader) -> PackedWeight:
+    def convert(cls, linear: Any, weight: Matrix, loader: WeightLoader) -> PackedWeight:
         """In place, as torch's parametrizations do it: a new module would lack the hooks and attributes of the old."""
         kernels = loader.kernels
-        packed = loader.pack(linear.weight.data, None if linear.bias is None else linear.bias.data)
+        packed = loader.pack(weight, None if linear.bias is None else linear.bias.data)
         linear.__class__, linear.kernels, linear.packed = cls, kernels, packed
         # Code may still ask the weight for its type. If it uses the values, the NaNs show in `verify`.
         nan = torch.full((), torch.nan, dtype=kernels.dtype, device=kernels.device)
@@ -160,23 +165,61 @@ class _PackedLinear(nn.Linear):
         return y.to(x.dtype).contiguous().view(*x.shape[:-1], weight.out_features)
 
 
-def count_parameters(config: ModelConfig) -> int:
+def count_weight_bytes(loader: WeightLoader) -> int:
+    """Takes a loader on the meta device."""
+    model, total = _on_meta(loader.config), 0
+    linears = _linears(model)
+    for name, parameter in model.named_parameters():
+        if name in linears:
+            total += loader.pack(_read(loader, name, parameter)).nbytes
+        else:
+            total += parameter.numel() * loader.weight_dtype.itemsize
+    return total
+
+
+def _on_meta(config: ModelConfig) -> Any:
+    """Without its quantization, which is ours to undo."""
     trusting = {"trust_remote_code": config.trusts_remote_code}
+    fields = transformers.AutoConfig.from_pretrained(config.directory, **trusting)
+    vars(fields).pop("quantization_config", None)
     with torch.device("meta"):
-        fields = transformers.AutoConfig.from_pretrained(config.directory, **trusting)
-        return int(transformers.AutoModelForCausalLM.from_config(fields, **trusting).num_parameters())
+        return transformers.AutoModelForCausalLM.from_config(fields, **trusting)
 
 
-def _load(config: ModelConfig, dtype: torch.dtype) -> Any:
+def _linears(model: nn.Module) -> dict[str, nn.Linear]:
+    return {f"{name}.weight": module for name, module in model.named_modules() if type(module) is nn.Linear}
+
+
+def _read(loader: WeightLoader, name: str, like: Tensor) -> Matrix:
+    return loader.checkpoint.read_matrix(name, tuple(like.shape), *map(range, like.shape))
+
+
+def _weight_of(linear: nn.Linear, name: str, loader: WeightLoader) -> Matrix:
+    is_quantized = isinstance(loader.checkpoint, Checkpoint) and name in loader.checkpoint.quantized
+    return _read(loader, name, linear.weight) if is_quantized else linear.weight.data
+
+
+def _load(loader: WeightLoader) -> Any:
+    config, checkpoint, dtype = loader.config, loader.checkpoint, loader.weight_dtype
     transformers.logging.disable_progress_bar()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        config.directory,
-        dtype=dtype,
-        use_safetensors=True,
-        trust_remote_code=config.trusts_remote_code,
-        attn_implementation="eager",
-        output_loading_info=True,
-    )
+    settings = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
+    if config.quantization is None and not (isinstance(checkpoint, Checkpoint) and checkpoint.quantized):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            config.directory, use_safetensors=True, trust_remote_code=config.trusts_remote_code, **settings
+        )
+    else:
+        assert isinstance(checkpoint, Checkpoint)
+        empty = _on_meta(config)
+        linears = _linears(empty)
+        if others := checkpoint.quantized - linears.keys():
+            raise ValueError(f"{min(others)} is quantized, and is not a plain linear layer")
+        # These take no memory, and last until the layers are packed.
+        stand_ins = {
+            name: torch.full((), torch.nan, dtype=dtype).expand(linears[name].weight.shape)
+            for name in checkpoint.quantized
+        }
+        tensors = checkpoint.dense_tensors() | stand_ins
+        model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=tensors, **settings)
     if missing := report["missing_keys"]:  # which transformers would fill with random numbers
         raise ValueError(f"its checkpoint has no tensor {min(missing)}")
     check_attention_is_replaceable(type(model), config.architecture)

@@ -46,7 +46,7 @@ def find_quantization(path: Path, raw: dict[str, Any]) -> Quantization | None:
     method = config.get("quant_method", str, default_method).lower()
     if method not in _METHODS:
         raise FatalError(
-            f"{path}: the weights are quantized with {method}, which Phalanx cannot read; it reads {', '.join(_METHODS)}"
+            f"{path}: the weights are quantized with {method}, and Phalanx reads only {', '.join(_METHODS)}"
         )
     if method == "awq" and raw.get("model_type") in _SCALED_BY_AWQ and config.values.get("provider") != "auto-round":
         raise FatalError(f"{path}: awq scales the activations of {raw['model_type']}, which Phalanx does not support")

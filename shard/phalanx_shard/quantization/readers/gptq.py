@@ -1,4 +1,4 @@
-"""GPTQ: `qweight` packs the inputs into words, and `qzeros` the outputs. Both have the outputs last, as `scales` has."""
+"""GPTQ: `qweight` packs the inputs into words, and `qzeros` the outputs. The outputs come last in every tensor."""
 
 from phalanx_shard.loader.tensor_files import FLOATS
 from phalanx_shard.quantization.matrix import QuantizedMatrix

@@ -1,4 +1,4 @@
-"""MXFP4: two E2M1 codes to a byte, and a power of two for every 32, as compressed-tensors or transformers names them."""
+"""MXFP4: two E2M1 codes to a byte, and a power of two for every 32, from compressed-tensors or transformers."""
 
 import torch
 
