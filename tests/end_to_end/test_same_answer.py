@@ -86,7 +86,13 @@ def test_speculation_changes_nothing(request, model, num_shards):
 
 @pytest.mark.parametrize(
     "narrower",
-    [("--quantize", "int8"), breadth(("--kv-cache-dtype", "float16")), breadth(("--dtype", "bfloat16"))],
+    [
+        ("--quantize", "int8"),
+        breadth(("--quantize", "int4")),
+        breadth(("--quantize", "fp8")),
+        breadth(("--kv-cache-dtype", "float16")),
+        breadth(("--dtype", "bfloat16")),
+    ],
     ids=" ".join,
 )
 def test_narrower_numbers_keep_the_promise(tiny_llama, narrower):

@@ -136,7 +136,7 @@ def gptq(bits=4, group_size=64, sym=False, desc_act=False, checkpoint_format="gp
         size = group_size if group_size > 0 else width
         groups = _scattered(layer, width, size) if desc_act else (torch.arange(width) // size).int()
         codes, scales, zeros, dequantized = _round(weight, bits, size, sym, groups)
-        zeros = (zeros - (checkpoint_format == "gptq")) % 2**bits
+        zeros = (zeros - int(checkpoint_format == "gptq")) % 2**bits
         tensors = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T, bits), "scales": scales.T}
         return tensors | {"g_idx": groups}, dequantized
 
