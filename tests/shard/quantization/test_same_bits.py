@@ -55,7 +55,7 @@ def answer(ranks, own, chunks, neighbours=()):
             ranks.step(pb.Step(admitted=admitted, admissions=[*others, own.id], token_counts=[*counts, count]))
         )
     assert all(result.finite and not result.errors for result in results)
-    return [(result.token_ids[-1], result.logprobs[-1], result.alternatives[own.id]) for result in results[-3:]]
+    return [(result.token_ids[-1], result.logprobs[-1], result.alternatives[len(others)]) for result in results[-3:]]
 
 
 @pytest.mark.parametrize("case", breadth_except([*LAYOUTS, "GPTQ act-order", *ROUNDINGS], "int4"))
