@@ -1,9 +1,10 @@
-"""Finding a model's files: in a directory, in the Hugging Face cache, on the Hub, or in S3."""
+"""Finding a model's files: on this host, in the Hugging Face cache, on the Hub, or in S3."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
 from phalanx_launcher.artifacts import s3
+from phalanx_launcher.artifacts.gguf import selection
+from phalanx_launcher.artifacts.gguf.architectures import find_architecture
 
 logger = logging.getLogger(__name__)
 
@@ -53,12 +56,17 @@ class ModelSource:
     commit: str = ""  # empty unless it is from the Hub
     cache: str | None = None
     in_s3: s3.CachedPrefix | None = None
+    gguf_files: Sequence[Path] = ()  # `directory` then only describes them
+    tokenizer_problem: str = "has no tokenizer.json"  # if there is none
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.model_id if self.commit or self.in_s3 else str(self.directory), self.commit)
+        path = self.gguf_files[0] if self.gguf_files else self.directory
+        return Origin(self.model_id if self.commit or self.in_s3 else str(path), self.commit)
 
     def fetch_weights(self) -> None:
+        if self.gguf_files:
+            return
         names = [str(path.relative_to(self.directory)) for path in weight_files(self.directory)]
         if self.in_s3:
             self.in_s3.fetch(names)
@@ -68,7 +76,7 @@ class ModelSource:
                 with _explained(self.model_id, self.commit), suppress(errors.RemoteEntryNotFoundError):
                     hf_hub_download(self.model_id, name, revision=self.commit, cache_dir=self.cache)
             if not (self.directory / name).exists():
-                raise FatalError(f"{self.model_id} has no {name}; Phalanx reads weights only from safetensors files")
+                raise FatalError(f"{self.model_id} has no {name}; Phalanx reads only safetensors and GGUF files")
 
 
 def locate(
@@ -76,36 +84,113 @@ def locate(
 ) -> ModelSource:
     """By default, fetch all but the weights, so that a model can be refused before its gigabytes are downloaded.
 
-    `files` are patterns, and the first is the plain name of a top-level file.
+    `files` are patterns, and the first is the plain name of a top-level file. If that is config.json, GGUF files
+    will do too. Those are fetched whole, since their config is inside them.
     """
-    if model_id.startswith(s3.SCHEME):
-        if revision is not None:
-            raise FatalError(f"--revision and @REVISION are for the Hub, and {model_id} is in S3")
-        in_s3 = s3.CachedPrefix(model_id, Path(cache or constants.HF_ASSETS_CACHE).expanduser() / "phalanx-s3", files)
-        in_s3.fetch(in_s3.small_files)
-        return ModelSource(model_id, in_s3.directory, in_s3=in_s3)
-    directory = Path(model_id).expanduser()
-    if directory.is_dir():
-        if revision is not None:
-            raise FatalError(f"--revision and @REVISION are for the Hub, and {model_id} is a directory")
-        return ModelSource(model_id, directory.resolve())  # a link may point elsewhere by the next restart
-    snapshot = partial(snapshot_download, model_id, allow_patterns=list(files), cache_dir=cache)
-    with _explained(model_id, revision), disable_progress_bars():
+    place, tag = model_id, None
+    may_be_gguf = files[0] == "config.json"
+    if may_be_gguf and not _exists(model_id) and ":" in model_id.removeprefix(s3.SCHEME):
+        head, _, tail = model_id.rpartition(":")
+        if tail and ("/" not in tail or tail.endswith(selection.SUFFIX)):
+            place, tag = head, tail
+    if revision is not None and (place.startswith(s3.SCHEME) or _exists(place)):
+        where = "in S3" if place.startswith(s3.SCHEME) else "a directory" if Path(place).is_dir() else "on this host"
+        raise FatalError(f"--revision and @REVISION are for the Hub, and {model_id} is {where}")
+
+    def gguf_among(names: Collection[str]) -> list[str]:
+        """Without a tag, safetensors come first. Repositories of GGUF files often have a config.json too."""
+        has_others = "config.json" in names and any(name.endswith(".safetensors") and "/" not in name for name in names)
+        if tag is None and (not may_be_gguf or has_others or not selection.first_parts(names)):
+            return []
+        return selection.choose(place, names, tag)
+
+    if place.startswith(s3.SCHEME):
+        if may_be_gguf and place.endswith(selection.SUFFIX):
+            place, _, tag = place.rpartition("/")
+        in_s3 = s3.CachedPrefix(place, _assets(cache) / "phalanx-s3", files)
+        if chosen := gguf_among(in_s3.names):
+            selection.refuse_by_name(chosen[0])
+            in_s3.keep_only(chosen)
+        in_s3.fetch(chosen or in_s3.small_files)
+        source = ModelSource(model_id, in_s3.directory, cache=cache, in_s3=in_s3)
+    elif _exists(place):
+        path = Path(place).expanduser()
+        if path.is_dir():
+            chosen = gguf_among(_names_in(path))
+        elif may_be_gguf and tag is None:
+            path, chosen = path.parent, selection.parts_of(path.name)
+        else:
+            raise FatalError(f"{place} is not a directory")
+        source = ModelSource(model_id, path.resolve(), cache=cache)  # a link may point elsewhere by the next restart
+    elif place.endswith(selection.SUFFIX):
+        raise FatalError(f"there is no file {place}; one on the Hub is named as OWNER/NAME:TAG or OWNER/NAME:FILE")
+    else:
+        directory, chosen = _from_hub(place, revision, cache, files, gguf_among)
+        source = ModelSource(model_id, directory, directory.name, cache)
+    return _described(source, chosen) if chosen else source
+
+
+def _from_hub(
+    repository: str,
+    revision: str | None,
+    cache: str | None,
+    files: Sequence[str],
+    gguf_among: Callable[[Collection[str]], list[str]],
+) -> tuple[Path, list[str]]:
+    """The snapshot's directory, and the GGUF files in it that are the model, if any."""
+    snapshot = partial(snapshot_download, repository, cache_dir=cache)
+    download = partial(hf_hub_download, repository, cache_dir=cache)
+    with _explained(repository, revision):
         try:
             # Asked first because only this call takes a time limit.
-            model_info(model_id, revision=revision, timeout=_HUB_SECONDS)
+            info = model_info(repository, revision=revision, timeout=_HUB_SECONDS)
         except Exception as error:
             try:
-                directory = Path(snapshot(revision=revision, local_files_only=True))
+                cached = partial(snapshot, revision=revision, local_files_only=True)
+                directory = Path(cached(allow_patterns=[]))
+                if not (chosen := gguf_among(_names_in(directory))):
+                    cached(allow_patterns=list(files))
             except errors.LocalEntryNotFoundError:
                 raise error from None
-            logger.info(f"using the cached {model_id}, since the Hub was not reached")
-        else:
+            logger.info(f"using the cached {repository}, since the Hub was not reached")
+            return directory, chosen
+        if chosen := gguf_among([each.rfilename for each in info.siblings or ()]):
+            selection.refuse_by_name(chosen[0])
+            # The Hub describes one of the repository's files, which may be a vision projector.
+            if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
+                find_architecture(architecture, repository)
+            for name in chosen:
+                directory = Path(download(name, revision=revision)).parents[name.count("/")]
+                revision = directory.name
+            return directory, chosen
+        with disable_progress_bars():
             # A mirror's summary of a model can name a commit that it has no files for, so a file gives the commit.
             with suppress(errors.RemoteEntryNotFoundError):
-                revision = Path(hf_hub_download(model_id, files[0], revision=revision, cache_dir=cache)).parent.name
-            directory = Path(snapshot(revision=revision))
-    return ModelSource(model_id, directory, directory.name, cache)
+                revision = Path(download(files[0], revision=revision)).parent.name
+            return Path(snapshot(revision=revision, allow_patterns=list(files))), []
+
+
+def _described(source: ModelSource, names: Sequence[str]) -> ModelSource:
+    from phalanx_launcher.artifacts.gguf.directory import describe  # the gguf package takes a while to import
+
+    paths = [source.directory / name for name in names]
+    version = source.directory.name if source.in_s3 else source.commit
+    directory, problem = describe(paths, _assets(source.cache) / "phalanx-gguf", version)
+    return replace(source, directory=directory, gguf_files=paths, tokenizer_problem=problem or "")
+
+
+def _assets(cache: str | None) -> Path:
+    return Path(cache or constants.HF_ASSETS_CACHE).expanduser()
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(Path(name).expanduser())  # noqa: PTH110 - takes names that are too long
+
+
+def _names_in(directory: Path) -> list[str]:
+    """Repositories keep the parts of a split GGUF file in a folder of their own."""
+    paths = (path for pattern in ("*", f"*/*{selection.SUFFIX}") for path in directory.glob(pattern))
+    return [str(path.relative_to(directory)) for path in paths]
 
 
 @contextmanager
@@ -113,6 +198,8 @@ def _explained(model_id: str, revision: str | None) -> Iterator[None]:
     access = "If it is private or gated, ask for access and set HF_TOKEN"
     try:
         yield
+    except FatalError:
+        raise
     except errors.HFValidationError as error:
         raise FatalError(f"{model_id} is neither a directory nor a Hub id of the form owner/name") from error
     except errors.GatedRepoError as error:

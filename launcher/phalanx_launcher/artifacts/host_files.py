@@ -17,9 +17,13 @@ def fetch_on_this_host(options: ShardOptions, origins: Mapping[str, tuple[str, s
         origin = Origin(*origins[str(launchers_path)])
         if origin.model_id == str(launchers_path) and not launchers_path.is_dir():
             raise FatalError(f"this host has no directory {launchers_path}; every host needs its own copy there")
+        if origin.model_id.startswith("/") and not Path(origin.model_id).exists():
+            raise FatalError(f"this host has no file {origin.model_id}; every host needs its own copy there")
         source = locate(origin.model_id, origin.commit or None, options.huggingface_hub_cache, files)
         if source.in_s3 and source.directory.name != launchers_path.name:
             raise FatalError(f"{origin.model_id} has changed since the server started")
+        if source.gguf_files and source.directory.name != launchers_path.name:
+            raise FatalError(f"this host's {origin.model_id} is not the file that the server started with")
         return source
 
     model = find(options.model_path, small_files(options.trust_remote_code))

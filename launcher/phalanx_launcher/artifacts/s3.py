@@ -115,13 +115,22 @@ class CachedPrefix:
         self._prefix = Prefix.parse(url)
         if not (objects := self._prefix.objects()):
             raise FatalError(f"there is nothing under {self._prefix}")
+        self.names = list(filter(stays_inside, objects))
         self.small_files = [name for name in objects if any(fnmatchcase(name, pattern) for pattern in patterns)]
-        weights = [name for name in objects if name.endswith(".safetensors")]
+        weights = [name for name in objects if name.endswith((".safetensors", ".gguf"))]
         self._objects = {name: objects[name] for name in self.small_files + weights if stays_inside(name)}
         if not self._objects:
             raise FatalError(f"{self._prefix} holds no model; its first object is {min(objects)}")
+        self._cache = cache.absolute()
+
+    @property
+    def directory(self) -> Path:
         version = hashlib.sha256(repr((self._prefix, sorted(self._objects.items()))).encode()).hexdigest()[:32]
-        self.directory = cache.absolute() / version
+        return self._cache / version
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """So that a change to another model under the prefix does not make this one new."""
+        self._objects = {name: self._objects[name] for name in names}
 
     def fetch(self, names: Collection[str]) -> None:
         """Those of the files that S3 has and the directory lacks. They appear there only once all are whole."""

@@ -70,8 +70,10 @@ def with_found_model(options: LanguageModelOptions, found: FoundModel) -> Langua
     adapters = tuple(name for name, _ in found.options.adapters)
     names = model_names(options, found.source.model_id, adapters)
     if not Path(options.tokenizer_path or found.source.directory, "tokenizer.json").exists():
-        name = options.tokenizer_name or found.source.model_id
-        raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name can name a model that has one")
+        if options.tokenizer_name:
+            raise FatalError(f"{options.tokenizer_name} has no tokenizer.json; --tokenizer-name needs a model with one")
+        problem = f"{found.source.model_id} {found.source.tokenizer_problem}"
+        raise FatalError(f"{problem}; --tokenizer-name can name a model to take the tokenizer from")
     return replace(options, names=names, adapter_names=adapters, model_path=found.source.directory)
 
 

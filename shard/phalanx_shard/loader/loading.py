@@ -21,6 +21,8 @@ from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.checkpoint import Checkpoint, Weights
 from phalanx_shard.loader.config import ModelConfig
+from phalanx_shard.loader.gguf.checkpoint import GgufCheckpoint
+from phalanx_shard.loader.gguf.index import is_gguf
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import open_adapters
@@ -58,7 +60,8 @@ class LoadedShard:
 
 def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
     config = ModelConfig.of(options)
-    checkpoint = Checkpoint(options.model_path, config.quantization)
+    path = options.model_path
+    checkpoint = GgufCheckpoint(path, options.device) if is_gguf(path) else Checkpoint(path, config.quantization)
     if config.quantization and config.quantization.unused and options.rank == 0:
         logger.info(
             f"the checkpoint's scheme for {' and '.join(config.quantization.unused)} is not applied: its weights are "

@@ -48,7 +48,8 @@ class LanguageModelSettings(ModelSettings):
     """The router's `LanguageModelOptions` and the shard's `ShardOptions` add what the launcher finds out."""
 
     model_id: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", Section.MODEL, SHARD,
-        "A model on the Hugging Face Hub, or a directory or s3:// prefix with config.json and safetensors weights.")
+        "A model on the Hugging Face Hub, or a directory or s3:// prefix with config.json and safetensors weights. Or "
+        "a GGUF file: its path, or one of those places with a tag, as in ORG/REPO:Q4_K_M.")
     model_store: str | None = setting(None, Section.MODEL, ("serve", "doctor"),
         "A directory with a model or a serving.properties, as in DJL Serving's and SageMaker's containers. Their "
         "variables are then read too.", unset="none", short="-s")
