@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 from tests.support.servers import Server
 
-SETTINGS = [("--compute-dtype", "float32"), (), ("--quantize", "int8")]
+SETTINGS = [("--compute-dtype", "float32"), (), ("--kv-cache-dtype", "int8"), ("--quantize", "int8")]
 
 
 def logprobs(server: Server) -> list[float]:

@@ -91,6 +91,7 @@ def test_speculation_changes_nothing(request, model, num_shards):
         breadth(("--quantize", "int4")),
         breadth(("--quantize", "fp8")),
         breadth(("--kv-cache-dtype", "float16")),
+        breadth(("--kv-cache-dtype", "int8")),
         breadth(("--dtype", "bfloat16")),
     ],
     ids=" ".join,

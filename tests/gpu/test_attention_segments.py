@@ -35,23 +35,23 @@ def within_bounds():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "spec"),
+    ("dtype", "cache_dtype", "spec"),
     [
-        (torch.bfloat16, PLAIN),
-        (torch.float16, replace(PLAIN, alibi_slopes=torch.tensor([0.3, 0.02, 0.001], device=DEVICE))),
-        (torch.float32, replace(PLAIN, window=70 * STRETCH, soft_cap=5.0)),  # no final rounding hides a difference
+        (torch.bfloat16, None, PLAIN),
+        (torch.float32, torch.int8, PLAIN),
+        (torch.float16, None, replace(PLAIN, alibi_slopes=torch.tensor([0.3, 0.02, 0.001], device=DEVICE))),
+        (torch.float32, None, replace(PLAIN, window=70 * STRETCH, soft_cap=5.0)),  # no rounding hides a difference
     ],
-    ids=["bfloat16", "float16 with ALiBi", "float32 with a window and a soft cap"],
+    ids=["bfloat16", "an int8 cache", "float16 with ALiBi", "float32 with a window and a soft cap"],
 )
-def test_a_row_has_the_same_bits_in_any_step(dtype, spec):
+def test_a_row_has_the_same_bits_in_any_step(dtype, cache_dtype, spec):
     torch.manual_seed(0)
     kernels = CudaKernels(DEVICE, dtype)
     tiling = SHORT_SEGMENTS if INTERPRETED else tiling_for(kernels.attention.chip)
     blocks = list(range(1, 1 + blocks_for(CONTEXT)))
-    cache = kernels.new_cache(spec, 1 + len(blocks), dtype)
-    for part in cache:
-        part.normal_()
-    queries = torch.randn(CONTEXT, spec.num_query_heads * HEAD_SIZE).to(DEVICE, dtype)
+    cache = kernels.new_cache(spec, 1 + len(blocks), cache_dtype or dtype)
+    qkv = torch.randn(CONTEXT, (spec.num_query_heads + 2) * HEAD_SIZE).to(DEVICE, dtype)
+    queries = kernels.rotate_and_cache(qkv, None, cache, spec, Batch.of([Chunk([0] * CONTEXT, 0, blocks)], DEVICE))
     split_rows = []
 
     def attend(*spans, multiprocessors=1, scratch_bytes=tiling.scratch_bytes, shape=lambda batch: batch):

@@ -16,6 +16,7 @@ from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, NormSpec
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.quantization.rounding import quantize_int8
+from tests.support.kv_cache import check_extreme_values
 from tests.support.triton_attention import SHORT_SEGMENTS, padded
 from tests.support.triton_interpreter import bounds_checked
 
@@ -26,7 +27,7 @@ CPU = torch.device("cpu")
 DEVICE = CPU if INTERPRETED else torch.device("cuda", 0)
 ON_GPU = pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")
 HALVES = [torch.float16, torch.bfloat16]
-TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.int8: 5e-2}
 REFERENCE = ReferenceKernels(CPU, torch.float32)
 
 
@@ -168,7 +169,7 @@ def attend_in_steps(kernels, spec, steps, inputs, rotary, cache_dtype, first_blo
         spec = replace(spec, alibi_slopes=spec.alibi_slopes.to(kernels.device))
     cache = kernels.new_cache(spec, first_block + len(shuffled), cache_dtype)
     for part in cache:
-        part[NULL_BLOCK] = part[first_block:] = math.nan
+        part.view(torch.int8)[NULL_BLOCK] = part.view(torch.int8)[first_block:] = -1  # NaN in every type
 
     outputs, is_tuned = [], isinstance(kernels, CudaKernels)
     for step, qkv in zip(steps, inputs, strict=True):
@@ -225,6 +226,19 @@ def test_attention(tuned_half, spec, rotated):
 def test_attention_with_float32(dtype, cache_dtype):
     spec = AttentionSpec(10, (0, 1, 1), 0.3, window=40, soft_cap=4.0, alibi_slopes=torch.tensor([0.3, 0.1, 0.01]))
     check_attention(CudaKernels(DEVICE, dtype), spec, RAGGED, cache_dtype=cache_dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(torch.float32, "uneven"), (torch.float16, "window"), (torch.bfloat16, "grouped")], ids=str
+)
+def test_attention_with_an_int8_cache(dtype, name):
+    spec, rotated = SPECS[name]
+    check_attention(CudaKernels(DEVICE, dtype), spec, RAGGED, rotated, torch.int8)
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float16, torch.int8], ids=str)
+def test_a_narrow_cache_takes_extreme_values(cache_dtype):
+    check_extreme_values(CudaKernels(DEVICE, torch.float32), cache_dtype)
 
 
 @pytest.mark.parametrize(("dtype", "window"), [(torch.float32, 0), (torch.float16, 0), (torch.bfloat16, 50)], ids=str)

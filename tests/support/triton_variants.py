@@ -57,8 +57,10 @@ def step(kernels, rows, sequences, columns):
 
     by_row = (integers(rows) for _ in range(3))
     batch = Batch(*by_row, integers(sequences + 1), integers(sequences, columns), rows - sequences + 1)
-    for spec, rotated in SPECS:
-        cache = kernels.new_cache(spec, 100_000, kernels.dtype)
+    # Each takes seconds to compile, so the types share out the int8 caches: the usual heads, and the widest.
+    in_int8 = SPECS[0 if kernels.dtype == torch.bfloat16 else -1]
+    for spec, rotated, cache_dtype in [*((*each, kernels.dtype) for each in SPECS), (*in_int8, torch.int8)]:
+        cache = kernels.new_cache(spec, 100_000, cache_dtype)
         qkv = empty(rows, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
         rotary = empty(8192, rotated, dtype=torch.float32) if rotated else None
         kernels.norm_heads(qkv, HeadNorms(empty(2, spec.head_size, dtype=torch.float32), 1e-6), spec)

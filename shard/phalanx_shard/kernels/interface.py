@@ -191,7 +191,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
-        """The contents are arbitrary, NaN included: attention reads only what has been written."""
+        """The contents are arbitrary, NaN included: attention reads only what has been written.
+
+        In float16, a larger number is cached as the largest there is. In int8, each head of each token has a float32
+        scale, its largest magnitude over 127, which is kept among the same bytes and is NaN if the head has one.
+        """
 
     @abstractmethod
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:

@@ -111,7 +111,8 @@ class ReferenceKernels(Kernels):
         return functional.gelu(x, approximate="tanh" if activation is Activation.GELU_TANH else "none")
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
-        shape = (num_blocks, TOKENS_PER_BLOCK, spec.num_kv_heads, spec.head_size)
+        width = spec.head_size + (torch.float32.itemsize if dtype == torch.int8 else 0)
+        shape = (num_blocks, TOKENS_PER_BLOCK, spec.num_kv_heads, width)
         return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2)))
 
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
@@ -132,8 +133,8 @@ class ReferenceKernels(Kernels):
             rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(qkv.dtype)
         blocks = batch.block_table[batch.sequence_of_row, batch.positions // TOKENS_PER_BLOCK]
         offsets = batch.positions % TOKENS_PER_BLOCK
-        cache.keys[blocks, offsets] = rotated[:, spec.num_query_heads :].to(cache.keys.dtype)
-        cache.values[blocks, offsets] = values.to(cache.values.dtype)
+        cache.keys[blocks, offsets] = _to_cached(rotated[:, spec.num_query_heads :], cache.keys.dtype)
+        cache.values[blocks, offsets] = _to_cached(values, cache.values.dtype)
         return rotated[:, : spec.num_query_heads].flatten(1)
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
@@ -142,7 +143,9 @@ class ReferenceKernels(Kernels):
         outputs, row = [], 0
         for blocks, (first_position, length) in zip(batch.block_table, batch.spans, strict=True):
             keys, values = (
-                part[blocks[: blocks_for(length)]].flatten(0, 1)[:length, kv_heads].transpose(0, 1).to(self.dtype)
+                _from_cached(part[blocks[: blocks_for(length)]].flatten(0, 1)[:length, kv_heads], self.dtype).transpose(
+                    0, 1
+                )
                 for part in cache
             )
             for first in range(first_position, length, _QUERIES_PER_CALL):
@@ -188,6 +191,23 @@ class ReferenceKernels(Kernels):
         logprobs = logits.log_softmax(dim=1)
         top, top_ids = logprobs.topk(top_n, dim=1)
         return Logprobs(logprobs.gather(1, token_ids[:, None].long())[:, 0], top_ids.int(), top)
+
+
+def _to_cached(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """In int8, the bytes of a head's scale follow its codes."""
+    if dtype == torch.int8:
+        scales = heads.float().abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 127
+        return torch.cat([(heads / scales).round().to(dtype), scales.view(dtype)], dim=-1)
+    if dtype == torch.float16 and heads.dtype != dtype:
+        heads = heads.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return heads.to(dtype)
+
+
+def _from_cached(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    if heads.dtype == torch.int8:
+        size = heads.shape[-1] - torch.float32.itemsize
+        heads = heads[..., :size] * heads[..., size:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+    return heads.to(dtype)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:

@@ -1,5 +1,7 @@
 """Chooses a rank's kernel backend, process group and compute dtype, from its device and its settings."""
 
+import logging
+
 import torch
 
 from phalanx.internal.errors import FatalError
@@ -13,6 +15,8 @@ from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.platform.resources import Cores, Resources
 
+logger = logging.getLogger(__name__)
+
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -24,6 +28,8 @@ def activation_dtype_of(options: ShardOptions, weight_dtype: torch.dtype) -> tor
 
 def cache_dtype_of(options: ShardOptions, weight_dtype: torch.dtype, compute_dtype: torch.dtype) -> torch.dtype:
     """A CPU computes in float32, but a cache that is wider than the weights gains nothing in perplexity."""
+    if options.kv_cache_dtype.startswith("fp8"):
+        return torch.int8
     wants_precision = options.compute_dtype == "float32" or options.kernels == "reference"
     is_wasteful = compute_dtype.itemsize > weight_dtype.itemsize and not wants_precision
     automatic = torch.float16 if is_wasteful else compute_dtype
@@ -43,6 +49,11 @@ class Platform:
         self._activation_dtype = activation_dtype_of(options, weight_dtype)
         self.compute_dtype = self._activation_dtype
         self._cpu_kernels: Kernels | None = None
+        if options.kv_cache_dtype.startswith("fp8") and options.rank == 0:
+            logger.warning(
+                f"--kv-cache-dtype {options.kv_cache_dtype} gives the int8 cache, with a scale for each token and "
+                "head. There is no FP8 cache, and a checkpoint's own cache scales are not used"
+            )
         if gpu is None and options.kernels != "reference":
             self._open_tuned_cpu(rendezvous, weight_dtype)
             return
@@ -108,5 +119,5 @@ def _cpu_compute_dtype(options: ShardOptions, weight_dtype: torch.dtype) -> torc
     if options.compute_dtype != "auto":
         return torch.bfloat16 if options.compute_dtype == "bfloat16" else torch.float32
     # Whoever asks for a wider cache is after precision.
-    suits = pairs.IS_FASTER and weight_dtype == torch.bfloat16 and options.kv_cache_dtype == "auto"
+    suits = pairs.IS_FASTER and weight_dtype == torch.bfloat16 and not options.kv_cache_dtype.startswith("float")
     return torch.bfloat16 if suits else torch.float32

@@ -1,6 +1,5 @@
 """Checks each tuned kernel against the reference one, on random inputs of the model's shapes."""
 
-import math
 from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
@@ -171,10 +170,10 @@ class _Comparison:
         tables = [list(islice(free_blocks, blocks_for(length))) for length in lengths]
         caches = [kernels.new_cache(spec, num_blocks, self._cache_dtype) for kernels in self._both]
         for part in caches[0]:
-            if part.is_floating_point():
-                part.fill_(math.nan)  # so that reading what was never written shows
+            part.view(torch.int8).fill_(-1)  # NaN in every type, so that reading what was never written shows
         query_width = spec.num_query_heads * spec.head_size
-        computed = [0, 0]
+        # Keys that differ in their last bit may get neighbouring int8 codes, which are 1% of the largest apart.
+        tolerance, computed = self._tolerance + (0.03 if self._cache_dtype == torch.int8 else 0), [0, 0]
         for counts in steps:
             chunks = []
             for index, wanted in enumerate(counts):
@@ -191,7 +190,7 @@ class _Comparison:
                 queries.append(kernels.rotate_and_cache(qkv.clone(), rotary, cache, spec, batch))
                 outputs.append(kernels.attend(queries[-1], cache, spec, batch))
             self._compare("rotate_and_cache", *queries)
-            self._compare("attend", *outputs)
+            compare("attend", outputs[0], outputs[1], tolerance)
 
     def penalties(self, vocab_size: int) -> None:
         """Three rows of one sequence, each after one more draft token, and one of another. Row 0 is left alone."""

@@ -16,6 +16,7 @@ from phalanx_shard.kernels.cpu.backend import CpuKernels
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
 from phalanx_shard.platform.resources import Cores
 from phalanx_shard.quantization.rounding import quantize_int8
+from tests.support.kv_cache import check_extreme_values
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 NEEDS_PAIRS = pytest.mark.skipif(not pairs.AVAILABLE, reason="needs AVX-512 BF16")
@@ -114,6 +115,7 @@ def run_attention(kernels, spec, inputs, rotary, chunk_size, dtype):
         (torch.float32, 0),
         (torch.float32, 6),
         (torch.float16, None),
+        (torch.int8, 0),  # or else keys that differ in their last bit could get different codes
         pytest.param(torch.bfloat16, None, marks=NEEDS_PAIRS),
     ],
 )
@@ -124,10 +126,23 @@ def test_attention(tuned, tuned_alone, reference, spec, dtype, rotated):
         torch.randn(length, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size) for length in LENGTHS
     ]
     whole = run_attention(tuned, spec, inputs, rotary, 128, dtype)
-    tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 3e-2}[dtype]
+    tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 3e-2, torch.int8: 1e-5}[dtype]
     assert_close(whole, run_attention(reference, spec, inputs, rotary, 50, dtype), atol=tolerance, rtol=1e-4)
     for kernels, chunk_size in ((tuned, 1), (tuned_alone, 13), (tuned, 32)):
         assert torch.equal(whole, run_attention(kernels, spec, inputs, rotary, chunk_size, dtype))
+
+
+def test_an_int8_cache_is_close_to_an_exact_one(tuned):
+    spec = SPECS["grouped"]
+    inputs = [torch.randn(length, 10 * spec.head_size) for length in LENGTHS]
+    rounded, exact = (run_attention(tuned, spec, inputs, None, 128, dtype) for dtype in (torch.int8, torch.float32))
+    assert 0.002 < (rounded - exact).norm() / exact.norm() < 0.012
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_a_narrow_cache_takes_extreme_values(tuned, reference, dtype):
+    for kernels in (tuned, reference):
+        check_extreme_values(kernels, dtype)
 
 
 @pytest.mark.models

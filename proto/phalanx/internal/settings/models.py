@@ -26,6 +26,8 @@ from phalanx.internal.settings.declaration import (
 
 REQUESTS_PER_REPLICA = 128
 
+CacheDtype = Literal["auto", "float32", "float16", "int8", "fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"]
+
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
@@ -98,11 +100,12 @@ class LanguageModelSettings(ModelSettings):
         unset="1, 2, 4, 8 and on to the largest decode step, or 512")
     compute_dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", Section.SHARDS, SHARD,
         "What matrix products multiply. On a CPU, auto is bfloat16 if the weights are, the processor is faster at it, "
-        "and --kv-cache-dtype is auto; otherwise float32. It is int8 for integer weights, except those of "
+        "and --kv-cache-dtype is auto or 8-bit; otherwise float32. It is int8 for integer weights, except those of "
         "--quantize int8. On a GPU it is --dtype.")
-    kv_cache_dtype: Literal["auto", "float32", "float16"] = setting("auto", Section.SHARDS, SHARD,
+    kv_cache_dtype: CacheDtype = setting("auto", Section.SHARDS, SHARD,
         "The type of cached keys and values. auto has the weights' width: float16 on a CPU, or the compute type if "
-        "that is bfloat16. With float32 weights, --compute-dtype float32 or a CPU's reference kernels it is float32.")
+        "that is bfloat16. With float32 weights, --compute-dtype float32 or a CPU's reference kernels it is float32. "
+        "int8 has a scale for each token and head. The fp8 names of TGI and vLLM give int8, with a warning.")
     shard_threads: Positive | None = setting(None, Section.SHARDS, SHARD,
         "Compute threads per shard.", unset="the usable cores, shared evenly")
     shard_uds_path: str | None = setting(None, Section.SHARDS, ("serve", "shard"),

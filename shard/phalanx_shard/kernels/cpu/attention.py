@@ -1,27 +1,26 @@
 """Paged attention, the same code for prefill and decode.
 
-Each head of a block is cached as panels: keys with the tokens across and the head's width as depth, and values the
-other way round. So both products run on the same tiles as the linear layers. The softmax takes whole rows
-of scores, and a key's lane depends only on its position, so masked keys add exact zeros to every sum.
+Both products run on the same tiles as the linear layers. The softmax takes whole rows of scores, and a key's lane
+depends only on its position, so masked keys add exact zeros to every sum. In int8, the products take the codes, and
+the scales are applied to the scores and to the probabilities.
 """
 
 import math
 from typing import NamedTuple
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
-from phalanx_shard.kernels.cpu.jit import device_function
+from phalanx_shard.kernels.cpu.cache import Paging, block_of, scales_of
+from phalanx_shard.kernels.cpu.jit import device_function, inlined
 from phalanx_shard.kernels.cpu.pairs import narrow_row, pair_up
 from phalanx_shard.kernels.cpu.program import Matrix, arguments, row_of
 from phalanx_shard.kernels.cpu.simd import (
     LANES,
-    Bytes,
     Floats,
     Ints,
     Longs,
     address_of,
     exp,
     fma,
-    halves_of,
     lane_numbers,
     lane_sum,
     load,
@@ -34,92 +33,16 @@ from phalanx_shard.kernels.cpu.simd import (
     store_within,
 )
 from phalanx_shard.kernels.cpu.tiles import (
+    INT8,
     PAIRS,
     PANEL,
     TILE_ROWS,
     element_bytes,
     multiply,
-    write_element,
 )
 
 # How many (token, query head) pairs share one pass over a KV head.
 QUERIES_PER_PASS = 3 * TILE_ROWS
-
-
-class Paging(NamedTuple):
-    """One layer's cache, and where the batch's rows lie in it."""
-
-    keys: Bytes
-    values: Bytes
-    storage: int
-    key_bytes: int  # per head and block
-    value_bytes: int
-    num_kv_heads: int
-    head_size: int
-    positions: Ints
-    sequence_of_row: Ints
-    block_table: Ints
-    table_width: int
-
-
-@device_function
-def _block(paging: Paging, row: int, position: int, head: int) -> tuple[Bytes, Bytes]:
-    """One head's keys and values in the block that holds this position of the row's sequence."""
-    block = paging.block_table[paging.sequence_of_row[row] * paging.table_width + position // TOKENS_PER_BLOCK]
-    index = block * paging.num_kv_heads + head
-    return paging.keys + index * paging.key_bytes, paging.values + index * paging.value_bytes
-
-
-class RotateArguments(NamedTuple):
-    qkv: Matrix
-    rotary: Matrix
-    paging: Paging
-
-
-def rotate_and_cache(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    qkv, rotary, paging = arguments(RotateArguments, address)
-    size, half = paging.head_size, rotary.width // 2
-    values_start = qkv.width - paging.num_kv_heads * size
-    keys_start = values_start - paging.num_kv_heads * size
-    for row in range(first, end):
-        source, position = row_of(qkv, row), paging.positions[row]
-        cos_sin = row_of(rotary, position)
-        for index in range(0, half, LANES):
-            cos, sin = load_within(cos_sin, index, half, 0.0), load_within(cos_sin + half, index, half, 0.0)
-            for start in range(0, values_start, size):
-                low = load_within(source + start, index, half, 0.0)
-                high = load_within(source + start + half, index, half, 0.0)
-                store_within(source + start, index, half, low * cos - high * sin)
-                store_within(source + start + half, index, half, high * cos + low * sin)
-        is_last = row + 1 == rows or paging.sequence_of_row[row + 1] != paging.sequence_of_row[row]
-        for head in range(paging.num_kv_heads):
-            keys, values = _block(paging, row, position, head)
-            key, value = source + keys_start + head * size, source + values_start + head * size
-            if paging.storage == PAIRS:
-                _write_pairs(key, value, size, position % TOKENS_PER_BLOCK, is_last, keys, values)
-            else:
-                _write(key, value, size, position % TOKENS_PER_BLOCK, paging.storage, keys, values)
-
-
-@device_function
-def _write(key: Floats, value: Floats, size: int, slot: int, storage: int, keys: Bytes, values: Bytes) -> None:
-    for index in range(size):
-        write_element(keys, (slot // PANEL * size + index) * PANEL + slot % PANEL, storage, key[index])
-        write_element(values, (index // PANEL * TOKENS_PER_BLOCK + slot) * PANEL + index % PANEL, storage, value[index])
-
-
-@device_function
-def _write_pairs(key: Floats, value: Floats, size: int, slot: int, is_last: bool, keys: Bytes, values: Bytes) -> None:
-    """A block is one panel wide here. Overwrites the key and the value."""
-    narrow_row(key, size, key)
-    narrow_row(value, size, value)
-    for index in range(round_up(size, 2)):
-        halves_of(keys)[2 * (index // 2 * PANEL + slot) + index % 2] = halves_of(key)[index]
-    for index in range(size):
-        word = halves_of(values) + (index // PANEL * TOKENS_PER_BLOCK + slot // 2 * 2) * PANEL + 2 * (index % PANEL)
-        word[slot % 2] = halves_of(value)[index]
-        if is_last and slot % 2 == 0:  # the other half will be read, and even 0 * NaN would spoil the sum
-            word[1] = 0
 
 
 class AttendArguments(NamedTuple):
@@ -168,10 +91,14 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
         if in_pairs:
             narrow_row(row_of(queries, query), size, row_of(queries, query))
     _score(paging, row, kv_head, start, stop, queries, count, scores, runs)
+    if paging.storage == INT8:
+        _scale(paging, row, kv_head, start, stop, scores, count, 0)
     for query in range(count):
         slope = args.alibi_slopes[first_head + query % group] if address_of(args.alibi_slopes) else 0.0
         total = _exponentiate(row_of(scores, query), start, stop, position + query // group, slope, args)
         row_of(queries, query)[0] = total  # the query itself is no longer needed
+    if paging.storage == INT8:
+        _scale(paging, row, kv_head, start, stop, scores, count, 1)
     _mix(paging, row, kv_head, start, stop, scores, count, outputs, runs)
     for query in range(count):
         target = row_of(args.y, row + query // group) + (first_head + query % group) * size
@@ -184,7 +111,7 @@ def _first_visible(position: int, window: int) -> int:
     return max(0, position + 1 - window) if window else 0
 
 
-@device_function
+@inlined
 def _score(
     paging: Paging, row: int, head: int, start: int, stop: int, queries: Matrix, count: int, scores: Matrix, runs: Longs
 ) -> None:
@@ -192,12 +119,23 @@ def _score(
     for panel in range(panels):
         position = start + panel * PANEL
         runs[panel] = (
-            address_of(_block(paging, row, position, head)[0]) + position % TOKENS_PER_BLOCK // PANEL * panel_bytes
+            address_of(block_of(paging, row, position, head)[0]) + position % TOKENS_PER_BLOCK // PANEL * panel_bytes
         )
-    runs[panels] = address_of(_block(paging, row, start, head)[1])  # the values come next
+    runs[panels] = address_of(block_of(paging, row, start, head)[1])  # the values come next
     for panel in range(panels):
         target = Matrix(scores.data + start + panel * PANEL, scores.stride, PANEL)
         multiply(queries, count, runs + panel, queries.width, paging.storage, target, 0)
+
+
+@device_function
+def _scale(paging: Paging, row: int, head: int, start: int, stop: int, scores: Matrix, count: int, part: int) -> None:
+    """Multiply by the scales of the keys (part 0) or of the values (part 1). What lies past `stop` is not used."""
+    for first in range(start, stop, TOKENS_PER_BLOCK):
+        scales = scales_of(paging, row, first, head)[part]
+        for query in range(count):
+            block = row_of(scores, query) + first
+            for index in range(0, TOKENS_PER_BLOCK, LANES):
+                store(block + index, load(block + index) * load(scales + index))
 
 
 @device_function
@@ -227,7 +165,7 @@ def _exponentiate(scores: Floats, start: int, stop: int, position: int, slope: f
     return total
 
 
-@device_function
+@inlined
 def _mix(
     paging: Paging, row: int, head: int, start: int, stop: int, scores: Matrix, count: int, outputs: Matrix, runs: Longs
 ) -> None:
@@ -239,7 +177,7 @@ def _mix(
     for panel in range(outputs.width // PANEL):
         for block in range(blocks):
             runs[block] = (
-                address_of(_block(paging, row, start + block * TOKENS_PER_BLOCK, head)[1]) + panel * panel_bytes
+                address_of(block_of(paging, row, start + block * TOKENS_PER_BLOCK, head)[1]) + panel * panel_bytes
             )
         runs[blocks] = runs[0] + panel_bytes
         target = Matrix(outputs.data + panel * PANEL, outputs.stride, PANEL)

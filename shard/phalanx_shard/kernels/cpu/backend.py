@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, penalties, rowwise, sampling
+from phalanx_shard.kernels.cpu import cache as paging
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
 from phalanx_shard.kernels.cpu.program import ALL_ROWS, ThreadPool, matrix, pointer
 from phalanx_shard.kernels.cpu.quantized.instructions import Processor
@@ -163,13 +164,7 @@ class CpuKernels(Kernels):
         return y
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
-        # In bfloat16, pairs run along the depth of each product: the head's width for keys, the tokens for values.
-        pair, dtype = (2, torch.int32) if dtype == torch.bfloat16 else (1, dtype)
-        heads, value_panels = spec.num_kv_heads, _whole_panels(spec.head_size) // PANEL
-        return KVCache(
-            allocate((num_blocks, heads, TOKENS_PER_BLOCK // PANEL, -(-spec.head_size // pair), PANEL), dtype),
-            allocate((num_blocks, heads, value_panels, TOKENS_PER_BLOCK // pair, PANEL), dtype),
-        )
+        return paging.new_cache(spec, num_blocks, dtype)
 
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
         values = rowwise.HeadNormArguments(
@@ -180,8 +175,11 @@ class CpuKernels(Kernels):
     def rotate_and_cache(
         self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        values = attention.RotateArguments(matrix(qkv), matrix(rotary), _paging(cache, spec, batch))
-        self.pool.launch(attention.rotate_and_cache, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
+        columns, first_query_head = min(self.pool.count, spec.num_kv_heads), pointer(_constant(spec.group_starts))
+        values = paging.RotateArguments(
+            matrix(qkv), matrix(rotary), _paging(cache, spec, batch), first_query_head, columns
+        )
+        self.pool.launch(paging.rotate_and_cache, values, len(qkv), columns=columns, rows_per_item=TOKENS_PER_BLOCK)
         return qkv[:, : spec.num_query_heads * spec.head_size]
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
@@ -263,8 +261,8 @@ def _groups(grouping: Grouping) -> grouped_gemm.GroupingArguments:
     )
 
 
-def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> attention.Paging:
-    return attention.Paging(
+def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> paging.Paging:
+    return paging.Paging(
         pointer(cache.keys),
         pointer(cache.values),
         FORMATS[cache.keys.dtype],

@@ -98,7 +98,7 @@ def pointer_cast(element: Any) -> Callable[..., Any]:
     return intrinsic(lambda typing, pointer: (result(pointer), generate))
 
 
-halves_of, longs_of = pointer_cast(types.uint16), pointer_cast(types.int64)
+halves_of, longs_of, floats_of = pointer_cast(types.uint16), pointer_cast(types.int64), pointer_cast(types.float32)
 
 
 @intrinsic

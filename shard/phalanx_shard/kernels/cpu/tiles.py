@@ -48,6 +48,8 @@ if pairs.AVAILABLE:
 
 _ELEMENT_BYTES = {storage: dtype.itemsize for dtype, storage in FORMATS.items()}
 _CACHE_LINE_BYTES = 64
+# Full tiles are limited by how many instructions a core can issue, so they count and prefetch less often.
+_UNROLLED_STEPS = 4
 _HALF = ir.HalfType()
 
 
@@ -70,15 +72,36 @@ def _emit_panel_row(builder: Any, storage: int, address: Any) -> list[Any]:
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
+def _opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer. If LLVM saw that rows are evenly spaced, it would walk them with an addition for each load."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
 def _emit_tile(builder: Any, storage: int, rows: int, panels: int, values: Any) -> None:
     x, x_stride, depth, runs, run_depth, y, y_stride, tile, tiles, gap = values
     row_bytes = PANEL * _ELEMENT_BYTES[storage]
-    lines = -(-row_bytes // _CACHE_LINE_BYTES)
-    ahead_stride = builder.udiv(I64(row_bytes // lines), tiles)
+    ahead_stride = builder.zext(builder.udiv(I32(row_bytes), builder.trunc(tiles, I32)), I64)
     multiply_add = pairs.emit_dot if storage == PAIRS else emit_fma
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows * panels)]  # [row, panel, half]
     gaps = [builder.mul(gap, I64(index)) for index in range(panels)]
     gap_bytes = [builder.mul(each, builder.mul(depth, I64(row_bytes))) for each in gaps]
+
+    def emit_steps(first: Any, end: Any, steps: int, fetched_bytes: int) -> None:
+        """A loop over the run's depth. Each turn takes so many steps, and fetches so many bytes ahead."""
+        with cgutils.for_range_slice(builder, first, end, I64(steps)) as (at, _):
+            for index, skipped in enumerate(gap_bytes):
+                wanted = builder.gep(ahead, [builder.add(builder.mul(at, ahead_stride), skipped)])
+                for line in range(0, fetched_bytes, _CACHE_LINE_BYTES):
+                    address = builder.gep(wanted, [I64(line)])
+                    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+                for step in (builder.add(at, I64(step)) for step in range(steps)):
+                    offset = builder.add(builder.mul(step, I64(row_bytes)), skipped)
+                    columns = _emit_panel_row(builder, storage, builder.gep(panel, [offset]))
+                    for row, x_row in enumerate(x_rows):
+                        factor = spread(builder, builder.load(builder.gep(x_row, [step])))
+                        for total, column in zip(sums[2 * (row * panels + index) :], columns, strict=False):
+                            builder.store(multiply_add(builder, factor, column, builder.load(total)), total)
+
     run = cgutils.alloca_once_value(builder, runs)
     with cgutils.for_range_slice(builder, I64(0), depth, run_depth) as (start, _):
         panel, ahead = (
@@ -86,22 +109,15 @@ def _emit_tile(builder: Any, storage: int, rows: int, panels: int, values: Any) 
             for index in (0, 1)
         )
         builder.store(builder.gep(builder.load(run), [I64(1)]), run)
-        ahead = builder.gep(ahead, [builder.mul(builder.mul(tile, run_depth), builder.mul(ahead_stride, I64(lines)))])
-        x_rows = [builder.gep(x, [builder.add(start, builder.mul(x_stride, I64(row)))]) for row in range(rows)]
-        with cgutils.for_range(
-            builder, call(builder, "llvm.smin.i64", I64, run_depth, builder.sub(depth, start))
-        ) as loop:
-            for index, skipped in enumerate(gap_bytes):
-                for line in range(lines):
-                    offset = builder.mul(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), ahead_stride)
-                    wanted = builder.gep(ahead, [builder.add(offset, skipped)])
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
-                offset = builder.add(builder.mul(loop.index, I64(row_bytes)), skipped)
-                columns = _emit_panel_row(builder, storage, builder.gep(panel, [offset]))
-                for row, x_row in enumerate(x_rows):
-                    factor = spread(builder, builder.load(builder.gep(x_row, [loop.index])))
-                    for total, column in zip(sums[2 * (row * panels + index) :], columns, strict=False):
-                        builder.store(multiply_add(builder, factor, column, builder.load(total)), total)
+        ahead = builder.gep(ahead, [builder.mul(builder.mul(tile, run_depth), ahead_stride)])
+        row_starts = (builder.add(start, builder.mul(x_stride, I64(row))) for row in range(rows))
+        x_rows = [_opaque(builder, builder.gep(x, [offset])) for offset in row_starts]
+        unrolled, count = I64(0), call(builder, "llvm.smin.i64", I64, run_depth, builder.sub(depth, start))
+        if rows == TILE_ROWS:  # and there are several tiles, so each fetches half at most
+            whole = builder.and_(count, I64(-_UNROLLED_STEPS))
+            unrolled = builder.select(builder.icmp_signed(">", tiles, I64(1)), whole, unrolled)
+            emit_steps(I64(0), unrolled, _UNROLLED_STEPS, _UNROLLED_STEPS * row_bytes // 2)
+        emit_steps(unrolled, count, 1, row_bytes)
     for total, (row, skipped, half) in zip(sums, product(range(rows), gaps, (0, LANES)), strict=True):
         column = builder.add(builder.mul(skipped, I64(PANEL)), I64(half))
         target = builder.gep(y, [builder.add(builder.mul(y_stride, I64(row)), column)])
@@ -212,8 +228,10 @@ def _write_as_float(typing: Any, address: Any, value: Any) -> Any:
 
 @device_function
 def write_element(elements: Bytes, index: int, storage: int, value: float) -> None:
-    """For FLOAT32 and FLOAT16, whose columns lie in order."""
+    """For the formats whose columns lie in order. For INT8, the value is a whole number."""
     if storage == FLOAT32:
         _write_as_float(elements + 4 * index, value)
+    elif storage == INT8:
+        elements[index] = np.int32(value)
     else:
         _write_as_half(elements + 2 * index, value)

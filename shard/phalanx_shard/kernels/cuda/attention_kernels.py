@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from phalanx_shard.kernels.cuda.attention_work import read_item, read_split_row
-from phalanx_shard.kernels.cuda.cache import slot_offset
+from phalanx_shard.kernels.cuda.cache import read_heads, slot_offsets
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -81,10 +81,10 @@ def attend_items(
             key_positions = tl.multiple_of(first_key, KEYS) + tl.arange(0, KEYS)
             # Slots past the end may hold NaN, which a weight of 0 would not cancel. They are not read.
             written = key_positions < end
-            slots = slot_offset(blocks, key_positions, written, kv_head, KV_HEADS, HEAD_SIZE)[:, None] + dims
-            readable = written[:, None] & (dims < HEAD_SIZE)
-            k = tl.load(keys + slots, readable, other=0).to(q.dtype)
-            v = tl.load(values + slots, readable, other=0).to(q.dtype)
+            starts, scale_slots = slot_offsets(keys, blocks, key_positions, written, kv_head, KV_HEADS, HEAD_SIZE)
+            slots, readable = starts[:, None] + dims, written[:, None] & (dims < HEAD_SIZE)
+            k = read_heads(keys, slots, readable, scale_slots, written).to(q.dtype)
+            v = read_heads(values, slots, readable, scale_slots, written).to(q.dtype)
 
             # The true scores are these times `factor`, which costs nothing if it waits for the peak's subtraction.
             scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), SCALE * _LOG2_E

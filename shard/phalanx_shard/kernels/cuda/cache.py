@@ -11,26 +11,51 @@ from phalanx_shard.kernels.interface import AttentionSpec, KVCache
 
 _BLOCK = tl.constexpr(TOKENS_PER_BLOCK)
 _ELEMENTS_PER_PROGRAM = 1024
+_SCALE_BYTES = tl.constexpr(torch.float32.itemsize)
+_LARGEST_HALF = tl.constexpr(torch.finfo(torch.float16).max)
 
 
 def allocate(spec: AttentionSpec, num_blocks: int, dtype: torch.dtype, device: torch.device) -> KVCache:
-    """A head's tokens in a block are adjacent, since a program of attention reads one head."""
-    shape = (num_blocks, spec.num_kv_heads, TOKENS_PER_BLOCK, spec.head_size)
+    """A head's tokens in a block are adjacent, since a program of attention reads one head. Their scales follow."""
+    width = spec.head_size + (torch.float32.itemsize if dtype == torch.int8 else 0)
+    shape = (num_blocks, spec.num_kv_heads, TOKENS_PER_BLOCK * width)
     return KVCache(*(torch.empty(shape, dtype=dtype, device=device) for _ in range(2)))
 
 
 @triton.jit
-def slot_offset(
+def slot_offsets(
+    part: tl.tensor,
     blocks: tl.tensor,
     position: tl.tensor,
     valid: tl.tensor,
     kv_head: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Where a head of a token starts in `part`, the keys or the values, and where its scale would be.
+
+    `blocks` is its sequence's row of the table.
+    """
+    WIDTH: tl.constexpr = HEAD_SIZE + (_SCALE_BYTES if part.dtype.element_ty == tl.int8 else 0)
+    block, slot = tl.load(blocks + position // _BLOCK, valid, other=0).to(tl.int64), position % _BLOCK
+    start = (block * KV_HEADS + kv_head) * (_BLOCK * WIDTH)
+    return start + slot * HEAD_SIZE, start + _BLOCK * HEAD_SIZE + slot * _SCALE_BYTES
+
+
+@triton.jit
+def _as_floats(pointers: tl.tensor) -> tl.tensor:
+    return pointers.to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def read_heads(
+    part: tl.tensor, slots: tl.tensor, readable: tl.tensor, scale_slots: tl.tensor, written: tl.tensor
 ) -> tl.tensor:
-    """Where a head of a token starts in the keys or the values. `blocks` is its sequence's row of the table."""
-    block = tl.load(blocks + position // _BLOCK, valid, other=0).to(tl.int64)
-    return ((block * KV_HEADS + kv_head) * _BLOCK + position % _BLOCK) * HEAD_SIZE
+    """[tokens, dims], with zeros where they are not readable."""
+    heads = tl.load(part + slots, readable, other=0)
+    if part.dtype.element_ty == tl.int8:
+        heads = heads.to(tl.float32) * tl.load(_as_floats(part + scale_slots), written, other=0)[:, None]
+    return heads
 
 
 def rotate_and_cache(qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
@@ -100,7 +125,17 @@ def _rotate_and_cache(
 
     blocks = block_table + tl.load(sequence_of_row + row).to(tl.int64) * table_stride
     kv_heads = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
-    slots = slot_offset(blocks, position, True, kv_heads, KV_HEADS, HEAD_SIZE) + dims
+    starts, scale_slots = slot_offsets(keys, blocks, position, True, kv_heads, KV_HEADS, HEAD_SIZE)
     tl.store(queries + (row * QUERY_HEADS + heads) * HEAD_SIZE + dims, x, inside & is_query)
-    tl.store(keys + slots, x, inside & ~is_query & ~is_value)
-    tl.store(values + slots, x, inside & is_value)
+    if keys.dtype.element_ty == tl.int8:
+        x = tl.where(inside, x.to(tl.float32), 0.0)
+        # The largest would pass over a NaN, and the sum does not.
+        scales = (tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0, 1))[:, None] / 127
+        tl.store(_as_floats(keys + scale_slots), scales, ~is_query & ~is_value)
+        tl.store(_as_floats(values + scale_slots), scales, is_value & (heads < QUERY_HEADS + 2 * KV_HEADS))
+        x = tl.floor(x / scales + 0.5)
+    elif keys.dtype.element_ty == tl.float16 and x.dtype != tl.float16:
+        x = x.to(tl.float32)
+        x = tl.where(x > _LARGEST_HALF, _LARGEST_HALF, tl.where(x < -_LARGEST_HALF, -_LARGEST_HALF, x))
+    tl.store(keys + starts + dims, x, inside & ~is_query & ~is_value)
+    tl.store(values + starts + dims, x, inside & is_value)
