@@ -65,7 +65,7 @@ def product_run(rows: int, is_int8: bool, tile: linear.Tile) -> Run:
 
     def run() -> object:
         with mock.patch.object(linear, "tile_for", lambda *_: tile):
-            return linear.linear(x, weight, batch_invariant=not is_int8)
+            return linear.linear(x, weight, not is_int8, 1)
 
     return run
 

@@ -2,9 +2,11 @@
 
 import os
 from contextlib import contextmanager
+from itertools import chain
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 
 def switch_on():
@@ -15,6 +17,7 @@ def switch_on():
 
     _patch_once_per_function(interpreter.InterpretedFunction)
     _teach_bfloat16(interpreter)
+    _teach_fp8(interpreter)
     _sum_dots_in_order(interpreter)
     if triton.__version__.startswith("3.6."):
         _repair_loop_bounds(interpreter)
@@ -28,8 +31,9 @@ def bounds_checked():
     run, extents = InterpretedFunction.run, []
 
     def note_extents(function, *arguments, **keywords):
-        tensors = [each for each in (*arguments, *keywords.values()) if hasattr(each, "data_ptr") and each.numel()]
-        extents[:] = [(each.data_ptr(), each[(-1,) * each.dim()].data_ptr()) for each in tensors]
+        given = [each if isinstance(each, tuple) else [each] for each in (*arguments, *keywords.values())]
+        tensors = [each for each in chain(*given) if hasattr(each, "data_ptr") and each.numel()]
+        extents[:] = [(each.data_ptr(), each[(-1,) * each.dim()].data_ptr() + each.itemsize) for each in tensors]
         return run(function, *arguments, **keywords)
 
     def checked(name, mask_index):
@@ -39,7 +43,7 @@ def bounds_checked():
             used = arguments[0].data[arguments[mask_index].data.astype(bool)]
             if used.size:
                 low, high = int(used.min()), int(used.max())
-                assert any(first <= low and high <= last for first, last in extents), f"{name} is out of bounds"
+                assert any(first <= low and high < end for first, end in extents), f"{name} is out of bounds"
             return access(builder, *arguments)
 
         return patch.object(InterpreterBuilder, name, check_and_access)
@@ -67,6 +71,8 @@ def _patch_once_per_function(function_type):
 
 def _widened(handle):
     """The interpreter holds a bfloat16 as its 16 bits, which are the upper half of the equal float32."""
+    if handle.dtype.scalar.is_fp8():
+        return torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy()
     if not handle.dtype.scalar.is_bf16():
         return handle.data
     return (handle.data.astype(np.uint32) << 16).view(np.float32)
@@ -106,6 +112,19 @@ def _teach_bfloat16(interpreter):
     builder.cast_impl, builder.create_fp_to_fp, builder.binary_op = cast, fp_to_fp, binary
     builder.get_bf16 = lambda self, value: handle(_bfloat16_bits([value]), tl.bfloat16)
     builder.create_fneg = lambda self, x: handle(x.data ^ 0x8000 if x.dtype.scalar.is_bf16() else -x.data, x.dtype)
+
+
+def _teach_fp8(interpreter):
+    """Left alone, it loses the carry when it rounds up, and has no NaN. A GPU rounds to even, and saturates."""
+    builder, plain = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_fp_to_fp
+
+    def fp_to_fp(self, source, target, rounding):
+        if not target.scalar.is_fp8():
+            return plain(self, source, target, rounding)
+        rounded = torch.tensor(_widened(source)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), target.scalar)
+
+    builder.create_fp_to_fp = fp_to_fp
 
 
 def _sum_dots_in_order(interpreter):

@@ -5,8 +5,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from phalanx_shard.execution.batch import Batch, Grouping
-from phalanx_shard.kernels.cuda import attention, grouped_gemm, linear, logprobs, penalties, rowwise, sampling
+from phalanx_shard.kernels.cuda import (
+    attention,
+    grouped_gemm,
+    linear,
+    logprobs,
+    penalties,
+    quantized,
+    rowwise,
+    sampling,
+)
 from phalanx_shard.kernels.cuda import cache as paging
+from phalanx_shard.kernels.cuda.attention_tiles import Chip
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
@@ -30,7 +40,7 @@ class CudaKernels(Kernels):
 
     - one sequence of 17 to 256 rows, at any position and with any block table (both sizes of attention tile);
     - one row;
-    - with int8 weights or batch invariance, one step for each tile in `linear.TILES`. The output head's rows are those
+    - with quantized weights or batch invariance, one step for each tile in `linear.TILES`. The output head's rows are those
       of the logits;
     - with experts or adapters, the same sizes, counted in rows per group;
     - `sample` and `logprobs` once each, with any vocabulary size, rows and settings.
@@ -42,6 +52,7 @@ class CudaKernels(Kernels):
         self.device = device
         self.dtype = dtype
         self.batch_invariant = batch_invariant
+        self.chip = Chip.of(device)
         self.attention = attention.TritonAttention(device, dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
@@ -57,12 +68,14 @@ class CudaKernels(Kernels):
         )
 
     def pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None) -> PackedWeight:
-        raise NotImplementedError
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return quantized.pack(matrix, bias, self.device, self.chip.capability >= 89 and self.dtype != torch.float32)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        if weight.scales is None and not self.batch_invariant:  # cuBLAS chooses its order of sums by the rows
+        is_dense = weight.scales is None and weight.layout is None
+        if is_dense and not self.batch_invariant:  # cuBLAS chooses its order of sums by the rows
             return functional.linear(x, weight.data, weight.bias)
-        return linear.linear(x, weight, self.batch_invariant)
+        return linear.linear(x, weight, self.batch_invariant, self.chip.multiprocessors)
 
     def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
         return grouped_gemm.choose_experts(logits, count, normalize)

@@ -9,6 +9,8 @@ from torch import Tensor, float32, int32
 
 from phalanx_shard.execution.batch import Grouping
 from phalanx_shard.kernels.cuda.linear import BLOCKS_PER_BAND, multiply, tile_for
+from phalanx_shard.kernels.cuda.quantized import operand
+from phalanx_shard.kernels.cuda.quantized_rows import prepare_rows
 from phalanx_shard.kernels.interface import PackedWeight
 
 _ELEMENTS_PER_PASS = 1024
@@ -79,30 +81,34 @@ def grouped_linear(
     x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None, batch_invariant: bool
 ) -> Tensor:
     rows, groups = len(grouping.order), grouping.num_groups
-    outputs, tile = weight.out_features // groups, tile_for(rows // groups, x.itemsize, batch_invariant)
+    outputs, tile = weight.out_features // groups, tile_for(rows // groups, x.itemsize, batch_invariant, weight)
     y = x.new_empty(rows, outputs) if onto is None else onto
+    x, x_scales = prepare_rows(x, weight, grouping.group_of_row)
+    data, packing = operand(weight)
     most_blocks = min(rows, rows // tile.rows + groups)
     band = min(most_blocks, BLOCKS_PER_BAND)
     grid = (band * triton.cdiv(outputs, tile.outputs), triton.cdiv(most_blocks, band))
     _grouped_linear[grid](
         x,
         x.stride(0),
+        x_scales,
         rows // len(x),
         grouping.order,
         grouping.starts,
         groups,
-        weight.data,
+        data,
         weight.scales,
         y,
         y.stride(0),
         outputs,
-        weight.in_features,
+        weight.depth,
         band,
         ADDS=onto is not None,
         GROUPS=triton.next_power_of_2(groups),
+        PACKING=packing,
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
-        DEPTH=min(tile.depth, max(16, triton.next_power_of_2(weight.in_features))),
+        DEPTH=min(tile.depth, max(16, triton.next_power_of_2(weight.depth))),
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,  # or one tile might round between the scale and the addition, and another not
@@ -114,6 +120,7 @@ def grouped_linear(
 def _grouped_linear(
     x: tl.tensor,
     x_stride: int,
+    x_scales: tl.tensor,
     repeats: int,
     order: tl.tensor,
     starts: tl.tensor,
@@ -123,10 +130,11 @@ def _grouped_linear(
     y: tl.tensor,
     y_stride: int,
     out_features: int,
-    in_features: int,
+    depth: int,
     band: int,
     ADDS: tl.constexpr,
     GROUPS: tl.constexpr,
+    PACKING: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -143,10 +151,12 @@ def _grouped_linear(
     is_row = (places < tl.load(starts + group + 1))[None, :]
     rows = tl.load(order + places[None, :], is_row, other=0)
     outputs = (tl.program_id(0) // band * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
-    is_output, weight_rows = outputs < out_features, group.to(tl.int64) * out_features + outputs
+    is_output, weight_rows = outputs < out_features, group * out_features + outputs
 
     x += (rows // repeats).to(tl.int64) * x_stride
-    sums = multiply(weight + weight_rows * in_features, is_output, x, is_row, in_features, ROWS, OUTPUTS, DEPTH)
+    sums = multiply(weight, weight_rows, is_output, x, is_row, 0, depth, depth, PACKING, DEPTH)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + rows // repeats, is_row)
     if scales is not None:
         sums *= tl.load(scales + weight_rows, is_output)
     y += rows.to(tl.int64) * y_stride + outputs

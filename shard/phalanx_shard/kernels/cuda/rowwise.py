@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from phalanx_shard.kernels.cuda.quantized import operand, unpack
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec, PackedWeight
 
 _COLUMNS_PER_PROGRAM = 1024
@@ -11,9 +12,19 @@ _HEADS_PER_PROGRAM = 8
 
 
 def embed(ids: Tensor, table: PackedWeight, first_id: int, y: Tensor) -> None:
-    grid = (len(ids), triton.cdiv(table.in_features, _COLUMNS_PER_PROGRAM))
-    _embed[grid](
-        ids, table.data, table.scales, y, first_id, table.out_features, table.in_features, _COLUMNS_PER_PROGRAM
+    data, packing = operand(table)
+    _embed[len(ids), triton.cdiv(table.depth, _COLUMNS_PER_PROGRAM)](
+        ids,
+        data,
+        table.scales,
+        table.input_columns,
+        y,
+        first_id,
+        table.out_features,
+        table.in_features,
+        table.depth,
+        packing,
+        _COLUMNS_PER_PROGRAM,
     )
 
 
@@ -22,20 +33,29 @@ def _embed(
     ids: tl.tensor,
     table: tl.tensor,
     scales: tl.tensor,
+    input_columns: tl.tensor,
     y: tl.tensor,
     first_id: int,
     num_ids: int,
     width: int,
+    depth: int,
+    PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    entry = tl.load(ids + row).to(tl.int64) - first_id
-    known = (entry >= 0) & (entry < num_ids)
-    values = tl.load(table + entry * width + columns, columns < tl.where(known, width, 0), other=0).to(tl.float32)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    entry = tl.load(ids + row + tl.zeros((1, 1), tl.int32)).to(tl.int64) - first_id
+    known, exists = (entry >= 0) & (entry < num_ids), columns < depth
+    if PACKING is None:
+        values = tl.load(table + entry * depth + columns, known & exists, other=0).to(tl.float32)
+    else:
+        values = unpack(table, entry, known, first, depth, PACKING, COLUMNS)
     if scales is not None:
         values *= tl.load(scales + entry, known, other=0)
-    tl.store(y + row * width + columns, values, columns < width)
+    if input_columns is not None:
+        columns = tl.load(input_columns + columns, exists, other=-1)
+        exists = columns >= 0
+    tl.store(y + row * width + columns, values, exists)
 
 
 def add_and_norm(x: Tensor, residual: Tensor | None, norm: NormSpec) -> tuple[Tensor, Tensor]:
