@@ -105,8 +105,14 @@ def test_a_shards_part_of_reordered_or_padded_inputs(name):
 
 @pytest.mark.parametrize(
     ("name", "is_reordered", "adds"),
-    [("Q4_K", False, True), ("MXFP4", False, False), ("GPTQ", True, False), ("FP8", False, False), ("FP8 blocks", True, True)],
-)  # fmt: skip
+    [
+        ("Q4_K", False, True),
+        ("MXFP4", False, False),
+        ("GPTQ", True, False),
+        ("FP8", False, False),
+        ("FP8 blocks", True, True),
+    ],
+)
 def test_grouped_linear(name, is_reordered, adds):
     kernels, matrix = kernels_for(), stack([quantized_noise(LAYOUTS[name], 37, 256, i, is_reordered) for i in range(3)])
     x, groups = rows_of(kernels, 4, 256), torch.tensor([2, 0, 1, 2, -1 if adds else 0, 0, 2, 1], dtype=torch.int32)

@@ -40,8 +40,8 @@ class CudaKernels(Kernels):
 
     - one sequence of 17 to 256 rows, at any position and with any block table (both sizes of attention tile);
     - one row;
-    - with quantized weights or batch invariance, one step for each tile in `linear.TILES`. The output head's rows are those
-      of the logits;
+    - with quantized weights or batch invariance, one step for each tile in `linear.TILES`. The output head's rows are
+      those of the logits;
     - with experts or adapters, the same sizes, counted in rows per group;
     - `sample` and `logprobs` once each, with any vocabulary size, rows and settings.
     """

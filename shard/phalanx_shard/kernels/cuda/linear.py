@@ -3,8 +3,8 @@
 Each output is one chain of tensor-core steps along the depth, whatever the tile. So a row's bits do not depend on the
 batch as long as the tiles use the same kind of step.
 
-Unpacking a quantized weight for a few rows needs more programs than its outputs give. So its depth is cut into segments,
-by its shape alone, whose chains are added in order. With batch invariance, the large tiles add up the same segments.
+Unpacking a quantized weight for a few rows needs more programs than its outputs give. So its depth is cut into
+segments, by its shape alone, whose chains are added in order. With batch invariance, large tiles add the same segments.
 """
 
 import math
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from phalanx_shard.kernels.cuda.quantized import multiply_fp8, operand, unpack
+from phalanx_shard.kernels.cuda.quantized import add_fp8_product, operand, unpack
 from phalanx_shard.kernels.cuda.quantized_rows import prepare_rows
 from phalanx_shard.kernels.interface import PackedWeight
 
@@ -219,8 +219,8 @@ def multiply(
     for first in range(start, tl.minimum(end, depth), DEPTH):
         inputs = first + tl.arange(0, DEPTH)
         right = tl.load(x + inputs[:, None], is_row & (inputs[:, None] < depth), other=0.0)
-        if right.dtype.is_fp8():  # Hopper adds FP8 products with few bits, so each turn starts from zero
-            sums += multiply_fp8(weight, outputs, is_output, first, depth, right, PACKING)
+        if right.dtype.is_fp8():
+            sums = add_fp8_product(sums, weight, outputs, is_output, first, depth, right, PACKING)
         else:
             if PACKING is None:
                 places = outputs.to(tl.int64) * depth + inputs[None, :]

@@ -193,7 +193,8 @@ def _spread(array: tl.tensor, place: tl.tuple, SIZE: tl.constexpr, DEPTH: tl.con
 
 
 @triton.jit
-def multiply_fp8(
+def add_fp8_product(
+    sums: tl.tensor,
     arrays: Arrays,
     outputs: tl.tensor,
     is_output: tl.tensor,
@@ -202,10 +203,13 @@ def multiply_fp8(
     rows: tl.tensor,
     PACKING: tl.constexpr,
 ) -> tl.tensor:
-    """The product with FP8 `rows` [inputs, n], which are in the stored order and within one group."""
+    """With FP8 `rows` [inputs, n], which are in the stored order and within one group.
+
+    The tensor cores start from zero each time, also because Hopper's keep few bits of an FP8 sum.
+    """
     inputs, num_outputs = tl.arange(0, rows.shape[0])[None, :], arrays.num_outputs
     codes = arrays.low.to(tl.pointer_type(tl.float8e4nv)) + tl.cast(first, tl.int64) * num_outputs
     codes += (inputs // _BLOCK * num_outputs + outputs) * _BLOCK + inputs % _BLOCK
     left = tl.load(codes, is_output & (first + inputs < depth), other=0.0)
     scales = tl.load(arrays.scales + first // PACKING.group_size * num_outputs + outputs, is_output, other=0)
-    return tl.dot(left, rows) * scales.to(tl.float32)
+    return tl.fma(tl.dot(left, rows), scales.to(tl.float32).broadcast_to(sums.shape), sums)
