@@ -62,7 +62,10 @@ def check_embed(kernels, matrix, scales=None):
     """Unpacking is exact, so these are the reference's bits."""
     ids = torch.tensor([0, 10, 13, 9 + len(matrix), 10 + len(matrix), 2**31 - 1], dtype=torch.int32)
     ours = replace(kernels.pack_quantized(matrix, None), scales=None if scales is None else scales.to(DEVICE))
-    expected = REFERENCE.embed(ids, replace(REFERENCE.pack_quantized(matrix, None), scales=scales), 10)
+    expected = REFERENCE.embed(ids, replace(REFERENCE.pack(matrix.dequantize(), None), scales=scales), 10)
+    assert torch.equal(
+        REFERENCE.embed(ids, replace(REFERENCE.pack_quantized(matrix, None), scales=scales), 10), expected
+    )
     actual = kernels.embed(ids.to(DEVICE), ours, 10).cpu()
     # But for an offset, which is added to the product before that is rounded.
     tolerance = torch.finfo(kernels.dtype).eps if matrix.layout.has_offsets else 0
@@ -74,6 +77,7 @@ def test_every_layout_is_held_at_its_own_size_and_unpacks_exactly(layout):
     kernels, matrix = kernels_for(torch.float32), quantized_noise(layout, 21, 1280)
     packed = kernels.pack_quantized(matrix, None)
     assert sum(part.nbytes for part in packed.extras.arrays[2:] if part is not None) == 21 * layout.row_bytes(1280)
+    assert REFERENCE.pack_quantized(matrix, None).data.nbytes == 21 * 1280 * layout.bits // 8  # the fallback's
     check_embed(kernels, matrix)
 
 

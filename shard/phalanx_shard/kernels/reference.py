@@ -21,6 +21,7 @@ from phalanx_shard.kernels.interface import (
     PackedWeight,
     PenalizedRows,
 )
+from phalanx_shard.quantization.bit_planes import from_planes, to_planes
 from phalanx_shard.quantization.matrix import QuantizedMatrix
 
 # Bounds the [heads, queries, keys] mask or scores that one attention call may build.
@@ -43,8 +44,10 @@ class ReferenceKernels(Kernels):
         )
 
     def pack_quantized(self, matrix: QuantizedMatrix, bias: Tensor | None) -> PackedWeight:
-        """It keeps a byte for each weight, and dequantizes them for each use."""
-        moved = matrix.map_rows(lambda part: part.to(self.device, copy=True))
+        """It keeps the codes in bit planes, so a model that fitted still does after a fallback, and dequantizes them
+        for each use."""
+        planes = torch.cat(to_planes(matrix.codes, matrix.layout.bits), dim=1)
+        moved = replace(matrix, codes=planes).map_rows(lambda part: part.to(self.device, copy=True))
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         shape = len(matrix), matrix.in_features
         return PackedWeight(moved.codes, bias, *shape, None, matrix.layout, matrix.input_columns, moved)
@@ -86,6 +89,7 @@ class ReferenceKernels(Kernels):
             values = weight.data[rows]
         else:
             matrix: QuantizedMatrix = weight.extras.map_rows(lambda part: part[rows])
+            matrix = replace(matrix, codes=from_planes(matrix.codes, weight.layout.bits))
             if (columns := matrix.input_columns) is not None:
                 matrix = replace(matrix, input_columns=columns[group % len(columns), None])
             values = matrix.dequantize()

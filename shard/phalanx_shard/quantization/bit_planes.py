@@ -1,7 +1,5 @@
 """Codes of 2 to 8 bits, packed without waste: 3, 5 and 6 bits are a plane of low bits and a plane of high ones."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -21,11 +19,12 @@ def to_planes(codes: Tensor, bits: int) -> list[Tensor]:
     return planes
 
 
-def from_planes(planes: Sequence[Tensor], bits: int) -> Tensor:
+def from_planes(side_by_side: Tensor, bits: int) -> Tensor:
     widths = plane_bits(bits)
+    planes = side_by_side.tensor_split([side_by_side.shape[1] * widths[0] // bits], dim=1)
     low, *high = (
         (plane[:, :, None] >> _shifts(width, plane.device)).bitwise_and_(2**width - 1).flatten(1)
-        for plane, width in zip(planes, widths, strict=True)
+        for plane, width in zip(planes, widths, strict=False)
     )
     return low | high[0] << widths[0] if high else low
 

@@ -37,7 +37,7 @@ class _Effort(NamedTuple):
 
 
 _CPU_EFFORT = _Effort(rows=(1, 13), most_outputs=70, prompt_tokens=40)
-_GPU_EFFORT = _Effort(rows=(1, 33, 300), most_outputs=32768, prompt_tokens=1500)
+_GPU_EFFORT = _Effort(rows=(1, 33, 300, 1100), most_outputs=32768, prompt_tokens=1500)
 
 _PLAIN = Draw(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0, uniform=0.7)
 _DRAWS = [

@@ -117,12 +117,10 @@ def unpack(
     if PACKING.is_fp8:  # the sign, exponent and mantissa go to float32's, whose exponent's bias is 120 more
         values = (codes << 24 - lifts >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
     elif PACKING.has_table:
-        codes >>= lifts
-        low, high = (
-            tl.full(codes.shape, PACKING.table_low, tl.int64),
-            tl.full(codes.shape, PACKING.table_high, tl.int64),
-        )
-        entries = (tl.where(codes < 8, low, high) >> (codes * 8 & 56)).to(tl.int32) & 255
+        codes <<= 28 - lifts
+        # A mask chooses the half, since `tl.where` would also send the tile through shared memory.
+        half = (codes >> 31).to(tl.int64) & (PACKING.table_low ^ PACKING.table_high) ^ PACKING.table_low
+        entries = (half >> (codes >> 25 & 56)).to(tl.int32) & 255
         values = _to_float(entries, tl.zeros_like(lifts), PACKING.zero)
     else:
         values = _to_float(codes, lifts, PACKING.zero)
