@@ -1,8 +1,9 @@
 """One shard's configuration: its model's settings, and what the launcher has resolved. Imports no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, socket_address
 from phalanx.internal.settings.models import LanguageModelSettings
@@ -13,6 +14,7 @@ class ShardOptions(LanguageModelSettings):
     """`device` is no longer auto, `quantize` no longer names a format, and `revision` is the Hub's commit, or empty."""
 
     model_path: Path
+    draft_path: Path | None = None
     adapters: Sequence[tuple[str, Path]] = ()  # each one's name and directory
     num_shard: int = 1
     replica: int = 0
@@ -56,7 +58,18 @@ class ShardOptions(LanguageModelSettings):
     @property
     def max_sampled_rows(self) -> int:
         """Drafts take their tokens out of the prompts' budget."""
-        return self.max_batch_size + min(self.max_batch_size * self.speculate, self.prefill_tokens)
+        return self.max_batch_size + min(self.max_batch_size * self.max_draft_tokens, self.prefill_tokens)
+
+    @property
+    def draft(self) -> "ShardOptions | None":
+        """The draft model's, if this rank has it. Rank 0 holds it whole: its passes are too short to gain by sharding.
+
+        A CPU reads rounded weights faster, and rounding cannot change an answer.
+        """
+        if self.draft_path is None or self.rank > 0:
+            return None
+        quantize: Literal["int8"] | None = "int8" if self.device == "cpu" and self.kernels != "reference" else None
+        return replace(self, model_path=self.draft_path, draft_path=None, num_shard=1, adapters=(), quantize=quantize)
 
     def socket_path(self, rank: int) -> Path:
         return Path(f"{Path(self.shard_uds_path or '')}-{rank}")

@@ -26,7 +26,12 @@ def fetch_on_this_host(options: ShardOptions, origins: Mapping[str, tuple[str, s
             raise FatalError(f"this host's {origin.model_id} is not the file that the server started with")
         return source
 
-    model = find(options.model_path, small_files(options.trust_remote_code))
-    model.fetch_weights()
+    def fetch_model(launchers_path: Path) -> Path:
+        model = find(launchers_path, small_files(options.trust_remote_code))
+        model.fetch_weights()
+        return model.directory
+
+    model_path = fetch_model(options.model_path)
+    draft_path = fetch_model(options.draft_path) if options.draft_path and options.rank == 0 else None
     adapters = [(name, find(path, ADAPTER_FILES).directory) for name, path in options.adapters]
-    return replace(options, model_path=model.directory, adapters=adapters)
+    return replace(options, model_path=model_path, draft_path=draft_path, adapters=adapters)

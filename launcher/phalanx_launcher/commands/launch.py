@@ -72,7 +72,7 @@ def shard(settings: Settings) -> NoReturn:
     found = resolution.find_model(model)
     if model.rank >= found.options.num_shard:
         raise FatalError(f"--rank {model.rank} must be below --num-shard {found.options.num_shard}")
-    found.source.fetch_weights()
+    found.fetch_weights()
     child_main.run(StartShard(shard_name(found.options), Environment(settings.telemetry), found.options))
 
 
@@ -101,7 +101,7 @@ def _with_socket_path(model: LanguageModelSettings, default: Path, claims: ExitS
 
 def _place(model: FoundModel, on_ray: bool, secret: str, environment: Environment, label: str) -> Placement:
     if not on_ray:
-        model.source.fetch_weights()
+        model.fetch_weights()
         return ShardPlacement(model.options, environment, label)
     from phalanx_launcher.supervision.ray_placement import RayPlacement  # needs the extra
 

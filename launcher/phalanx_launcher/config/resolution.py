@@ -12,6 +12,7 @@ from phalanx.internal.model_files import read_json
 from phalanx.internal.settings.models import REQUESTS_PER_REPLICA, LanguageModelSettings
 from phalanx_launcher.artifacts.adapters import fetch_adapters
 from phalanx_launcher.artifacts.download import ModelSource, Origin, locate, small_files
+from phalanx_launcher.artifacts.draft_model import find_draft_model
 from phalanx_launcher.config import devices
 from phalanx_launcher.config.settings import Settings
 from phalanx_launcher.supervision import ray_cluster
@@ -36,7 +37,12 @@ class FoundModel:
     options: ShardOptions
     source: ModelSource
     config: ModelConfig
-    origins: dict[str, Origin]  # of the model and its adapters, by their directories here
+    origins: dict[str, Origin]  # of the model, its draft model and its adapters, by their directories here
+    draft: ModelSource | None = None
+
+    def fetch_weights(self) -> None:
+        for source in filter(None, [self.source, self.draft]):
+            source.fetch_weights()
 
 
 def router_options(settings: Settings) -> RouterOptions:
@@ -104,10 +110,12 @@ def find_model(settings: LanguageModelSettings, on_ray: bool = False) -> FoundMo
     fields = {"device": device, "num_shard": num_shards, "model_path": source.directory, "revision": source.commit}
     logger.info(f"found {source.model_id}", extra=fields)
     adapters = fetch_adapters(settings.lora_adapters, settings.huggingface_hub_cache)
+    draft = find_draft_model(settings.draft_model, settings, source) if settings.draft_model else None
     options = ShardOptions(
         **vars(replace(settings, device=device, num_shard=num_shards, revision=source.commit)),
         model_path=source.directory,
+        draft_path=draft.directory if draft else None,
         adapters=[(name, adapter.directory) for name, adapter in adapters.items()],
     )
-    origins = {str(each.directory): each.origin for each in (source, *adapters.values())}
-    return FoundModel(options, source, config, origins)
+    origins = {str(each.directory): each.origin for each in (source, draft, *adapters.values()) if each}
+    return FoundModel(options, source, config, origins, draft)

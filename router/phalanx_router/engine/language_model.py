@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -97,6 +98,7 @@ class LanguageModel(ServedModel):
 
     def _assemble(self, shards: ShardClient, directory: Path) -> None:
         """`shards` are any one replica's. The others have to be like them."""
+        self.options = replace(self.options, draft_model=shards.info.draft_model)  # news to a router on its own
         options, tokenizer = self.options, self.tokenizer
         limits = resolve_limits(options, shards.info.context_tokens, sure_cache_tokens(shards, options))
         self._take_names(shards.info)

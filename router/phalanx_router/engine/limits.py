@@ -37,7 +37,7 @@ def check_step_limits(options: LanguageModelOptions, sized_for: Mapping[str, int
     planned = {
         "--max-batch-size": options.max_batch_size,
         "--max-batch-prefill-tokens": options.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS["cuda"],
-        "--speculate": options.speculate,
+        "--speculate": options.max_draft_tokens,
     }
     for flag, most in sized_for.items():
         if planned[flag] > most:

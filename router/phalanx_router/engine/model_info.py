@@ -23,6 +23,8 @@ class ModelInfo:
     compute_dtype: str
     kernels: str
     batch_invariant: bool
+    speculate: int
+    draft_model: str
     cuda_graphs: list[int]
     fallbacks: list[str]
     adapters: list[str]
@@ -59,6 +61,8 @@ class ModelInfo:
             compute_dtype=shard.compute_dtype,
             kernels=shard.kernels,
             batch_invariant=shard.batch_invariant,
+            speculate=options.max_draft_tokens,
+            draft_model=shard.draft_model,
             cuda_graphs=list(shard.cuda_graphs),
             fallbacks=list(shard.fallbacks),
             adapters=[adapter.name for adapter in shard.adapters],

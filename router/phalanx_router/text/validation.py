@@ -74,7 +74,7 @@ class Validator:
         if request.grammar is not None:
             sampling.grammar = self._check_grammar(request.grammar, request.ignore_eos)
         end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)
-        drafts = 0 if sampling.grammar else self._options.speculate  # a matcher only moves forward
+        drafts = 0 if sampling.grammar else self._options.max_draft_tokens  # a matcher only moves forward
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
             prompt_ids = self._fit(

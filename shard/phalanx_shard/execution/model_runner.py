@@ -5,6 +5,7 @@ there. It waits for earlier steps only where the host needs their tokens: before
 forward pass is queued, for grammars and watermarks.
 """
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 
@@ -14,16 +15,18 @@ from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.distributed.process_group import ProcessGroup
-from phalanx_shard.execution.batch import NO_ADAPTER
 from phalanx_shard.execution.cuda_graphs import StepGraphs
-from phalanx_shard.execution.device_state import BatchShape, DeviceState
+from phalanx_shard.execution.device_state import DeviceState
+from phalanx_shard.execution.forward_pass import ForwardPass
 from phalanx_shard.execution.launched_step import LaunchedStep
 from phalanx_shard.execution.sequence import SequenceTable, Work
-from phalanx_shard.execution.transfers import upload
+from phalanx_shard.execution.transfers import Readback, upload
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.sampling.grammar import Grammars
 from phalanx_shard.sampling.sampler import Sampler, Scores
+from phalanx_shard.speculative.drafter import Drafter
+from phalanx_shard.speculative.ngram import NgramDrafter
 
 # Bounds the [rows, vocabulary] logits that scoring a prompt holds at once.
 _PROMPT_ROWS_PER_SLICE = 64
@@ -37,9 +40,11 @@ class ModelRunner:
         self.device_state = DeviceState(kernels.device)
         self.sampler = Sampler(kernels)
         self.grammars = Grammars(pb.Open())
+        self.forward = ForwardPass(model, kernels, self.device_state)
+        self.drafter: Drafter = NgramDrafter()  # only rank 0's is asked
+        self.max_drafting_sequences = sys.maxsize  # a larger step gets no drafts, and so need not wait for the last
         self._model = model
         self._device = kernels.device
-        self._forward = kernels.compile(model) if model.is_recordable else model
         self._sequences = SequenceTable()
         self._unabsorbed: deque[LaunchedStep] = deque()
         self._vocab_size = 0
@@ -52,6 +57,7 @@ class ModelRunner:
         self._vocab_size = request.vocab_size
         if self.group.rank == 0:
             self.grammars = Grammars(request)
+            self.drafter.open(request.vocab_size)
         self.group.reset()
 
     def step(self, step: pb.Step) -> pb.StepResult:
@@ -69,15 +75,26 @@ class ModelRunner:
     @torch.inference_mode()
     def launch_forward(self, step: pb.Step) -> tuple[Work, Tensor]:
         """The part of `launch` up to the final hidden states."""
-        has_drafts = step.draft_limits or (self._unabsorbed and self._unabsorbed[-1].work.drafts)
+        may_draft = bool(step.draft_limits) and len(step.admissions) <= self.max_drafting_sequences
+        has_drafts = may_draft or (self._unabsorbed and self._unabsorbed[-1].work.drafts)
         self._absorb(keep=0 if has_drafts else 1)
         admitted, new_blocks = self._sequences.apply_changes(step)
         self.device_state.write_blocks(new_blocks)
         if self.group.rank == 0:
             for sequence in admitted:
                 self.sampler.admit(sequence, self.grammars)
-        work = self._sequences.advance(step)
-        return work, self._run_model(work)
+            self.drafter.note_step(step)
+        work = self._sequences.advance(step, self._propose(step) if may_draft else {})
+        return work, self.forward(work, self.graphs)
+
+    def broadcast(self, numbers: list[int]) -> list[int]:
+        """Give every rank's host rank 0's numbers. All pass as many. It waits for the device."""
+        if self.group.size == 1:
+            return numbers
+        received: list[int] = (
+            Readback([self.group.broadcast(upload(numbers, np.int32, self._device))]).wait()[0].tolist()
+        )
+        return received
 
     def _absorb(self, keep: int) -> None:
         """Bring the host's token ids up to date, but for the last so many steps.
@@ -88,30 +105,30 @@ class ModelRunner:
             launched = self._unabsorbed.popleft()
             self._sequences.absorb(launched.work, launched.token_ids())
 
-    def _run_model(self, work: Work) -> Tensor:
-        shape = BatchShape.of(work)
-        if self.graphs is not None and (padded := self.graphs.shape_for(shape)):
-            return self.graphs.replay(work, padded)
-        packed = upload(shape.pack(work), np.int32, self._device)
-        spans = list(zip(work.first_positions.tolist(), (work.first_positions + work.counts).tolist(), strict=True))
-        has_adapters = bool(work.adapters.max() != NO_ADAPTER)
-        return self._forward(self.device_state.batch(packed, shape, work.table_width, spans, has_adapters))
-
-    def _logits(self, hidden: Tensor) -> Tensor | None:
-        logits = self._model.logits(hidden)
-        return None if logits is None else logits[:, : self._vocab_size]
+    def _propose(self, step: pb.Step) -> dict[int, list[int]]:
+        """The drafts that are not empty, by their sequence's index in the step."""
+        limits = dict(step.draft_limits)
+        asked = {index: admission for index, admission in enumerate(step.admissions) if admission in limits}
+        sequences = {self._sequences[admission]: limits[admission] for admission in asked.values()}
+        proposed = self.drafter.propose(sequences, step) if self.group.rank == 0 else {}
+        drafts = [proposed.get(sequence, []) for sequence in sequences]
+        if self.group.size > 1:
+            width = 1 + max(limits.values())  # a draft's length, its tokens, and padding
+            words = self.broadcast([word for each in drafts for word in [len(each), *each, *[0] * width][:width]])
+            drafts = [words[start + 1 : start + 1 + words[start]] for start in range(0, len(words), width)]
+        return {index: draft for index, draft in zip(asked, drafts, strict=True) if draft}
 
     def _sample(self, work: Work, hidden: Tensor) -> tuple[Tensor, Scores | None]:
         """Every rank gets the token ids, and only rank 0 their scores."""
         rows = work.sampled.rows
         if not len(rows):
             return torch.empty(0, dtype=torch.int32, device=self._device), None
-        if len(rows) < hidden.shape[0]:
-            hidden = hidden.index_select(0, upload(rows, np.int64, self._device))
-        if (logits := self._logits(hidden)) is None:
+        if (logits := self.forward.logits(hidden, rows)) is None:
             drawn, token_ids = None, torch.zeros(len(rows), dtype=torch.int32, device=self._device)
         else:
-            drawn = self.sampler.sample(logits, work, wait_for_tokens=lambda: self._absorb(keep=0))
+            drawn = self.sampler.sample(
+                logits[:, : self._vocab_size], work, wait_for_tokens=lambda: self._absorb(keep=0)
+            )
             token_ids = drawn.token_ids
         token_ids = self.group.broadcast(token_ids)
         self.device_state.note_sampled(work.sampled.slots, token_ids)
@@ -124,5 +141,5 @@ class ModelRunner:
         for first in range(0, len(following), _PROMPT_ROWS_PER_SLICE):
             targets, row = following[first : first + _PROMPT_ROWS_PER_SLICE], work.first_rows[index] + first
             # A view might not be aligned as in warm-up, and Triton would compile for that.
-            if (logits := self._logits(hidden[row : row + len(targets)].clone())) is not None:
-                yield self.sampler.score(logits, targets, sequence.settings.top_logprobs)
+            if (logits := self._model.logits(hidden[row : row + len(targets)].clone())) is not None:
+                yield self.sampler.score(logits[:, : self._vocab_size], targets, sequence.settings.top_logprobs)

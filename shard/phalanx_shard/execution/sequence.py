@@ -4,14 +4,15 @@ Each sequence has a *slot*: its row in the arrays here and on the device. Counts
 not visit its sequences one by one. They run ahead of the token ids, which reach the host a step later.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx_shard.speculative.ngram import NgramProposer
+from phalanx.internal.protocol import blocks_for
+from phalanx_shard.execution.batch import NO_ADAPTER
 
 Ints = NDArray[np.int64]
 
@@ -32,7 +33,21 @@ class SequenceState:
         self.token_ids = list(admission.token_ids)  # without those of steps that have not been absorbed
         self.prompt_tokens = admission.prompt_tokens
         self.settings = admission.sampling
-        self.proposer = NgramProposer()
+        self.blocks = list(admission.blocks)
+
+
+class Span(NamedTuple):
+    """One sequence's part of a forward pass that is not a step of the router's."""
+
+    sequence: SequenceState
+    first_position: int
+    token_ids: list[int]
+    samples: bool  # whether its last row needs logits
+
+    @staticmethod
+    def of_padding(first_position: int, token_ids: list[int]) -> "Span":
+        """It reads and writes only the null block."""
+        return Span(SequenceState(pb.Admission(), NULL_SLOT), first_position, token_ids, samples=True)
 
 
 class SampledRows(NamedTuple):
@@ -60,6 +75,27 @@ class Work(NamedTuple):
     sampled: SampledRows
     scored: list[int]  # the indexes of those whose chunk has prompt logprobs
     table_width: int  # the most blocks that one of them has
+
+    @staticmethod
+    def of(spans: Sequence[Span]) -> "Work":
+        """With no adapters. Every sampled row counts as following its sequence's known tokens."""
+        columns = [(each.slot, first, len(ids), len(each.token_ids), samples) for each, first, ids, samples in spans]
+        slots, first_positions, counts, lengths, samples = np.array(columns, np.int64).T
+        first_rows, owners = np.concatenate([[0], counts.cumsum()]), np.flatnonzero(samples)
+        return Work(
+            admissions=[],
+            sequences=[span.sequence for span in spans],
+            slots=slots,
+            adapters=np.full(len(spans), NO_ADAPTER),
+            first_positions=first_positions,
+            counts=counts,
+            first_rows=first_rows,
+            token_ids=np.concatenate([span.token_ids for span in spans]),
+            drafts={},
+            sampled=SampledRows(first_rows[owners + 1] - 1, owners, slots[owners], 0 * owners, lengths[owners]),
+            scored=[],
+            table_width=blocks_for(int((first_positions + counts).max())),
+        )
 
     def drafted(self) -> Iterator[tuple[int, int, list[int]]]:
         """Each draft, after its sequence's index and that sequence's first sampled row."""
@@ -95,6 +131,9 @@ class SequenceTable:
         self._free_slots: list[int] = []
         self._counts = np.zeros(1, _COUNTS)
 
+    def __getitem__(self, admission: int) -> SequenceState:
+        return self._sequences[admission]
+
     def apply_changes(self, step: pb.Step) -> tuple[list[SequenceState], Ints]:
         """Returns the admitted sequences, and the block table's new entries as [3, n]: slots, columns and blocks."""
         for admission in step.released:
@@ -106,21 +145,21 @@ class SequenceTable:
         ]
         grown, num_blocks = [], self._counts["blocks"]
         for admission, block in zip(step.grown_admissions, step.grown_blocks, strict=True):
+            self._sequences[admission].blocks.append(block)
             slot = self._sequences[admission].slot
             grown.append((slot, num_blocks[slot], block))
             num_blocks[slot] += 1
         return admitted, np.concatenate([*entries, np.array(grown, np.int64).reshape(-1, 3).T], axis=1)
 
-    def advance(self, step: pb.Step) -> Work:
+    def advance(self, step: pb.Step, drafts: dict[int, list[int]]) -> Work:
         """Count the step's tokens as computed, and those that it will sample as known.
 
-        Steps with drafts must have been absorbed, and if this one may have drafts, all steps.
+        `drafts` are as in `Work`. Steps with drafts must have been absorbed, and if this one has drafts, all steps.
         """
         admissions = step.admissions[:]  # which is faster than iterating
         sequences = [self._sequences[admission] for admission in admissions]
         slots = np.array([sequence.slot for sequence in sequences], np.int64)
         known_counts, before = np.array(step.token_counts[:], np.int64), self._counts.take(slots)
-        drafts = _propose(dict(step.draft_limits), admissions, sequences) if step.draft_limits else {}
         draft_counts = np.zeros(len(slots), np.int64)
         for index, draft in drafts.items():
             draft_counts[index] = len(draft)
@@ -166,7 +205,6 @@ class SequenceTable:
             work.sequences[owner].token_ids.append(token_id)
         for index, count in right.items():
             sequence = work.sequences[index]
-            sequence.proposer.learn(len(work.drafts[index]), count)
             self._counts["length"][sequence.slot] += count
             self._counts["computed"][sequence.slot] += count
 
@@ -181,11 +219,3 @@ class SequenceTable:
         length, num_blocks = len(sequence.token_ids), len(admission.blocks)
         self._counts[slot] = (length, admission.computed_tokens, num_blocks, adapter, scored, False)
         return sequence
-
-
-def _propose(limits: dict[int, int], admissions: list[int], sequences: list[SequenceState]) -> dict[int, list[int]]:
-    drafts = {}
-    for index, (admission, sequence) in enumerate(zip(admissions, sequences, strict=True)):
-        if (limit := limits.get(admission)) and (draft := sequence.proposer.propose(sequence.token_ids, limit)):
-            drafts[index] = draft
-    return drafts

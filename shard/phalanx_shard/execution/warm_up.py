@@ -3,7 +3,7 @@
 The steps follow from the settings and the config alone, so every rank runs the same collectives.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -13,13 +13,15 @@ from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.execution.cuda_graphs import StepGraphs, default_sizes, mixed_sizes
 from phalanx_shard.execution.model_runner import ModelRunner
-from phalanx_shard.layers.causal_lm import CausalLM
+from phalanx_shard.execution.sequence import Span
+from phalanx_shard.layers.causal_lm import CausalLM, allocate_caches
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.self_check.fallback import SelfCheck
 from phalanx_shard.self_check.steps import check_overlap, check_replay
+from phalanx_shard.speculative.draft_model import ModelDrafter
 
 # For steps of other shapes, which split torch's blocks differently, and for each serving thread's cuBLAS workspace.
 MARGIN_BYTES = 1 << 30
@@ -33,12 +35,14 @@ class WarmUp:
         options: ShardOptions,
         config: ModelConfig,
         gpu: Gpu,
-        model: CausalLM,
+        models: Sequence[CausalLM],
         runner: ModelRunner,
         check: SelfCheck,
     ) -> None:
+        """The models are the served one, and then the draft model if this rank has one."""
         self._options, self._config, self._gpu = options, config, gpu
-        self._model, self._runner, self._check = model, runner, check
+        self._models, self._runner, self._check = models, runner, check
+        self._drafter = runner.drafter if isinstance(runner.drafter, ModelDrafter) else None
         self._max_tokens = config.context_tokens
         if options.max_batch_total_tokens is not None:
             self._max_tokens = min(self._max_tokens, options.max_batch_total_tokens)
@@ -47,7 +51,7 @@ class WarmUp:
     def run(self, cache_dtype: torch.dtype, estimate: MemoryEstimate, with_graphs: bool) -> int:
         """Leaves the model with its cache and the runner with its graphs. Returns the number of blocks."""
         gpu, runner = self._gpu, self._runner
-        block_bytes = self._model.allocate_cache(_SMALLEST_CACHE_BLOCKS, cache_dtype) // _SMALLEST_CACHE_BLOCKS
+        block_bytes = allocate_caches(self._models, _SMALLEST_CACHE_BLOCKS, cache_dtype) // _SMALLEST_CACHE_BLOCKS
         least_blocks = estimate.cache_bytes // estimate.block_bytes  # these kernels' blocks may not be as estimated
         estimate = estimate._replace(cache_bytes=least_blocks * block_bytes, block_bytes=block_bytes)
         self._reserve_state()
@@ -61,14 +65,14 @@ class WarmUp:
         self._largest_steps()
         needed_bytes = gpu.used_bytes() + MARGIN_BYTES - _SMALLEST_CACHE_BLOCKS * block_bytes
         # All of them, and before the next capture: destroying one frees the cuBLAS workspace of all on its stream.
-        runner.graphs = None
+        self._drop_graphs()
         gpu.release_unused()
 
         if needed_bytes + estimate.cache_bytes > gpu.allowed_bytes:
             measured = estimate._replace(step_bytes=needed_bytes - estimate.weight_bytes)
             raise FatalError(measured.refusal(self._options, gpu.allowed_bytes))
         cache_bytes = estimate.cache_bytes if self._options.max_batch_total_tokens else gpu.allowed_bytes - needed_bytes
-        self._model.allocate_cache(cache_bytes // block_bytes, cache_dtype)
+        allocate_caches(self._models, cache_bytes // block_bytes, cache_dtype)
         self._zero_cache(slice(_SMALLEST_CACHE_BLOCKS))
         runner.graphs = self._record_graphs() if with_graphs else None
         self._check.attempt("overlap", lambda: check_overlap(runner, self._config, len(self._options.adapters)))
@@ -89,7 +93,7 @@ class WarmUp:
 
     def _zero_cache(self, blocks: slice) -> None:
         """The steps attend to positions that nothing has written."""
-        for attention in self._model.attentions:
+        for attention in (each for model in self._models for each in model.attentions):
             for part in attention.cache:
                 part[blocks].zero_()
 
@@ -135,6 +139,19 @@ class WarmUp:
         self._runner.open(pb.Open(vocab_size=self._config.vocab_size))
         token_counts = [1] * sampled_rows + counts
         self._runner.step(pb.Step(admitted=admitted, admissions=range(len(admitted)), token_counts=token_counts))
+        if self._drafter is not None:
+            self._draft_pass(self._drafter, min(sampled_rows, self._options.max_batch_size), prompt_tokens)
+
+    def _draft_pass(self, drafter: ModelDrafter, num_sequences: int, catch_up_tokens: int) -> None:
+        longest = min(self._max_tokens, drafter.context_tokens) - 1
+        counts = [1] * num_sequences + [min(longest, catch_up_tokens - at) for at in range(0, catch_up_tokens, longest)]
+        spans = [Span.of_padding(longest - count, [0] * count) for count in counts]
+        drafter.run(spans, depth=0)
+
+    def _drop_graphs(self) -> None:
+        self._runner.graphs = None
+        if self._drafter is not None:
+            self._drafter.graphs = None
 
     def _record_graphs(self) -> StepGraphs | None:
         options, check, runner = self._options, self._check, self._runner
@@ -142,14 +159,24 @@ class WarmUp:
         if "graphs" in check.fallbacks or not (sizes := {min(size, options.max_step_rows) for size in wanted}):
             return None
         mixed = mixed_sizes(options.max_step_rows if options.cuda_graphs is None else max(sizes))
-        arguments = (self._model, runner.device_state, sizes, mixed, options.max_batch_size, self._gpu.capture)
+
+        def capture() -> StepGraphs:
+            state, most, drafter = runner.device_state, options.max_batch_size, self._drafter
+            graphs = StepGraphs(self._models[0], state, sizes, mixed, most, self._gpu.capture)
+            if drafter is not None and drafter.forward.model.is_recordable:  # it seldom catches up on many tokens
+                drafter.graphs = StepGraphs(drafter.forward.model, state, sizes, (), most, self._gpu.capture)
+            return graphs
+
         # Two votes, since a replay has collectives: no rank may begin one unless every rank has its graphs.
-        if (graphs := check.attempt("graphs", lambda: StepGraphs(*arguments))) is None:
+        if (graphs := check.attempt("graphs", capture)) is None:
             # A failed capture keeps its memory pool, and in torch 2.11 leaves the allocator capturing.
             raise FallbackError("graphs", "a CUDA graph could not be captured, so it has to start without graphs")
         adapter = len(options.adapters)
         check.attempt("graphs", lambda: check_replay(runner, graphs, self._config, adapter, options.batch_invariant))
-        return None if "graphs" in check.fallbacks else graphs
+        if "graphs" in check.fallbacks:
+            self._drop_graphs()
+            return None
+        return graphs
 
 
 def _costly(row: int) -> pb.Sampling:

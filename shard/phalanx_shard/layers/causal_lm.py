@@ -49,3 +49,8 @@ class CausalLM(ABC):
     @property
     def cache_bytes(self) -> int:
         return sum(part.nbytes for attention in self.attentions for part in attention.cache)
+
+
+def allocate_caches(models: Sequence[CausalLM], num_blocks: int, dtype: torch.dtype) -> int:
+    """A served model and its draft model have the same blocks. Returns the bytes of all."""
+    return sum(model.allocate_cache(num_blocks, dtype) for model in models)

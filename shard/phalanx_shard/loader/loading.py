@@ -13,11 +13,13 @@ from phalanx.internal.protocol import (
     TOKENS_PER_BLOCK,
     blocks_for,
 )
+from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.distributed.rendezvous import Rendezvous
+from phalanx_shard.execution.forward_pass import ForwardPass
 from phalanx_shard.execution.model_runner import ModelRunner
 from phalanx_shard.execution.warm_up import WarmUp
 from phalanx_shard.kernels.interface import Kernels
-from phalanx_shard.layers.causal_lm import CausalLM
+from phalanx_shard.layers.causal_lm import CausalLM, allocate_caches
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.checkpoint import Checkpoint, Weights
 from phalanx_shard.loader.config import ModelConfig
@@ -31,8 +33,10 @@ from phalanx_shard.platform.backends import Platform, name_of
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.platform.resources import Cores, Resources
 from phalanx_shard.self_check import invariance
-from phalanx_shard.self_check.fallback import SelfCheck
+from phalanx_shard.self_check.fallback import MismatchError, SelfCheck
 from phalanx_shard.self_check.kernels import check_kernels
+from phalanx_shard.speculative.draft_model import ModelDrafter
+from phalanx_shard.speculative.profiling import profile
 
 logger = logging.getLogger(__name__)
 
@@ -85,12 +89,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
     adapters = open_adapters(options)
 
     def build(kernels: Kernels) -> CausalLM:
-        loader = WeightLoader(config, weights, kernels, platform.group, dtype, options.quantize, adapters)
-        if config.family is not None:
-            return build_model(loader)
-        from phalanx_shard.models.transformers_backend.model import TransformersModel  # needs the extra
-
-        return TransformersModel(loader)
+        return _build(WeightLoader(config, weights, kernels, platform.group, dtype, options.quantize, adapters))
 
     def build_tuned() -> tuple[Kernels, CausalLM]:
         kernels = platform.tuned_kernels()
@@ -114,27 +113,36 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         kernels = platform.switch_to_reference()
         return kernels, build(kernels)
 
-    if gpu is None:
+    def build_runner() -> tuple[Kernels, ModelRunner, list[CausalLM]]:
+        """The models are the served one, and then the draft model if this rank has one."""
         kernels, model = build_best()
         model.verify()
-        num_blocks = _allocate_host_cache(options, model, platform.cache_dtype)
         runner = ModelRunner(model, kernels, platform.group)
+        if options.draft is None:
+            return kernels, runner, [model]
+        runner.drafter = drafter = _load_drafter(options.draft, runner, kernels, dtype, platform.cache_dtype)
+        return kernels, runner, [model, drafter.forward.model]
+
+    if gpu is None:
+        kernels, runner, models = build_runner()
+        num_blocks = _allocate_host_cache(options, models, platform.cache_dtype)
     else:
         estimate = MemoryEstimate.of(config, options, dtype)
         if estimate.weight_bytes + estimate.cache_bytes > gpu.allowed_bytes:
             raise FatalError(estimate.refusal(options, gpu.allowed_bytes))
         try:
-            kernels, model = build_best()
-            model.verify()
-            runner = ModelRunner(model, kernels, platform.group)
-            warm_up = WarmUp(options, config, gpu, model, runner, check)
+            kernels, runner, models = build_runner()
+            warm_up = WarmUp(options, config, gpu, models, runner, check)
             # The reference attention loops over sequences on the host, which a graph cannot hold.
-            with_graphs = kernels.name == "tuned" and model.is_recordable
+            with_graphs = kernels.name == "tuned" and models[0].is_recordable
             num_blocks = warm_up.run(platform.cache_dtype, estimate, with_graphs)
         except torch.OutOfMemoryError as error:
             step_bytes = max(estimate.step_bytes, gpu.allowed_bytes - estimate.weight_bytes)
             refusal = estimate._replace(step_bytes=step_bytes).refusal(options, gpu.allowed_bytes)
             raise FatalError(f"the GPU ran out of memory; {refusal}") from error
+    if options.draft_model:
+        with platform.cores.pinning(0):
+            profile(runner, options, config.vocab_size)
 
     info = pb.ShardInfo(
         protocol_version=PROTOCOL_VERSION,
@@ -154,13 +162,40 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         compute_dtype=name_of(platform.compute_dtype),
         kernels=kernels.name,
         batch_invariant=kernels.batch_invariant and config.family is not None,
+        draft_model=options.draft_model,
         cuda_graphs=runner.graphs.sizes if runner.graphs else [],
         fallbacks=check.fallbacks,
         adapters=[pb.Adapter(name=adapter.name, digest=adapter.digest()) for adapter in adapters],
-        max_idle_blocks=_host_idle_blocks(options, model, num_blocks) if gpu is None else 0,
+        max_idle_blocks=_host_idle_blocks(options, models, num_blocks) if gpu is None else 0,
         sized_for={} if gpu is None else _step_limits(options),
     )
-    return LoadedShard(runner, model, info, platform.device, platform.cores, gpu)
+    return LoadedShard(runner, models[0], info, platform.device, platform.cores, gpu)
+
+
+def _build(loader: WeightLoader) -> CausalLM:
+    if loader.config.family is not None:
+        return build_model(loader)
+    from phalanx_shard.models.transformers_backend.model import TransformersModel  # needs the extra
+
+    return TransformersModel(loader)
+
+
+def _load_drafter(
+    options: ShardOptions, runner: ModelRunner, kernels: Kernels, dtype: torch.dtype, cache_dtype: torch.dtype
+) -> ModelDrafter:
+    """The options are the draft model's. It shares the served model's kernels, and so its types."""
+    config = ModelConfig.of(options)
+    try:
+        model = _build(
+            WeightLoader(config, Checkpoint(options.model_path), kernels, ProcessGroup(), dtype, options.quantize)
+        )
+        model.verify()
+        if kernels.name == "tuned":
+            check_kernels(kernels, model, config, dtype, cache_dtype)
+    except (FatalError, MismatchError) as error:
+        raise FatalError(f"--draft-model: {error}") from error
+    forward = ForwardPass(model, kernels, runner.device_state)
+    return ModelDrafter(forward, config, runner.sampler, options.prefill_tokens)
 
 
 def held_as(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> str:
@@ -173,18 +208,19 @@ def _step_limits(options: ShardOptions) -> dict[str, int]:
     return {
         "--max-batch-size": options.max_batch_size,
         "--max-batch-prefill-tokens": options.prefill_tokens,
-        "--speculate": options.speculate,
+        "--speculate": options.max_draft_tokens,
     }
 
 
-def _host_idle_blocks(options: ShardOptions, model: CausalLM, num_blocks: int) -> int:
-    weight_bytes = sum(weight.nbytes for weight in model.weights)
-    return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // model.cache_bytes
+def _host_idle_blocks(options: ShardOptions, models: list[CausalLM], num_blocks: int) -> int:
+    weight_bytes = sum(weight.nbytes for model in models for weight in model.weights)
+    cache_bytes = sum(model.cache_bytes for model in models)
+    return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // cache_bytes
 
 
-def _allocate_host_cache(options: ShardOptions, model: CausalLM, dtype: torch.dtype) -> int:
+def _allocate_host_cache(options: ShardOptions, models: list[CausalLM], dtype: torch.dtype) -> int:
     """Returns the number of blocks."""
-    block_bytes = model.allocate_cache(1, dtype)
+    block_bytes = allocate_caches(models, 1, dtype)
     free_bytes = Resources().free_bytes() // (options.most_shards_on_host or options.num_slots)
     if options.max_batch_total_tokens is None:
         num_blocks = max(int(free_bytes * _HOST_CACHE_SHARE) // block_bytes, RESERVED_BLOCKS + 1)
@@ -195,5 +231,5 @@ def _allocate_host_cache(options: ShardOptions, model: CausalLM, dtype: torch.dt
             f"a KV cache of {(num_blocks - RESERVED_BLOCKS) * TOKENS_PER_BLOCK} tokens needs "
             f"{num_blocks * block_bytes:,} bytes, and {free_bytes:,} are free; lower --max-batch-total-tokens"
         )
-    model.allocate_cache(num_blocks, dtype)
+    allocate_caches(models, num_blocks, dtype)
     return num_blocks

@@ -36,6 +36,9 @@ class MemoryEstimate(NamedTuple):
         step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
         step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
         step_bytes += penalties.state_bytes(options.max_batch_size, config.vocab_size)
+        if (draft := options.draft) is not None:  # its passes come between steps, and reuse their memory
+            own = MemoryEstimate.of(ModelConfig.of(draft), draft, dtype)
+            weight_bytes, block_bytes = weight_bytes + own.weight_bytes, block_bytes + own.block_bytes
         least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
         is_quantized = config.quantization is not None
         return MemoryEstimate(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes, is_quantized)
@@ -52,7 +55,7 @@ class MemoryEstimate(NamedTuple):
             remedies.append("raise --cuda-memory-fraction")
         if self.weight_bytes < allowed_bytes:
             flags = ["--max-batch-prefill-tokens", "--max-batch-size"]
-            flags += ["--speculate"] if options.speculate else []
+            flags += ["--speculate"] if options.max_draft_tokens else []
             flags += ["--max-batch-total-tokens"] if options.max_batch_total_tokens else []
             remedies.append(f"lower {' or '.join(flags)}")
             remedies += ["use --cuda-graphs 0"] if options.cuda_graphs != [] else []

@@ -72,8 +72,9 @@ def examine_model(options: ShardOptions) -> Iterator[Finding]:
     else:
         rooms = {count: Resources().free_bytes() // count for count in (1, options.num_shard)}
     for count in sorted(count for count in rooms if count <= config.max_shards):
-        last_rank = replace(options, num_shard=count, rank=count - 1)  # its share is the largest
-        yield _fit(config, last_rank, dtype, rooms[count], is_chosen=count == options.num_shard)
+        # The last rank's share is the largest, but the first has the draft model.
+        fullest = replace(options, num_shard=count, rank=0 if options.draft_path else count - 1)
+        yield _fit(config, fullest, dtype, rooms[count], is_chosen=count == options.num_shard)
     yield _self_check(config, options, dtype, rooms[1])
 
 
@@ -106,6 +107,7 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
     config = copy(config)
     config.num_layers = 1
     options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, adapters=())
+    options = replace(options, draft_model=None, draft_path=None)
     if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:
         return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
     info = assemble(options, Path(), config, DummyWeights(dtype, config.quantization)).info

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,16 @@ class Cores:
         """Bind the calling thread. Left alone, Linux may stack a woken helper on the core that woke it."""
         if self.pinned:
             os.sched_setaffinity(0, {self.pinned[thread]})
+
+    @contextmanager
+    def pinning(self, thread: int) -> Iterator[None]:
+        """For a thread that will go on to start others, which would inherit its one core."""
+        allowed = os.sched_getaffinity(0)
+        self.pin(thread)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, allowed)
 
 
 class Resources:

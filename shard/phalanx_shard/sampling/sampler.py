@@ -86,11 +86,7 @@ class Sampler:
             processed = logits.clone(memory_format=torch.contiguous_format)
             errors = self._process(processed, work, masked, penalized)
 
-        draws = settings["draw"]
-        if len(random := draws[:, _TEMPERATURE].nonzero()[0]):
-            seeds, positions = settings["seed"][random], work.sampled.positions[random]
-            draws[random, _UNIFORM] = uniforms(seeds.tolist(), positions.tolist())
-        token_ids, scores = kernels.sample(processed, upload(draws, np.float32, kernels.device))
+        token_ids, scores = self._draw(processed, settings, work.sampled.positions)
         if len(penalized):
             self.penalties.count_sampled(token_ids, work, penalized)
 
@@ -102,9 +98,26 @@ class Sampler:
         top_ns = settings["top_n"]
         return Scores(token_ids, kernels.logprobs(logits, token_ids, int(top_ns.max())), top_ns, errors)
 
+    def guess(self, logits: Tensor, work: Work, depth: int) -> tuple[Tensor, Tensor]:
+        """Draw from a draft model's logits as `sample` will, `depth` tokens on. Returns the ids and their logprobs.
+
+        Penalties go by the known tokens alone, which the host must have, and there are no masks.
+        """
+        if len(penalized := self.penalties.rows_of(work)):
+            logits = logits.clone(memory_format=torch.contiguous_format)
+            self.penalties.apply(logits, work, penalized)
+        token_ids, scores = self._draw(logits, self._settings[work.sampled.slots], work.sampled.positions + depth)
+        return token_ids, self._kernels.logprobs(scores, token_ids, 0).chosen
+
     def score(self, logits: Tensor, token_ids: list[int], top_n: int) -> Scores:
         ids = upload(token_ids, np.int32, self._kernels.device)
         return Scores(ids, self._kernels.logprobs(logits, ids, top_n), np.full(len(token_ids), top_n), {})
+
+    def _draw(self, logits: Tensor, settings: NDArray[np.void], positions: Ints) -> tuple[Tensor, Tensor]:
+        draws = settings["draw"]
+        if len(random := draws[:, _TEMPERATURE].nonzero()[0]):
+            draws[random, _UNIFORM] = uniforms(settings["seed"][random].tolist(), positions[random].tolist())
+        return self._kernels.sample(logits, upload(draws, np.float32, self._kernels.device))
 
     def _process(self, logits: Tensor, work: Work, masked: Ints, penalized: Ints) -> dict[int, str]:
         """Returns what went wrong, by row, since one request's settings must not cost the others their step."""

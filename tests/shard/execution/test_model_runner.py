@@ -49,10 +49,8 @@ class Processors:
     def step(self, logits, draft=()):
         """Every sequence gets the draft, and has a row of logits for each of its tokens and one more."""
         ids = range(len(self.sequences))
-        for sequence in self.sequences:
-            sequence.proposer.propose = lambda *_: list(draft)
-        limits = dict.fromkeys(ids, len(draft)) if draft else None
-        work = self._table.advance(pb.Step(admissions=ids, token_counts=[1] * len(ids), draft_limits=limits))
+        drafts = {index: list(draft) for index in ids if draft}
+        work = self._table.advance(pb.Step(admissions=ids, token_counts=[1] * len(ids)), drafts)
         drawn = self._sampler.sample(logits.clone(), work, wait_for_tokens=lambda: None)
         self._table.absorb(work, drawn.token_ids.numpy())
         return self._seen

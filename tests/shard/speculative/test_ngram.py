@@ -7,8 +7,6 @@ def decode(prompt, answer, max_draft_tokens=8):
     while left:
         draft = proposer.propose(ids, most=min(max_draft_tokens, len(left) - 1))
         right = next((index for index, guess in enumerate(draft) if guess != left[index]), len(draft))
-        if draft:
-            proposer.learn(len(draft), right)
         ids, left = ids + left[: right + 1], left[right + 1 :]
         drafted.append(len(draft))
     return drafted

@@ -25,6 +25,7 @@ from phalanx.internal.settings.declaration import (
 )
 
 REQUESTS_PER_REPLICA = 128
+_MODEL_DRAFT_TOKENS = 8
 
 CacheDtype = Literal["auto", "float32", "float16", "int8", "fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"]
 
@@ -150,7 +151,11 @@ class LanguageModelSettings(ModelSettings):
         "How many tokens of finished requests are kept for later ones to reuse; 0 turns the prefix cache off.",
         unset="all that fit on a GPU; on a CPU, as many bytes as the weights have, or 512 MiB if that is more")
     speculate: Annotated[int, click.IntRange(0, 64)] = setting(0, Section.BATCHING, ALL,
-        "Guess up to this many tokens per step from a request's own text. Answers do not change.")
+        "Guess up to this many tokens per step, from a request's own text or with --draft-model, for which 0 stands "
+        f"for {_MODEL_DRAFT_TOKENS}. Answers do not change.")
+    draft_model: str | None = setting(None, Section.BATCHING, SHARD,
+        "A small model with the same tokenizer, which guesses the next tokens. It is named as in --model-id, and may "
+        "end in @REVISION. Answers do not change.", unset="none")
     run_ahead: Literal["auto", "on", "off"] = setting("auto", Section.BATCHING, ROUTER,
         "Plan and send each step while the one before it runs. With auto, a CPU does so only while no prompt is being "
         "computed. Answers do not change.")
@@ -168,6 +173,10 @@ class LanguageModelSettings(ModelSettings):
     recovery_timeout: Seconds = setting(600.0, Section.HEALTH, ROUTER,
         "Seconds that failed shards get to be back and pass their probe. The server gives up after so long with no "
         "replica.")
+
+    @property
+    def max_draft_tokens(self) -> int:
+        return self.speculate or (_MODEL_DRAFT_TOKENS if self.draft_model else 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,34 @@
+"""Launches one model's forward pass for a step's work: as a CUDA graph if one has room for it, and else directly."""
+
+import numpy as np
+from torch import Tensor
+
+from phalanx_shard.execution.batch import NO_ADAPTER
+from phalanx_shard.execution.cuda_graphs import StepGraphs
+from phalanx_shard.execution.device_state import BatchShape, DeviceState
+from phalanx_shard.execution.sequence import Ints, Work
+from phalanx_shard.execution.transfers import upload
+from phalanx_shard.kernels.interface import Kernels
+from phalanx_shard.layers.causal_lm import CausalLM
+
+
+class ForwardPass:
+    def __init__(self, model: CausalLM, kernels: Kernels, state: DeviceState) -> None:
+        self.model, self._state = model, state
+        self._forward = kernels.compile(model) if model.is_recordable else model
+
+    def __call__(self, work: Work, graphs: StepGraphs | None) -> Tensor:
+        """The final hidden states."""
+        shape = BatchShape.of(work)
+        if graphs is not None and (padded := graphs.shape_for(shape)):
+            return graphs.replay(work, padded)
+        packed = upload(shape.pack(work), np.int32, self._state.device)
+        spans = list(zip(work.first_positions.tolist(), (work.first_positions + work.counts).tolist(), strict=True))
+        has_adapters = bool(work.adapters.max() != NO_ADAPTER)
+        return self._forward(self._state.batch(packed, shape, work.table_width, spans, has_adapters))
+
+    def logits(self, hidden: Tensor, rows: Ints) -> Tensor | None:
+        """Those of these rows, which are in order. As `CausalLM.logits`, it gives None on all ranks but 0."""
+        if len(rows) < hidden.shape[0]:
+            hidden = hidden.index_select(0, upload(rows, np.int64, self._state.device))
+        return self.model.logits(hidden)
