@@ -24,7 +24,7 @@ def parser() -> argparse.ArgumentParser:
     add("--merge", type=Path, action="append", default=[], help="another report.json to add; alone, it runs nothing")
     add("--minutes", type=float, default=8.9, help="the limit of each part (8.9)")
     add("-k", dest="keyword", default="", help="only the tests that match, as in pytest")
-    add("--quantize", choices=["int8"], help="for the speed part")
+    add("--quantize", choices=["int8", "int4", "fp8"], help="for the speed part")
     add("--kernels", choices=["auto", "tuned", "reference"], help="for the speed part")
     return parser
 

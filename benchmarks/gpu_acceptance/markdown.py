@@ -9,6 +9,7 @@ from benchmarks.gpu_acceptance.results import Result
 
 _MOST_FAILURES = 25
 _OTHERS = {"speed.invariant": "`--batch-invariant`", "speed.transformers": "transformers", "speed.vllm": "vLLM"}
+_OTHERS |= {f"speed.{kind}": f"`--quantize {kind}`" for kind in ("int4", "fp8")}
 
 
 def describe(setup: Mapping[str, str]) -> str:

@@ -71,6 +71,7 @@ def speed_jobs(options: Sequence[str]) -> list[Job]:
         Job("speed.invariant", module("speed", *options, "--batch-invariant"), 150),
         Job("speed.sweep", module("sweep"), 90),
         Job("speed.transformers", module("baselines", "transformers"), 240),
+        *(Job(f"speed.{kind}", module("speed", *options, f"--quantize={kind}"), 180) for kind in ("int4", "fp8")),
         Job("speed.vllm", module("baselines", "vllm"), 240),
     ]
 

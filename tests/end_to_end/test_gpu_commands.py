@@ -89,7 +89,7 @@ def test_interpreted_kernels_and_whole_models_match_the_reference(tmp_path):
 @WITHOUT_GPU
 def test_the_speed_part_runs_at_toy_size(tmp_path):
     jobs = accept("speed", tmp_path)
-    for job in ("phalanx", "invariant", "sweep", "transformers"):
+    for job in ("phalanx", "invariant", "sweep", "transformers", "int4", "fp8"):
         assert statuses(jobs[f"speed.{job}"]) == {"passed"}
     loads = {each["figures"].get("load") for each in jobs["speed.phalanx"].values()}
     assert loads >= {"one", "prefill", "long", "mixed", "sampled", "penalized"}

@@ -44,7 +44,8 @@ def serving(url, directories, summary_commit=COMMIT):
                     [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": _digest(f)} for f in files]
                 )
             else:
-                self._send_json({"id": model_id, "sha": summary_commit})
+                siblings = [{"rfilename": each.name} for each in directory.iterdir() if each.is_file()]
+                self._send_json({"id": model_id, "sha": summary_commit, "siblings": siblings})
 
         do_HEAD = do_GET
 

@@ -21,14 +21,18 @@ from phalanx_shard.kernels.cuda.attention_tiles import Chip
 from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.cuda.rowwise import add_in_order
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec, PenalizedRows
+from phalanx_shard.loader.dummy_weights import quantized_noise
 from tests.support.gpu_chips import SHARED_BYTES
+from tests.support.layouts import LAYOUTS
 
 META = torch.device("meta")
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256  # Llama-3-8B
 
 # (rows, sequences, columns of the block table)
-WARM_UP = [(1, 1, 1), (17, 1, 1), (257, 1, 9)]  # as CudaKernels prescribes
+WARM_UP = [(1, 1, 1), (17, 1, 1), (257, 1, 9), (1025, 1, 33)]  # as CudaKernels prescribes
 SERVICE = [(1, 1, 1), (2, 2, 4096), (16, 16, 16), (33, 32, 7), (256, 256, 256), (300, 1, 1024), (8192, 77, 255)]
+# Between them: two planes, subgroups, offsets, a table, reordered inputs and FP8.
+QUANTIZED = {torch.bfloat16: ("FP8 blocks", "Q5_K"), torch.float16: ("GPTQ", "MXFP4")}
 
 
 def grouped(head_size, query_heads, kv_heads, **options):
@@ -86,6 +90,14 @@ def step(kernels, rows, sequences, columns):
         products = kernels.grouped_linear(x, quantized, by_expert)
     kernels.mix(products, shares)
 
+    for name in QUANTIZED[kernels.dtype]:
+        matrix = quantized_noise(LAYOUTS[name], 1, HIDDEN, is_reordered=name == "GPTQ")
+        weight = kernels.pack_quantized(matrix.map_rows(lambda row: empty(HIDDEN, row.shape[1], dtype=row.dtype)), None)
+        kernels.linear(x, weight)
+        if name == QUANTIZED[kernels.dtype][0]:
+            kernels.embed(batch.token_ids, weight, 0)
+            kernels.grouped_linear(x, weight, by_expert)
+
     add_in_order(empty(8, 16 * rows))
 
     logits = empty(sequences, VOCAB + rows, dtype=torch.float32)[:, rows : rows + VOCAB // sequences]  # any vocabulary
@@ -131,7 +143,7 @@ def main(capability):
     compiled = compile_only(capability)
     for dtype in (torch.bfloat16, torch.float16):
         kernels = CudaKernels(META, dtype)
-        kernels.attention.chip = Chip(capability, SHARED_BYTES[capability], 132)
+        kernels.chip = kernels.attention.chip = Chip(capability, SHARED_BYTES[capability], 132)
         compiled.clear()  # so that the kernels which do not depend on the type are listed under both
         for phase, steps in (("warm-up", WARM_UP), ("service", SERVICE)):
             known = len(compiled)

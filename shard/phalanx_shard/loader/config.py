@@ -6,6 +6,7 @@ from typing import Any
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
+from phalanx_shard.loader.gguf.index import is_gguf, quantized_format
 from phalanx_shard.loader.rope_config import context_limits, read_rope
 from phalanx_shard.models import FAMILIES, OLDER_NAMES, Family
 from phalanx_shard.models.transformers_backend.config import read_fields, refuse
@@ -36,6 +37,8 @@ class ModelConfig:
         text = self._checked(raw.get("text_config") or {})
         merged = raw | {key: text[key] for key in text if key != "tie_word_embeddings"}  # the head is the outer model's
         self.quantization = find_quantization(self._path, raw)
+        stored = self.quantization.name if self.quantization and self.quantization.schemes else None
+        self.quantized_format = quantized_format(directory) if is_gguf(directory) else stored
         if self.family is None:
             values = read_fields(directory, raw, self.architecture, trust_remote_code, bool(self.quantization))
         else:

@@ -64,8 +64,7 @@ class LoadedShard:
 
 def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
     config = ModelConfig.of(options)
-    path = options.model_path
-    checkpoint = GgufCheckpoint(path, options.device) if is_gguf(path) else Checkpoint(path, config.quantization)
+    checkpoint = open_checkpoint(config, options.device)
     if config.quantization and config.quantization.unused and options.rank == 0:
         logger.info(
             f"the checkpoint's scheme for {' and '.join(config.quantization.unused)} is not applied: its weights are "
@@ -78,6 +77,11 @@ def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
             f"tensors, such as {min(unread)}. If they matter, its answers will be wrong"
         )
     return shard
+
+
+def open_checkpoint(config: ModelConfig, device: str) -> Checkpoint | GgufCheckpoint:
+    path = config.directory
+    return GgufCheckpoint(path, device) if is_gguf(path) else Checkpoint(path, config.quantization)
 
 
 def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig, weights: Weights) -> LoadedShard:
@@ -186,9 +190,8 @@ def _load_drafter(
     """The options are the draft model's. It shares the served model's kernels, and so its types."""
     config = ModelConfig.of(options)
     try:
-        model = _build(
-            WeightLoader(config, Checkpoint(options.model_path), kernels, ProcessGroup(), dtype, options.quantize)
-        )
+        checkpoint = open_checkpoint(config, options.device)
+        model = _build(WeightLoader(config, checkpoint, kernels, ProcessGroup(), dtype, options.quantize))
         model.verify()
         if kernels.name == "tuned":
             check_kernels(kernels, model, config, dtype, cache_dtype)
@@ -200,8 +203,7 @@ def _load_drafter(
 
 def held_as(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> str:
     """Such as bfloat16, int8, gptq-int4, or gptq-int4+int8 if `--quantize` rounds the rest."""
-    stored = config.quantization.name if config.quantization and config.quantization.schemes else None
-    return "+".join(filter(None, [stored, options.quantize])) or name_of(dtype)
+    return "+".join(filter(None, [config.quantized_format, options.quantize])) or name_of(dtype)
 
 
 def _step_limits(options: ShardOptions) -> dict[str, int]:

@@ -10,6 +10,8 @@ from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.loader.building import build_model
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import MetaWeights
+from phalanx_shard.loader.gguf.checkpoint import MetaGgufCheckpoint
+from phalanx_shard.loader.gguf.index import is_gguf
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import open_adapters
 from phalanx_shard.options import ShardOptions
@@ -40,7 +42,7 @@ class MemoryEstimate(NamedTuple):
             own = MemoryEstimate.of(ModelConfig.of(draft), draft, dtype)
             weight_bytes, block_bytes = weight_bytes + own.weight_bytes, block_bytes + own.block_bytes
         least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
-        is_quantized = config.quantization is not None
+        is_quantized = config.quantized_format is not None
         return MemoryEstimate(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes, is_quantized)
 
     @property
@@ -72,7 +74,8 @@ def _measure_on_meta(
     """The bytes of the weights, the most that a layer reads and writes per row, and the bytes of a block."""
     kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activations)
     group = ProcessGroup(options.rank, options.num_shard)
-    weights = MetaWeights(dtype, config.quantization)
+    directory = config.directory
+    weights = MetaGgufCheckpoint(directory) if is_gguf(directory) else MetaWeights(dtype, config.quantization)
     model = build_model(WeightLoader(config, weights, kernels, group, dtype, options.quantize, open_adapters(options)))
     weight_bytes = sum(
         weight.nbytes + (0 if weight.scales is None else weight.scales.nbytes) for weight in model.weights

@@ -12,10 +12,10 @@ import torch
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.warm_up import MARGIN_BYTES
-from phalanx_shard.loader.checkpoint import Checkpoint
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import DummyWeights
-from phalanx_shard.loader.loading import assemble, held_as
+from phalanx_shard.loader.gguf.index import is_gguf
+from phalanx_shard.loader.loading import assemble, held_as, open_checkpoint
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.driver import check_driver
@@ -80,7 +80,7 @@ def examine_model(options: ShardOptions) -> Iterator[Finding]:
 
 def _stored_dtype(options: ShardOptions, config: ModelConfig) -> torch.dtype:
     try:
-        return Checkpoint(options.model_path).dtype
+        return open_checkpoint(config, options.device).dtype
     except FatalError:  # not downloaded yet
         declared = config.get("dtype") or config.get("torch_dtype")
         return torch.bfloat16 if declared == "bfloat16" else torch.float16 if declared == "float16" else torch.float32
@@ -99,7 +99,7 @@ def _fit(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_by
 
 
 def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_bytes: int) -> Finding:
-    """Starts one shard as a server would, but with one layer, of random weights."""
+    """Starts one shard as a server would, but with one layer, of random weights or a GGUF file's."""
     if options.kernels == "reference":
         return Finding("Self-check", "not run: the reference kernels are what others are checked against")
     if config.family is None:
@@ -110,7 +110,9 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
     options = replace(options, draft_model=None, draft_path=None)
     if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:
         return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
-    info = assemble(options, Path(), config, DummyWeights(dtype, config.quantization)).info
+    is_here = is_gguf(config.directory)  # it had to be fetched for its config
+    weights = open_checkpoint(config, options.device) if is_here else DummyWeights(dtype, config.quantization)
+    info = assemble(options, Path(), config, weights).info
     checked = "the tuned kernels and a graph replay" if info.cuda_graphs else "the tuned kernels"
     return Finding("Self-check", f"passed: {checked}, on {info.device} in {info.compute_dtype}")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from phalanx.internal.errors import FatalError
 from phalanx_shard.loader.gguf.blocks import BLOCK_TYPES, DENSE_TYPES, Bytes
 from phalanx_shard.loader.gguf.index import GgufTensor, read_index
-from phalanx_shard.quantization.matrix import Matrix, QuantizedMatrix, dense
+from phalanx_shard.quantization.matrix import Matrix, QuantizedMatrix, dense, map_rows
 
 _WEIGHTS_PER_PIECE = 1 << 19  # so that unpacking stays in the processor's cache
 
@@ -91,6 +91,16 @@ class GgufCheckpoint:
         """[rows, blocks, bytes]."""
         shape = (stored.shape[0], stored.shape[1] // block_size, block_bytes)
         return np.asarray(np.memmap(self._parts[stored.part].path, np.uint8, "r", stored.offset, shape))
+
+
+class MetaGgufCheckpoint(GgufCheckpoint):
+    """The same tensors on the meta device, where they have shapes and take no memory."""
+
+    def _read(self, stored: GgufTensor, rows: NDArray[Any], columns: range) -> Matrix:
+        def to_meta(first_row: Tensor) -> Tensor:
+            return first_row.new_empty(len(rows), first_row.shape[1], device="meta")
+
+        return map_rows(super()._read(stored, rows[:1], columns), to_meta)
 
 
 def _dense_dtype(type_name: str) -> torch.dtype:

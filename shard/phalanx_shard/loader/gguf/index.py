@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
+from phalanx_shard.loader.gguf.blocks import BLOCK_TYPES
 
 GGUF_INDEX = "gguf.index.json"
 
@@ -48,6 +49,12 @@ def read_index(directory: Path) -> tuple[list[GgufPart], dict[str, GgufTensor]]:
     tensors = {name: GgufTensor(*fields) for name, fields in index["tensors"].items()}
     parts = [GgufPart(*fields) for fields in index["parts"]]
     return parts, {name: each._replace(shape=tuple(each.shape)) for name, each in tensors.items()}
+
+
+def quantized_format(directory: Path) -> str | None:
+    """Such as gguf-q4_k-q6_k, by the quantized types that the model has."""
+    types = sorted({each.type.lower() for each in read_index(directory)[1].values() if each.type in BLOCK_TYPES})
+    return "-".join(["gguf", *types]) if types else None
 
 
 def is_gguf(directory: Path) -> bool:
