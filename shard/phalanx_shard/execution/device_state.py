@@ -34,7 +34,7 @@ class BatchShape(NamedTuple):
 
     @property
     def packed_size(self) -> int:
-        return _layout(self.rows, self.sequences)[-1].stop
+        return int(_layout(self.rows, self.sequences)[-1].stop)
 
     def pack(self, work: Work) -> NDArray[np.int32]:
         """Padding has token 0 at position 0, in the null slot."""

@@ -62,7 +62,7 @@ class Projection:
         stored = read(range(self.span.start * count, self.span.stop * count))
 
         def own(rows: Tensor) -> Tensor:
-            return rows.unflatten(0, (-1, count, run))[:, index].flatten(0, 1)
+            return torch.unflatten(rows, 0, (-1, count, run))[:, index].flatten(0, 1)
 
         return stored if count == 1 else cast(Part, map_rows(cast(Matrix, stored), own))
 

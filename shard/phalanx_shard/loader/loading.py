@@ -117,25 +117,25 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         kernels = platform.switch_to_reference()
         return kernels, build(kernels)
 
-    def build_runner() -> tuple[Kernels, ModelRunner, list[CausalLM]]:
-        """The models are the served one, and then the draft model if this rank has one."""
+    def build_models() -> tuple[Kernels, list[CausalLM]]:
+        """The served one, and then the draft model if this rank has one."""
         kernels, model = build_best()
         model.verify()
-        runner = ModelRunner(model, kernels, platform.group)
         if options.draft is None:
-            return kernels, runner, [model]
-        runner.drafter = drafter = _load_drafter(options.draft, runner, kernels, dtype, platform.cache_dtype)
-        return kernels, runner, [model, drafter.forward.model]
+            return kernels, [model]
+        return kernels, [model, _build_draft(options.draft, kernels, dtype, platform.cache_dtype)]
 
     if gpu is None:
-        kernels, runner, models = build_runner()
+        kernels, models = build_models()
         num_blocks = _allocate_host_cache(options, models, platform.cache_dtype)
+        runner = _runner(options, models, kernels, platform.group)  # it records the caches' addresses
     else:
         estimate = MemoryEstimate.of(config, options, dtype)
         if estimate.weight_bytes + estimate.cache_bytes > gpu.allowed_bytes:
             raise FatalError(estimate.refusal(options, gpu.allowed_bytes))
         try:
-            kernels, runner, models = build_runner()
+            kernels, models = build_models()
+            runner = _runner(options, models, kernels, platform.group)
             warm_up = WarmUp(options, config, gpu, models, runner, check)
             # The reference attention loops over sequences on the host, which a graph cannot hold.
             with_graphs = kernels.name == "tuned" and models[0].is_recordable
@@ -184,9 +184,7 @@ def _build(loader: WeightLoader) -> CausalLM:
     return TransformersModel(loader)
 
 
-def _load_drafter(
-    options: ShardOptions, runner: ModelRunner, kernels: Kernels, dtype: torch.dtype, cache_dtype: torch.dtype
-) -> ModelDrafter:
+def _build_draft(options: ShardOptions, kernels: Kernels, dtype: torch.dtype, cache_dtype: torch.dtype) -> CausalLM:
     """The options are the draft model's. It shares the served model's kernels, and so its types."""
     config = ModelConfig.of(options)
     try:
@@ -197,8 +195,15 @@ def _load_drafter(
             check_kernels(kernels, model, config, dtype, cache_dtype)
     except (FatalError, MismatchError) as error:
         raise FatalError(f"--draft-model: {error}") from error
-    forward = ForwardPass(model, kernels, runner.device_state)
-    return ModelDrafter(forward, config, runner.sampler, options.prefill_tokens)
+    return model
+
+
+def _runner(options: ShardOptions, models: list[CausalLM], kernels: Kernels, group: ProcessGroup) -> ModelRunner:
+    runner = ModelRunner(models[0], kernels, group)
+    if options.draft is not None:
+        forward = ForwardPass(models[1], kernels, runner.device_state)
+        runner.drafter = ModelDrafter(forward, ModelConfig.of(options.draft), runner.sampler, options.prefill_tokens)
+    return runner
 
 
 def held_as(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> str:

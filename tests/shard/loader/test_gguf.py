@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from phalanx.internal.errors import FatalError
 from phalanx_launcher.artifacts.download import locate
 from phalanx_shard.loader.config import ModelConfig
-from phalanx_shard.loader.gguf.blocks import BLOCK_TYPES, TYPE_NAMES
+from phalanx_shard.loader.gguf.blocks import TYPE_NAMES
 from phalanx_shard.loader.gguf.checkpoint import GgufCheckpoint
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
@@ -19,7 +19,7 @@ from tests.support.marks import breadth_except
 from tests.support.options import options
 from tests.support.ranks import Ranks
 
-EXACT = {"compute_dtype": "float32", "max_total_tokens": 512}
+EXACT = {"dtype": "float32", "compute_dtype": "float32", "max_total_tokens": 512}
 WINDOW, ORIGINAL = {"sliding_window": 40}, {"original_max_position_embeddings": 64}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 NO_GROUPS = {"num_key_value_heads": None, "head_dim": None}
@@ -70,8 +70,7 @@ def test_a_type_matches_transformers_on_any_number_of_shards(llama, tmp_path, ty
     directory, twin = converted(llama, tmp_path, lambda name: type_name)
     expected = expected_logprobs(twin)
     for num_shard in (1, 2, 3):
-        dtype = {"dtype": "float32"} if type_name in BLOCK_TYPES else {}
-        assert_matches(Ranks(directory, num_shard, kernels="tuned", **EXACT, **dtype), expected)
+        assert_matches(Ranks(directory, num_shard, kernels="tuned", **EXACT), expected)
     errors = (prompt_logprobs(Ranks(directory, kernels="tuned")) - expected).abs()
     assert errors.mean() < 0.05 and errors.max() < 0.6  # with integer products
 
@@ -100,7 +99,7 @@ def test_an_adapter_for_the_original_checkpoint_matches_peft(llama, tmp_path):
     directory, twin = converted(llama, tmp_path)
     adapter = adapters.write_adapter(twin, tmp_path / "adapter", **adapters.EVERYWHERE)
     expected = checkpoints.reference_logprobs(adapters.load_adapted(twin, adapter), PROMPT)[:-1]
-    ranks = Ranks(directory, 2, adapters=[("adapter", adapter)], dtype="float32", **EXACT)
+    ranks = Ranks(directory, 2, adapters=[("adapter", adapter)], **EXACT)
     assert_close(prompt_logprobs(ranks, adapter=1), expected, atol=5e-4, rtol=0)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from phalanx_launcher.artifacts.gguf.architectures import GgufArchitecture
@@ -52,7 +53,7 @@ class _Keys:
             self.header.refuse(f"{self._prefix}{key} must be positive, not {value}")
         return value
 
-    def present(self, table: dict[str, tuple[str, type]]) -> dict[str, Any]:
+    def present(self, table: Mapping[str, tuple[str, type]]) -> dict[str, Any]:
         return {name: self.get(key, kind) for key, (name, kind) in table.items() if key in self._present}
 
 

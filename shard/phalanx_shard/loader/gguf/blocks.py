@@ -41,7 +41,7 @@ def _legacy(blocks: Bytes, has_offsets: bool = False, has_fifth_bits: bool = Fal
     codes = _fields(blocks[:, -16:], 4, 16)
     if has_fifth_bits:
         codes |= np.unpackbits(blocks[:, -20:-16].ravel(), bitorder="little").reshape(codes.shape) * np.uint8(16)
-    return {"codes": codes, "scales": _half(blocks, 0)} | ({"offsets": _half(blocks, 2)} if has_offsets else {})
+    return {"codes": codes, "scales": _half(blocks, 0), **({"offsets": _half(blocks, 2)} if has_offsets else {})}
 
 
 def _q8_0(blocks: Bytes) -> Unpacked:

@@ -29,6 +29,6 @@ def _zeros(part: StoredSlice) -> Tensor | None:
     if name not in part.files and part.scheme.is_symmetric:
         return None
     if part.files.describe(name).dtype != "I32":
-        return part.by_group(name, ("I8",)).int() + 2 ** (bits - 1)
+        return part.by_group(name, ("I8",)).int() + (1 << bits - 1)
     words = part.files.tensor(name, (*part.shape[:-2], part.words(part.shape[-2]), part.num_groups), ("I32",))
     return unpack(words[part.rows[:-1]].mT, bits, part.rows[-1]).mT

@@ -70,9 +70,8 @@ class PanelFormat:
         blocks = groups[:, :, self.group_header_bytes :].unflatten(2, (-1, self.block_bytes))
 
         def by_panel(rows: Tensor) -> Tensor:
-            return (pad(rows, (0, 0, 0, missing)) if (missing := -len(rows) % width) else rows).unflatten(
-                0, (-1, width)
-            )
+            padded = pad(rows, (0, 0, 0, missing)) if (missing := -len(rows) % width) else rows
+            return padded.reshape(-1, width, rows.shape[1])
 
         def place(target: Tensor, parts: list[Tensor | None]) -> None:
             """Each of the parts in turn fills a stretch of the target's last axis, with the outputs innermost."""
