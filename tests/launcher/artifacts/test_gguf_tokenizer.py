@@ -1,7 +1,7 @@
 """A GGUF file's tokenizer against llama.cpp's.
 
-llama_cpp_ids.json has what `llama_tokenize` gives for TEXT with the files that `write` makes, adding and parsing special
-tokens. It is from the llama.cpp in llama-cpp-python 0.3.38.
+llama_cpp_ids.json has what `llama_tokenize` gives for TEXT with the files that `write` makes, adding and parsing
+special tokens. It is from the llama.cpp in llama-cpp-python 0.3.38.
 """
 
 import json
