@@ -40,7 +40,7 @@ class Trial(NamedTuple):
     prepare: Callable[[Any], Run]  # takes the tile
 
 
-def attention_run(spans: list[tuple[int, int]], size: str, tile: attention_tiles.Tile) -> Run:
+def attention_run(spans: list[tuple[int, int]], size: str, tile: attention_tiles.AttentionTile) -> Run:
     """Each span is a sequence's cached tokens and its new ones."""
     heads, kv_heads = SCALE.config["num_attention_heads"], SCALE.config["num_key_value_heads"]
     head_size, blocks = SCALE.config["hidden_size"] // heads, count()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phalanx_shard.execution.device_state import BatchShape, DeviceState
-from phalanx_shard.execution.sequence import Work
+from phalanx_shard.execution.sequence import StepWork
 from phalanx_shard.execution.transfers import upload_into
 from phalanx_shard.kernels.interface import Forward
 
@@ -73,7 +73,7 @@ class StepGraphs:
         fits = index < len(self._mixed) and step.sequences < self._mixed[index].sequences
         return self._mixed[index] if fits else None
 
-    def replay(self, work: Work, shape: BatchShape) -> Tensor:
+    def replay(self, work: StepWork, shape: BatchShape) -> Tensor:
         """The result is valid for whatever is queued before the next replay of any shape."""
         upload_into(self._inputs[shape], shape.pack(work))
         return self._replays[shape]()[: len(work.token_ids)]

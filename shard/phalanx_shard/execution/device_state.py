@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx_shard.execution.batch import NO_ADAPTER, Batch
-from phalanx_shard.execution.sequence import Ints, Work
+from phalanx_shard.execution.sequence import Ints, StepWork
 from phalanx_shard.execution.transfers import upload
 
 Packed = TypeVar("Packed", Tensor, NDArray[np.int32])
@@ -29,14 +29,14 @@ class BatchShape(NamedTuple):
     max_query_tokens: int
 
     @staticmethod
-    def of(work: Work) -> "BatchShape":
+    def of(work: StepWork) -> "BatchShape":
         return BatchShape(len(work.token_ids), len(work.slots), int(work.counts.max()))
 
     @property
     def packed_size(self) -> int:
         return int(_layout(self.rows, self.sequences)[-1].stop)
 
-    def pack(self, work: Work) -> NDArray[np.int32]:
+    def pack(self, work: StepWork) -> NDArray[np.int32]:
         """Padding has token 0 at position 0, in the null slot."""
         packed = np.zeros(self.packed_size, np.int32)
         token_ids, positions, sequence_of_row, adapters, slots, first_rows = self.parts(packed)

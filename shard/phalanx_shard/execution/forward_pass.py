@@ -6,7 +6,7 @@ from torch import Tensor
 from phalanx_shard.execution.batch import NO_ADAPTER
 from phalanx_shard.execution.cuda_graphs import StepGraphs
 from phalanx_shard.execution.device_state import BatchShape, DeviceState
-from phalanx_shard.execution.sequence import Ints, Work
+from phalanx_shard.execution.sequence import Ints, StepWork
 from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.causal_lm import CausalLM
@@ -17,7 +17,7 @@ class ForwardPass:
         self.model, self._state = model, state
         self._forward = kernels.compile(model) if model.is_recordable else model
 
-    def __call__(self, work: Work, graphs: StepGraphs | None) -> Tensor:
+    def __call__(self, work: StepWork, graphs: StepGraphs | None) -> Tensor:
         """The final hidden states."""
         shape = BatchShape.of(work)
         if graphs is not None and (padded := graphs.shape_for(shape)):

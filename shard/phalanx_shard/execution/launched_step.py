@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx_shard.execution.sequence import Work
+from phalanx_shard.execution.sequence import StepWork
 from phalanx_shard.execution.transfers import Readback
 from phalanx_shard.sampling.sampler import Scores
 
@@ -26,7 +26,7 @@ class LaunchedStep:
     def __init__(
         self,
         step_id: int,
-        work: Work,
+        work: StepWork,
         row_sums: Tensor,
         token_ids: Tensor,
         drawn: Scores | None,

@@ -19,7 +19,7 @@ from phalanx_shard.execution.cuda_graphs import StepGraphs
 from phalanx_shard.execution.device_state import DeviceState
 from phalanx_shard.execution.forward_pass import ForwardPass
 from phalanx_shard.execution.launched_step import LaunchedStep
-from phalanx_shard.execution.sequence import SequenceTable, Work
+from phalanx_shard.execution.sequence import SequenceTable, StepWork
 from phalanx_shard.execution.transfers import Readback, upload
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.causal_lm import CausalLM
@@ -73,7 +73,7 @@ class ModelRunner:
         return launched
 
     @torch.inference_mode()
-    def launch_forward(self, step: pb.Step) -> tuple[Work, Tensor]:
+    def launch_forward(self, step: pb.Step) -> tuple[StepWork, Tensor]:
         """The part of `launch` up to the final hidden states."""
         may_draft = bool(step.draft_limits) and len(step.admissions) <= self.max_drafting_sequences
         has_drafts = may_draft or (self._unabsorbed and self._unabsorbed[-1].work.drafts)
@@ -118,7 +118,7 @@ class ModelRunner:
             drafts = [words[start + 1 : start + 1 + words[start]] for start in range(0, len(words), width)]
         return {index: draft for index, draft in zip(asked, drafts, strict=True) if draft}
 
-    def _sample(self, work: Work, hidden: Tensor) -> tuple[Tensor, Scores | None]:
+    def _sample(self, work: StepWork, hidden: Tensor) -> tuple[Tensor, Scores | None]:
         """Every rank gets the token ids, and only rank 0 their scores."""
         rows = work.sampled.rows
         if not len(rows):
@@ -134,7 +134,7 @@ class ModelRunner:
         self.device_state.note_sampled(work.sampled.slots, token_ids)
         return token_ids, drawn
 
-    def _score_prompt(self, work: Work, index: int, hidden: Tensor) -> Iterator[Scores]:
+    def _score_prompt(self, work: StepWork, index: int, hidden: Tensor) -> Iterator[Scores]:
         """A row's logits score the token after it."""
         sequence, position = work.sequences[index], work.first_positions[index]
         following = sequence.token_ids[position + 1 : min(position + 1 + work.counts[index], sequence.prompt_tokens)]

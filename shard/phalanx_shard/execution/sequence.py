@@ -60,7 +60,7 @@ class SampledRows(NamedTuple):
     positions: Ints  # of that token
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """One step. Unless noted, an array has an entry for each of its sequences."""
 
     admissions: list[int]
@@ -77,12 +77,12 @@ class Work(NamedTuple):
     table_width: int  # the most blocks that one of them has
 
     @staticmethod
-    def of(spans: Sequence[Span]) -> "Work":
+    def of(spans: Sequence[Span]) -> "StepWork":
         """With no adapters. Every sampled row counts as following its sequence's known tokens."""
         columns = [(each.slot, first, len(ids), len(each.token_ids), samples) for each, first, ids, samples in spans]
         slots, first_positions, counts, lengths, samples = np.array(columns, np.int64).T
         first_rows, owners = np.concatenate([[0], counts.cumsum()]), np.flatnonzero(samples)
-        return Work(
+        return StepWork(
             admissions=[],
             sequences=[span.sequence for span in spans],
             slots=slots,
@@ -151,10 +151,10 @@ class SequenceTable:
             num_blocks[slot] += 1
         return admitted, np.concatenate([*entries, np.array(grown, np.int64).reshape(-1, 3).T], axis=1)
 
-    def advance(self, step: pb.Step, drafts: dict[int, list[int]]) -> Work:
+    def advance(self, step: pb.Step, drafts: dict[int, list[int]]) -> StepWork:
         """Count the step's tokens as computed, and those that it will sample as known.
 
-        `drafts` are as in `Work`. Steps with drafts must have been absorbed, and if this one has drafts, all steps.
+        `drafts` are as in `StepWork`. Steps with drafts must have been absorbed, and if this one has drafts, all steps.
         """
         admissions = step.admissions[:]  # which is faster than iterating
         sequences = [self._sequences[admission] for admission in admissions]
@@ -183,7 +183,7 @@ class SequenceTable:
         owners = np.arange(len(slots)).repeat(rows_each)
         guesses = np.arange(len(owners)) - (rows_each.cumsum() - rows_each)[owners]
         rows = (first_rows[1:] - rows_each)[owners] + guesses
-        return Work(
+        return StepWork(
             admissions,
             sequences,
             slots,
@@ -198,7 +198,7 @@ class SequenceTable:
             int(before["blocks"].max()),
         )
 
-    def absorb(self, work: Work, sampled_ids: NDArray[np.int32]) -> None:
+    def absorb(self, work: StepWork, sampled_ids: NDArray[np.int32]) -> None:
         """Take in the tokens that a step has sampled. Steps are absorbed in order."""
         is_kept, right = work.accepted(sampled_ids)
         for owner, token_id in zip(work.sampled.owners[is_kept].tolist(), sampled_ids[is_kept].tolist(), strict=True):

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx_shard.execution.sequence import Ints, SequenceState, Work, with_room
+from phalanx_shard.execution.sequence import Ints, SequenceState, StepWork, with_room
 from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Kernels, PenalizedRows
 
@@ -44,11 +44,11 @@ class Penalties:
             0,
         )
 
-    def rows_of(self, work: Work) -> Ints:
+    def rows_of(self, work: StepWork) -> Ints:
         """The sampled rows that have penalties."""
         return self._settings["is_on"][work.sampled.slots].nonzero()[0]
 
-    def apply(self, logits: Tensor, work: Work, rows: Ints) -> dict[int, str]:
+    def apply(self, logits: Tensor, work: StepWork, rows: Ints) -> dict[int, str]:
         """Penalize these rows in place. Returns what went wrong, by row."""
         sampled, slots = work.sampled, work.sampled.slots[rows]
         self.reserve(int(slots.max()) + 1, logits.shape[1])
@@ -66,7 +66,7 @@ class Penalties:
         self._kernels.penalize(logits, self._counts, penalized)
         return errors
 
-    def count_sampled(self, token_ids: Tensor, work: Work, rows: Ints) -> None:
+    def count_sampled(self, token_ids: Tensor, work: StepWork, rows: Ints) -> None:
         """But for those of sequences with a draft, since only the host finds out which of them stay."""
         if work.drafts:
             rows = rows[~np.isin(work.sampled.owners[rows], list(work.drafts))]
@@ -76,7 +76,7 @@ class Penalties:
         tokens = token_ids.index_select(0, chosen)
         self._counts.view(-1).index_add_(0, planes + tokens, torch.ones_like(tokens))
 
-    def _catch_up(self, work: Work, rows: Ints, vocab_size: int) -> dict[int, str]:
+    def _catch_up(self, work: StepWork, rows: Ints, vocab_size: int) -> dict[int, str]:
         if not len(rows):
             return {}
         errors, new_slots, entries = {}, [], [np.zeros((2, 0), np.int64)]

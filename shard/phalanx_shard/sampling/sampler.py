@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx.internal.grammars import GrammarError
-from phalanx_shard.execution.sequence import Ints, SequenceState, Work, with_room
+from phalanx_shard.execution.sequence import Ints, SequenceState, StepWork, with_room
 from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Draw, Kernels, Logprobs
 from phalanx_shard.sampling.grammar import Constraint, Grammars
@@ -72,7 +72,7 @@ class Sampler:
         self._constraints[slot] = Constraint(grammars, given.grammar, sequence.prompt_tokens) if given.grammar else None
         self.penalties.admit(slot, given)
 
-    def sample(self, logits: Tensor, work: Work, wait_for_tokens: Callable[[], None]) -> Scores:
+    def sample(self, logits: Tensor, work: StepWork, wait_for_tokens: Callable[[], None]) -> Scores:
         """Draw a token from each sampled row's logits, which may be overwritten.
 
         `wait_for_tokens` brings the sequences' token ids up to date. It is called only if a row needs that.
@@ -98,7 +98,7 @@ class Sampler:
         top_ns = settings["top_n"]
         return Scores(token_ids, kernels.logprobs(logits, token_ids, int(top_ns.max())), top_ns, errors)
 
-    def guess(self, logits: Tensor, work: Work, depth: int) -> tuple[Tensor, Tensor]:
+    def guess(self, logits: Tensor, work: StepWork, depth: int) -> tuple[Tensor, Tensor]:
         """Draw from a draft model's logits as `sample` will, `depth` tokens on. Returns the ids and their logprobs.
 
         Penalties go by the known tokens alone, which the host must have, and there are no masks.
@@ -119,7 +119,7 @@ class Sampler:
             draws[random, _UNIFORM] = uniforms(settings["seed"][random].tolist(), positions[random].tolist())
         return self._kernels.sample(logits, upload(draws, np.float32, self._kernels.device))
 
-    def _process(self, logits: Tensor, work: Work, masked: Ints, penalized: Ints) -> dict[int, str]:
+    def _process(self, logits: Tensor, work: StepWork, masked: Ints, penalized: Ints) -> dict[int, str]:
         """Returns what went wrong, by row, since one request's settings must not cost the others their step."""
         masks, errors = TokenMasks(logits.shape[1]), {}
         for row in masked.tolist():

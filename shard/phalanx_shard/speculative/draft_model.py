@@ -16,7 +16,7 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.cuda_graphs import StepGraphs
 from phalanx_shard.execution.forward_pass import ForwardPass
-from phalanx_shard.execution.sequence import SequenceState, Span, Work
+from phalanx_shard.execution.sequence import SequenceState, Span, StepWork
 from phalanx_shard.execution.transfers import Readback
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.sampling.sampler import Sampler
@@ -82,7 +82,7 @@ class ModelDrafter(Drafter):
 
     def run(self, spans: Sequence[Span], depth: int) -> list[tuple[SequenceState, int, float]]:
         """One pass. Each span that samples gets a guess, which follows `depth` others, and that guess's probability."""
-        work = Work.of(spans)
+        work = StepWork.of(spans)
         work.token_ids.clip(max=self._own_vocab_size - 1, out=work.token_ids)
         hidden = self.forward(work, self.graphs)
         if not len(work.sampled.rows):

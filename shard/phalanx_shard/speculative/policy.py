@@ -13,6 +13,7 @@ USUAL_HIT_RATE = 0.7
 # The weights of the newest sample in moving averages.
 _HIT_WEIGHT, _IDLE_WEIGHT, _CONFIDENCE_WEIGHT = 1 / 16, 1 / 128, 1 / 32
 _CONFIDENCE_BINS = 10
+_PRIOR_GUESSES = 3  # what the draft model's own probability counts for
 
 
 class CostCurve:
@@ -93,12 +94,16 @@ class Calibration:
 
     def __init__(self) -> None:
         self._chances = [(index + 0.5) / _CONFIDENCE_BINS for index in range(_CONFIDENCE_BINS)]
+        self._counts = [_PRIOR_GUESSES] * _CONFIDENCE_BINS
 
     def chance(self, confidence: float) -> float:
         return self._chances[_bin(confidence)]
 
     def note(self, confidence: float, is_right: bool) -> None:
-        self._chances[_bin(confidence)] += _CONFIDENCE_WEIGHT * (is_right - self.chance(confidence))
+        """A plain mean at first, so that a poor draft model is soon found out."""
+        index = _bin(confidence)
+        self._counts[index] += 1
+        self._chances[index] += max(1 / self._counts[index], _CONFIDENCE_WEIGHT) * (is_right - self._chances[index])
 
 
 def _bin(confidence: float) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from phalanx_shard.execution.model_runner import ModelRunner
-from phalanx_shard.execution.sequence import Span, Work
+from phalanx_shard.execution.sequence import Span, StepWork
 from phalanx_shard.execution.transfers import Readback
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.speculative.draft_model import ModelDrafter
@@ -45,7 +45,7 @@ def measure(runner: ModelRunner, max_rows: int, vocab_size: int) -> Costs | None
         return [Span.of_padding(0, [7919 * row % vocab_size]) for row in range(rows)]
 
     def step(rows: int) -> None:
-        work = Work.of(spans(rows))
+        work = StepWork.of(spans(rows))
         hidden = runner.forward(work, runner.graphs)
         runner.forward.logits(hidden, work.sampled.rows)
         Readback([hidden.sum(dim=1, dtype=torch.float32)]).wait()

@@ -71,7 +71,7 @@ def test_origins(parse):
 
 
 def test_every_setting_is_used():
-    packages = ("launcher", "router", "shard")
+    packages = ("launcher", "router", "shard", "proto/phalanx/internal/settings")
     source = "".join(path.read_text() for package in packages for path in (ROOT / package).rglob("*.py"))
     source = re.sub(r"(?m)^ *(from|import) .*", "", source)
     assert [name for name in SETTINGS if not re.search(rf'\w\.{name}\b|given\["{name}"', source)] == []

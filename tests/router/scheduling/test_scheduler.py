@@ -89,7 +89,6 @@ class Simulation:
                 if state.ids[-1] != guess:
                     break
             state.computed = len(state.ids) - 1
-            state.drafter.learn(len(draft) or 1, state.computed - known if draft else 1)
         return state.ids[known:]
 
     def _deliver(self, plan, tokens):

@@ -15,7 +15,7 @@ from torch import Tensor
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.cuda.attention_kernels import attend_items, fold_parts
-from phalanx_shard.kernels.cuda.attention_tiles import Chip, Tile, Tiling, tiling_for
+from phalanx_shard.kernels.cuda.attention_tiles import AttentionTile, Chip, Tiling, tiling_for
 from phalanx_shard.kernels.cuda.attention_work import WorkList, list_work
 from phalanx_shard.kernels.interface import AttentionSpec, KVCache
 
@@ -23,12 +23,12 @@ _ELEMENTS_PER_FOLDING_PROGRAM = 512
 
 
 class Launch(NamedTuple):
-    tile: Tile
+    tile: AttentionTile
     programs: int  # for each KV head
     work: WorkList
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     tiling: Tiling
     dims: int  # the head size, padded
     max_parts: int
@@ -54,7 +54,7 @@ class TritonAttention:
             return batch
         return replace(batch, attention_plans={**batch.attention_plans, key: self.plan(cache, spec, batch)})
 
-    def plan(self, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Plan:
+    def plan(self, cache: KVCache, spec: AttentionSpec, batch: Batch) -> AttentionPlan:
         rows, (sequences, table_width), group = len(batch.positions), batch.block_table.shape, spec.largest_group
         dims, itemsize = max(triton.next_power_of_2(spec.head_size), 16), max(self._dtype.itemsize, cache.keys.itemsize)
         tiling = (self.tiling or tiling_for(self.chip)).fitted(dims, itemsize, group)
@@ -62,7 +62,7 @@ class TritonAttention:
         part_bytes = spec.num_query_heads * (spec.head_size + 2) * torch.float32.itemsize
         max_parts = max(min(rows * segments, tiling.scratch_bytes // part_bytes), 1)
 
-        def launch(tile: Tile, lengths: range, usual_tiles: int) -> Launch:
+        def launch(tile: AttentionTile, lengths: range, usual_tiles: int) -> Launch:
             shares = triton.cdiv(self.chip.multiprocessors * tile.programs_per_multiprocessor, spec.num_kv_heads)
             work = list_work(batch, lengths, tile.lanes // group, spec.window, tiling.segment_keys, shares, max_parts)
             # Any number of programs gets through the list. A grid for the longest list would be mostly idle ones.
@@ -72,10 +72,10 @@ class TritonAttention:
         launches = [launch(tiling.small, range(1, long), min(sequences, rows))]
         if batch.max_query_tokens >= long:
             launches.append(launch(tiling.large, range(long, rows + 1), triton.cdiv(rows, tiling.large.lanes // group)))
-        return Plan(tiling, dims, max_parts, launches)
+        return AttentionPlan(tiling, dims, max_parts, launches)
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
-        plan: Plan = batch.attention_plans.get(_plan_key(cache, spec)) or self.plan(cache, spec, batch)
+        plan: AttentionPlan = batch.attention_plans.get(_plan_key(cache, spec)) or self.plan(cache, spec, batch)
         heads, folded_heads = spec.num_query_heads, max(_ELEMENTS_PER_FOLDING_PROGRAM // plan.dims, 1)
         folding_grid = (min(len(queries), self.chip.multiprocessors), -(-heads // folded_heads))
         y = queries.new_empty(queries.shape)

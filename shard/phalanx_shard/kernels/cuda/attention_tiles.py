@@ -24,7 +24,7 @@ class Chip(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
+class AttentionTile:
     lanes: int  # (token, query head) pairs
     warps: int
     stages: int  # the block table's look-up takes half of them, so 3 give keys and values one buffer and 5 give two
@@ -38,8 +38,8 @@ class Tiling:
     Only `keys` and `segment_keys` are part of the arithmetic, which is why the two tiles share them.
     """
 
-    small: Tile = Tile(lanes=16, warps=4, stages=5, programs_per_multiprocessor=8)
-    large: Tile = Tile(lanes=128, warps=8, stages=5, programs_per_multiprocessor=2)
+    small: AttentionTile = AttentionTile(lanes=16, warps=4, stages=5, programs_per_multiprocessor=8)
+    large: AttentionTile = AttentionTile(lanes=128, warps=8, stages=5, programs_per_multiprocessor=2)
     keys: int = 64  # per turn of the loop
     segment_keys: int = 512  # a multiple of `keys`
     scratch_bytes: int = 128 << 20  # at most, for the results of segments that wait to be folded

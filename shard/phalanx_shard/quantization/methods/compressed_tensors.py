@@ -2,19 +2,19 @@
 
 import re
 
-from phalanx_shard.quantization.methods.fields import Fields
+from phalanx_shard.quantization.methods.fields import ConfigFields
 from phalanx_shard.quantization.schemes import EMBEDDING, LINEAR, Quantization, Scheme, Storage
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
 _CLASSES = {"Embedding": EMBEDDING, "Linear": LINEAR}
 
 
-def compressed_tensors(config: Fields) -> Quantization:
+def compressed_tensors(config: ConfigFields) -> Quantization:
     config.part("sparsity_config").choice("format", ("dense",), "dense")
     config.forbid("moe_sparsity_config", "pruned or replaced experts")
     for transform in config.part("transform_config").part("config_groups").parts().values():
         for use in transform.get("apply", list, []):  # those of the weights are already in them
-            fields = Fields(use if isinstance(use, dict) else {}, f"{transform.where}apply.")
+            fields = ConfigFields(use if isinstance(use, dict) else {}, f"{transform.where}apply.")
             fields.choice("location", ("weight_input", "weight_output"))
 
     groups = config.part("config_groups").parts().values()
@@ -28,11 +28,11 @@ def compressed_tensors(config: Fields) -> Quantization:
     return Quantization("compressed-tensors", patterns, schemes, skipped, unused)
 
 
-def _pattern(target: str, config: Fields) -> re.Pattern[str]:
+def _pattern(target: str, config: ConfigFields) -> re.Pattern[str]:
     return _CLASSES.get(target) or config.pattern(target[3:] if target.startswith("re:") else f"{re.escape(target)}$")
 
 
-def _scheme(group: Fields, config: Fields) -> Scheme | None:
+def _scheme(group: ConfigFields, config: ConfigFields) -> Scheme | None:
     if not (weights := group.part("weights")).values:
         return None
     container = (group if group.values.get("format") else config).choice("format", _FORMATS)

@@ -8,7 +8,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
 from phalanx_shard.quantization.methods import floats, integers
 from phalanx_shard.quantization.methods.compressed_tensors import compressed_tensors
-from phalanx_shard.quantization.methods.fields import Fields
+from phalanx_shard.quantization.methods.fields import ConfigFields
 from phalanx_shard.quantization.schemes import Quantization
 
 logger = logging.getLogger(__name__)
@@ -53,9 +53,9 @@ def find_quantization(path: Path, raw: dict[str, Any]) -> Quantization | None:
     return _METHODS[method](config)
 
 
-def _find_fields(path: Path, raw: dict[str, Any]) -> tuple[Fields, str] | None:
+def _find_fields(path: Path, raw: dict[str, Any]) -> tuple[ConfigFields, str] | None:
     """And the method, should they name none."""
-    outer = Fields(raw, f"{path}: ")
+    outer = ConfigFields(raw, f"{path}: ")
     for holder in (outer, outer.part("text_config")):
         if (config := holder.part("quantization_config")).values:
             is_bitsandbytes = config.values.get("load_in_4bit") or config.values.get("load_in_8bit")
@@ -64,7 +64,7 @@ def _find_fields(path: Path, raw: dict[str, Any]) -> tuple[Fields, str] | None:
         return config, "compressed-tensors"
     for name, key, method in _OWN_FILES:
         if key in (values := read_json(path.with_name(name), optional=True)):
-            return Fields(values, f"{path.with_name(name)}: "), method
+            return ConfigFields(values, f"{path.with_name(name)}: "), method
     return None
 
 

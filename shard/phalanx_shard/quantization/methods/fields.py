@@ -13,7 +13,7 @@ _KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a li
 
 
 @dataclass(frozen=True)
-class Fields:
+class ConfigFields:
     """A null counts as absent."""
 
     values: Mapping[str, Any]
@@ -36,13 +36,13 @@ class Fields:
         if self.values.get(key):
             raise FatalError(f"{self.where}{key} asks for {what}, which Phalanx does not support")
 
-    def part(self, key: str) -> "Fields":
-        return Fields(self.get(key, dict, {}), f"{self.where}{key}.")
+    def part(self, key: str) -> "ConfigFields":
+        return ConfigFields(self.get(key, dict, {}), f"{self.where}{key}.")
 
-    def parts(self) -> dict[str, "Fields"]:
+    def parts(self) -> dict[str, "ConfigFields"]:
         return {key: self.part(key) for key in self.values}
 
-    def over(self, defaults: "Fields") -> "Fields":
+    def over(self, defaults: "ConfigFields") -> "ConfigFields":
         return replace(self, values={**defaults.values, **self.values})
 
     def strings(self, key: str) -> list[str]:

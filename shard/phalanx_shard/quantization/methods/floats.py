@@ -2,11 +2,11 @@
 
 import re
 
-from phalanx_shard.quantization.methods.fields import Fields
+from phalanx_shard.quantization.methods.fields import ConfigFields
 from phalanx_shard.quantization.schemes import HEAD, LINEAR, Quantization, Scheme
 
 
-def fp8(config: Fields) -> Quantization:
+def fp8(config: ConfigFields) -> Quantization:
     """By tensor as AutoFP8 writes it, by channel as FBGEMM does, or by block as DeepSeek and transformers do."""
     config.choice("fmt", ("e4m3",), "e4m3")
     config.choice("expert_dtype", ("fp8",), "fp8")
@@ -17,7 +17,7 @@ def fp8(config: Fields) -> Quantization:
     return Quantization("fp8", [(LINEAR, Scheme("fp8", 8, inputs, rows))], skipped=skipped, unused=unused)
 
 
-def mxfp4(config: Fields) -> Quantization:
+def mxfp4(config: ConfigFields) -> Quantization:
     """As transformers writes it: only the experts, stacked."""
     patterns = [(re.compile(r".*\.experts\."), Scheme("mxfp4", 4, 32))]
     return Quantization("mxfp4", patterns, skipped=config.substrings("modules_to_not_convert"))

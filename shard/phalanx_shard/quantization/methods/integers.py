@@ -2,7 +2,7 @@
 
 import re
 
-from phalanx_shard.quantization.methods.fields import Fields
+from phalanx_shard.quantization.methods.fields import ConfigFields
 from phalanx_shard.quantization.schemes import HEAD, LINEAR, Quantization, Scheme, Storage
 
 _PACKINGS: dict[str, Storage] = {
@@ -16,7 +16,7 @@ _PACKINGS: dict[str, Storage] = {
 _ROTATIONS = ("rotation", "rotation_config", "hadamard_config", "spinquant_config", "transform_config")
 
 
-def gptq(config: Fields) -> Quantization:
+def gptq(config: ConfigFields) -> Quantization:
     """As AutoGPTQ, GPTQModel and auto-round write it."""
     config.forbid("is_marlin_format", "Marlin's layout")
     config.choice("pack_dtype", ("int32",), "int32")
@@ -32,17 +32,17 @@ def gptq(config: Fields) -> Quantization:
     return Quantization("gptq", [*patterns, (LINEAR, _scheme(config, storage))], skipped=skipped)
 
 
-def awq(config: Fields) -> Quantization:
+def awq(config: ConfigFields) -> Quantization:
     config.choice("version" if config.values.get("version") else "format", ("gemm",), "gemm")
     if config.values.get("backend") == "llm-awq":
         config.reject("backend", "has a layout of its own, which is not supported")
     values = {"bits": config.values.get("w_bit"), "group_size": config.values.get("q_group_size", 128)}
     values |= {**config.values, "sym": not config.get("zero_point", bool, True), "desc_act": False}
     skipped = [HEAD, *config.substrings("modules_to_not_convert")]
-    return Quantization("awq", [(LINEAR, _scheme(Fields(values, config.where), "awq"))], skipped=skipped)
+    return Quantization("awq", [(LINEAR, _scheme(ConfigFields(values, config.where), "awq"))], skipped=skipped)
 
 
-def auto_round(config: Fields) -> Quantization:
+def auto_round(config: ConfigFields) -> Quantization:
     key = "backend" if "backend" in config.values and "packing_format" not in config.values else "packing_format"
     storage = _PACKINGS[config.choice(key, tuple(_PACKINGS), "auto_round:auto_gptq")]
     extras = config.part("extra_config")
@@ -55,7 +55,7 @@ def auto_round(config: Fields) -> Quantization:
     return Quantization(storage.removesuffix("_v2"), patterns, named)
 
 
-def _scheme(config: Fields, storage: Storage) -> Scheme:
+def _scheme(config: ConfigFields, storage: Storage) -> Scheme:
     for key in _ROTATIONS:
         config.forbid(key, "rotated activations")
     config.forbid("adapter", "an EoRA adapter")
