@@ -32,7 +32,9 @@ def test_answers_stay_the_same_on_two_shards_through_preemption_and_recovery(tin
     with Server(*model, *CRAMPED, "--draft-model", draft, environment=drafts.environment(tmp_path)) as server:
         assert (server.client.info().draft_model, server.client.info().speculate) == (str(draft), 8)
         assert answers(server, LENGTHS, threads=12) == expected
-        assert server.metric("phalanx_preemptions_total") and server.metric("phalanx_cached_input_tokens_total")
+        assert server.metric("phalanx_preemptions_total")
+        assert [answers(server, LENGTHS[:2], threads=1) for _ in range(2)] == [expected[:2]] * 2
+        assert server.metric("phalanx_cached_input_tokens_total")
         assert 50 < counts(server)[0] < counts(server)[1]
         assert answers(server, LENGTHS[: len(KINDS)], threads=4, adapter=adapter) == adapted
         shard = server.pid_of("shard 0")

@@ -91,7 +91,7 @@ def step(kernels, rows, sequences, columns):
     kernels.mix(products, shares)
 
     for name in QUANTIZED[kernels.dtype]:
-        matrix = quantized_noise(LAYOUTS[name], 1, HIDDEN, is_reordered=name == "GPTQ")
+        matrix = quantized_noise(LAYOUTS[name], 1, HIDDEN, is_reordered=name == QUANTIZED[kernels.dtype][0])
         weight = kernels.pack_quantized(matrix.map_rows(lambda row: empty(HIDDEN, row.shape[1], dtype=row.dtype)), None)
         kernels.linear(x, weight)
         if name == QUANTIZED[kernels.dtype][0]:

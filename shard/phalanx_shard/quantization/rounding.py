@@ -16,7 +16,7 @@ FP8 = Layout(bits=8, group_size=0, is_fp8=True)
 def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Round each output's weights to 255 even steps. Returns them, and each output's step in float32."""
     scales = (weight.abs().amax(dim=1).float() / 127).clamp(min=_TINY)
-    rounded = torch.empty(weight.shape, dtype=torch.int8)
+    rounded = weight.new_empty(weight.shape, dtype=torch.int8)
     for first in range(0, len(weight), _ROWS_PER_SLICE):
         rows = slice(first, first + _ROWS_PER_SLICE)
         rounded[rows] = (weight[rows] / scales[rows, None]).round_()

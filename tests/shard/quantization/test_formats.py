@@ -152,6 +152,14 @@ def test_the_estimate_is_the_size_that_is_loaded(written, name):
     assert loaded < 0.5 * estimate(twin, num_shard=2, rank=1).weight_bytes
 
 
+@pytest.mark.parametrize("quantize", ["int8", "fp8", "int4"])
+def test_the_estimate_follows_rounding_at_load(written, quantize):
+    _, dense = written("GPTQ act-order")
+    weights = Ranks(dense, kernels="reference", quantize=quantize).shards[0].model.weights
+    loaded = sum(weight.nbytes for weight in weights)
+    assert estimate(dense, quantize=quantize).weight_bytes == pytest.approx(loaded, rel=0.04)
+
+
 def test_the_format_is_reported_and_so_is_what_is_not_applied(written, caplog):
     caplog.set_level("INFO")
     assert Ranks(written("mixed")[0], kernels="reference").info.dtype == "compressed-tensors-fp8-int4"
