@@ -147,9 +147,12 @@ def test_a_narrow_cache_takes_extreme_values(tuned, reference, dtype):
 
 @pytest.mark.models
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
-def test_narrower_vectors():
-    """The rest of this directory again, compiled as for a processor without AVX-512."""
-    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent, "-k", "not narrower"]
+@pytest.mark.parametrize(
+    ("features", "tests"), [("+avx,+avx2,+fma,+f16c", "test"), ("+sse2", "embed or narrow_cache or test_experts")]
+)
+def test_narrower_vectors(features, tests):
+    """This directory again, compiled as for a processor without AVX-512, and for one without AVX or F16C."""
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent, "-m", "not models", "-k", tests]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout

@@ -2,7 +2,9 @@
 
 import ctypes
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Barrier
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from llvmlite import binding
 from torch.testing import assert_close
 
 from phalanx_shard.kernels.cpu.backend import CpuKernels
+from phalanx_shard.kernels.cpu.jit import kept_alive
 from phalanx_shard.kernels.cpu.quantized.emitter import Emitter
 from phalanx_shard.kernels.cpu.quantized.instructions import Processor
 from phalanx_shard.kernels.cpu.quantized.panels import PanelFormat
@@ -97,6 +100,14 @@ def test_a_bad_row_stays_bad_and_harms_no_other(tuned):
     y = tuned.linear(x, tuned.pack_quantized(quantized_noise(LAYOUTS["Q4_K"], 40, 256), None))
     assert y.isfinite().sum(dim=1).tolist() == [0, 0, 40, 40, 40]
     assert not y[2].any()
+
+
+def test_threads_that_compile_at_once_get_the_same_code():
+    barrier = Barrier(2)
+    compile_ = kept_alive(lambda _: [barrier.wait()])
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(compile_, ["layout"] * 2)
+    assert first is second is compile_("layout")
 
 
 def test_columns_are_joined(tuned):

@@ -1,7 +1,6 @@
 """The CPU kernel backend: allocates each result and launches the compiled kernel that fills it."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, penalties, rowwise, sampling
 from phalanx_shard.kernels.cpu import cache as paging
+from phalanx_shard.kernels.cpu.jit import kept_alive
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
 from phalanx_shard.kernels.cpu.program import ALL_ROWS, ThreadPool, matrix, pointer
 from phalanx_shard.kernels.cpu.quantized.instructions import Processor
@@ -277,6 +277,6 @@ def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> paging.Paging:
     )
 
 
-@cache  # which also keeps the tensor alive for recorded programs
+@kept_alive
 def _constant(values: tuple[int, ...]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)

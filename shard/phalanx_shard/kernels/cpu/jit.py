@@ -36,6 +36,12 @@ def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], extending.intrinsic(function))
 
 
+def kept_alive(function: Function) -> Function:
+    """A cache for results that are used by address. `functools.cache` drops one that two threads make at once."""
+    results: dict[Any, Any] = {}
+    return cast(Function, lambda *key: results[key] if key in results else results.setdefault(key, function(*key)))
+
+
 def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
     """Compile to a C function, or load it from the cache. Calling its `ctypes` releases the GIL."""
     if (directory := _cache_directory()) is None:

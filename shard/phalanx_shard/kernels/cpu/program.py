@@ -14,7 +14,7 @@ import typing
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from queue import SimpleQueue
 from threading import Thread
@@ -25,7 +25,7 @@ from numba import types
 from torch import Tensor
 
 from phalanx_shard.kernels.cpu import atomics
-from phalanx_shard.kernels.cpu.jit import compile_cached, device_function, intrinsic
+from phalanx_shard.kernels.cpu.jit import compile_cached, device_function, intrinsic, kept_alive
 from phalanx_shard.kernels.cpu.simd import I64, Floats, Longs, address_of
 from phalanx_shard.platform.resources import Cores
 
@@ -129,7 +129,7 @@ def _work(launches: Longs, num_launches: int, counters: Longs, batch_rows: int, 
             attempts += 1
 
 
-@cache
+@kept_alive
 def _compiled(kernel: Kernel) -> Any:
     return compile_cached(kernel, types.void(*[types.int64] * 6))
 

@@ -21,6 +21,8 @@ _AVX512, _AVX = "+avx512f" in FEATURES, "+avx" in FEATURES
 IS_X86 = platform.machine() == "x86_64"
 LANES = 16 if _AVX512 else 8 if _AVX else 4
 REGISTERS = 16 if IS_X86 and not _AVX512 else 32
+if IS_X86:  # without F16C, as in some virtual machines, LLVM converts float16 by calling this library
+    binding.load_library_permanently("libgcc_s.so.1")
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)

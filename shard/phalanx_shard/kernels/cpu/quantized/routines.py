@@ -1,11 +1,11 @@
 """Compiles a layout's routines, for the kernels to call."""
 
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from llvmlite import binding
 
+from phalanx_shard.kernels.cpu.jit import kept_alive
 from phalanx_shard.kernels.cpu.linear import Routines
 from phalanx_shard.kernels.cpu.quantized.emitter import Emitter
 from phalanx_shard.kernels.cpu.quantized.instructions import Processor
@@ -23,7 +23,7 @@ def target_machine(processor: Processor) -> Any:
     return target.create_target_machine(processor.name, ",".join(sorted(processor.features)), opt=2, jit=True)
 
 
-@cache  # which also keeps the code in memory
+@kept_alive
 def _compiled(layout: Layout, processor: Processor, rounds_inputs: bool) -> tuple[Any, int]:
     """There is no cache on disk: the code needs no optimizer, and takes a tenth of a second."""
     binding.initialize_native_target()
