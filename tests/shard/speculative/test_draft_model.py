@@ -130,8 +130,9 @@ def test_a_draft_model_that_misses_is_seldom_run(start, tiny_llama, tmp_path, pa
     streams = in_process.Streams(shard)
     streams.prefill([PROMPT], 400, **SAMPLED)
     guessed = sum(draft.guessed for _ in range(200) for draft in streams.decode(4).drafts.values())
-    assert guessed < 30 and 15 < len(passes) < 80
-    assert passes[-1][0] > 200  # it still tries now and then
+    wasted = len(passes) * costs.draft_pass(1) + guessed * (costs.step(2) - costs.step(1))
+    assert wasted < 0.1 * 200 * costs.step(1)  # although this draft model is sure of most of its guesses
+    assert len(passes) > 15 and passes[-1][0] > 200  # it still tries now and then
 
 
 def test_a_busy_batch_gets_no_drafts(start, passes):
