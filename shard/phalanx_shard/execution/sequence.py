@@ -138,6 +138,8 @@ class SequenceTable:
         """Returns the admitted sequences, and the block table's new entries as [3, n]: slots, columns and blocks."""
         for admission in step.released:
             self._free_slots.append(self._sequences.pop(admission).slot)
+        if not step.admitted and not step.grown_admissions:
+            return [], np.empty((3, 0), np.int64)
         admitted = [self._admit(admission) for admission in step.admitted]
         entries = [
             np.stack(np.broadcast_arrays(sequence.slot, np.arange(len(admission.blocks)), list(admission.blocks)))

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.cpu import pairs
 from phalanx_shard.kernels.cpu.backend import CpuKernels
+from phalanx_shard.kernels.cpu.tiles import PANEL, PANELS_AT_ONCE
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
 from phalanx_shard.platform.resources import Cores
 from phalanx_shard.quantization.rounding import quantize_int8
@@ -39,6 +40,17 @@ def test_linear(tuned, tuned_alone, reference, dtype, rows, outputs, depth, has_
     together = tuned.linear(x, packed)
     assert_close(together, reference.linear(x, reference.pack(weight, bias, scales)), atol=1e-4, rtol=1e-4)
     assert torch.equal(together, torch.cat([tuned_alone.linear(row[None], packed) for row in x]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_few_rows_take_any_number_of_panels_side_by_side(tuned_alone, dtype):
+    x = torch.randn(len(PANELS_AT_ONCE), 9)
+    for num_panels in range(1, 14):
+        weight, scales = random_weight(dtype, num_panels * PANEL, 9)
+        packed = tuned_alone.pack(weight, None, scales)
+        one_panel_at_a_time = tuned_alone.linear(x, packed)
+        for rows in range(1, len(x)):
+            assert torch.equal(tuned_alone.linear(x[:rows], packed), one_panel_at_a_time[:rows])
 
 
 @NEEDS_PAIRS

@@ -124,7 +124,7 @@ def _score(
     runs[panels] = address_of(block_of(paging, row, start, head)[1])  # the values come next
     for panel in range(panels):
         target = Matrix(scores.data + start + panel * PANEL, scores.stride, PANEL)
-        multiply(queries, count, runs + panel, queries.width, paging.storage, target, 0)
+        multiply(queries, count, runs + panel, queries.width, paging.storage, target, 1, 0)
 
 
 @device_function
@@ -181,4 +181,4 @@ def _mix(
             )
         runs[blocks] = runs[0] + panel_bytes
         target = Matrix(outputs.data + panel * PANEL, outputs.stride, PANEL)
-        multiply(weights, count, runs, run_depth, paging.storage, target, 0)
+        multiply(weights, count, runs, run_depth, paging.storage, target, 1, 0)

@@ -105,16 +105,14 @@ def multiply_panels(x: Matrix, rows: int, panels: Panels, first: int, count: int
             invoke(routines.multiply, (address_of(x.data), rows, panel, blocks, per_group, outputs, 4 * y.stride))
         return
     look_ahead = _STREAMING_LOOK_AHEAD_BYTES if rows <= TILE_ROWS else panels.panel_bytes
-    # A few rows cut the panels into equal stretches and go through them side by side, and then do the remainder.
-    at_once = PANELS_AT_ONCE[rows] if rows < len(PANELS_AT_ONCE) else 0
-    gap = count // at_once if at_once else 0
-    index = 0
-    while index < count:
+    # A few rows cut the panels into stretches and go through them side by side. The last stretch may be shorter.
+    at_once = PANELS_AT_ONCE[rows] if rows < len(PANELS_AT_ONCE) else 1
+    stretch = (count + at_once - 1) // at_once
+    for index in range(stretch):
         runs[0] = start + index * panels.panel_bytes
         runs[1] = runs[0] + look_ahead
         panel_y = Matrix(y.data + index * PANEL, y.stride, PANEL)
-        multiply(x, rows, runs, x.width, panels.storage, panel_y, gap if index < gap else 0)
-        index = gap * at_once if index + 1 == gap else index + 1
+        multiply(x, rows, runs, x.width, panels.storage, panel_y, (count - index + stretch - 1) // stretch, stretch)
 
 
 class LinearArguments(NamedTuple):

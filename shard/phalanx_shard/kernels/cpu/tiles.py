@@ -36,7 +36,7 @@ from phalanx_shard.kernels.cpu.simd import (
 PANEL = 2 * LANES
 # Two sums per row. More rows would fit in 32 registers on paper, but LLVM then spills one of the sums.
 TILE_ROWS = 8 if REGISTERS == 32 else 6
-# So few rows wait on their own sums and on memory. They do better with several panels at once, by this table.
+# So few rows wait on their own sums and on memory. They do better with several panels at once: by rows, up to so many.
 PANELS_AT_ONCE = (0, 4, 2, 2)
 
 # How a panel's elements are stored. In BFLOAT16, lane i holds column i and column LANES + i side by side. In PAIRS,
@@ -125,35 +125,36 @@ def _emit_tile(builder: Any, storage: int, rows: int, panels: int, values: Any) 
 
 
 @intrinsic
-def _tile(typing: Any, storage: Any, shape: Any, operands: Any) -> Any:
-    """Jump to the loop that was unrolled for this storage format and shape: a height, negated for several panels."""
-    shapes = {rows: (rows, 1) for rows in range(1, TILE_ROWS + 1)}
-    shapes |= {-rows: (rows, panels) for rows, panels in enumerate(PANELS_AT_ONCE) if panels}
+def _tile(typing: Any, storage: Any, rows: Any, panels: Any, operands: Any) -> Any:
+    """Jump to the loop that was unrolled for this storage format and these numbers of rows and panels."""
+    shapes = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
+    shapes += [(rows, panels) for rows, most in enumerate(PANELS_AT_ONCE) for panels in range(2, most + 1)]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        unpacked = cgutils.unpack_tuple(builder, values[2])
+        unpacked = cgutils.unpack_tuple(builder, values[3])
         end = builder.append_basic_block()
-        switch = builder.switch(builder.add(builder.mul(values[0], I64(len(shapes) + 1)), values[1]), end)
+        shape = builder.add(builder.mul(values[2], I64(TILE_ROWS)), values[1])
+        switch = builder.switch(builder.add(builder.mul(shape, I64(PAIRS + 1)), values[0]), end)
         for storage in FORMATS.values():
-            for shape, (rows, panels) in shapes.items():
+            for rows, panels in shapes:
                 block = builder.append_basic_block()
-                switch.add_case(I64(storage * (len(shapes) + 1) + shape), block)
+                switch.add_case(I64((panels * TILE_ROWS + rows) * (PAIRS + 1) + storage), block)
                 builder.position_at_end(block)
                 _emit_tile(builder, storage, rows, panels, unpacked)
                 builder.branch(end)
         builder.position_at_end(end)
 
-    return types.void(types.int64, types.int64, operands), generate
+    return types.void(types.int64, types.int64, types.int64, operands), generate
 
 
 @device_function
-def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y: Matrix, gap: int) -> None:
+def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y: Matrix, panels: int, gap: int) -> None:
     """y[:rows, :PANEL] = x[:rows] @ panel. The panel has x.width rows, which lie in runs of `run_depth`.
 
     `runs` has the address of each run, and then one more. While a run is read, as many bytes are fetched from the
     next address, evenly over the tiles, so that memory stays busy while the later tiles work from the cache.
 
-    With a `gap`, it does PANELS_AT_ONCE[rows] panels of one run each, that many panels apart in both matrices.
+    Several `panels`, up to PANELS_AT_ONCE[rows], have one run each, and are `gap` panels apart in both matrices.
     """
     tiles, first = (rows + TILE_ROWS - 1) // TILE_ROWS, 0
     for tile in range(tiles):
@@ -162,7 +163,8 @@ def multiply(x: Matrix, rows: int, runs: Longs, run_depth: int, storage: int, y:
         height = left if left <= TILE_ROWS else min(TILE_ROWS, (left + 1) // 2)
         _tile(
             storage,
-            -height if gap else height,
+            height,
+            panels,
             (row_of(x, first), x.stride, x.width, runs, run_depth, row_of(y, first), y.stride, tile, tiles, gap),
         )
         first += height
