@@ -5,6 +5,7 @@ STUB_VENV := .venv-stubs
 CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
 OLDEST_TRITON := .venv-oldest-triton
+QUANTIZERS := .venv-quantizers
 # PyPI's torch needs driver 580. For an older one, `make install TORCH_BACKEND=cu126` takes the build for CUDA 12.
 TORCH := $(if $(TORCH_BACKEND),$(VENV)/.torch-$(TORCH_BACKEND))
 # The machine that `make gpu-wheels` collects for.
@@ -27,7 +28,7 @@ test: lint
 	$(PYTEST) -m 'not models' $(ARGS)
 
 # Every model family, weight format and kernel variant, and real weights, which it downloads.
-test-models: $(VENV)/.installed-dev $(OLDEST_TRITON)/.installed
+test-models: $(VENV)/.installed-dev $(OLDEST_TRITON)/.installed $(QUANTIZERS)/.installed
 	$(PYTEST) -m models $(ARGS)
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
@@ -97,6 +98,12 @@ $(OLDEST_TRITON)/.installed: pyproject.toml | $(BIN)/pip
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) \
 		"triton==$$(sed -n 's/.*"triton>=\([0-9.]*\)".*/\1/p' pyproject.toml)"
+	@touch $@
+
+# A test runs single files of plain torch from these, so it needs no dependencies and one platform's wheels serve all.
+$(QUANTIZERS)/.installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --only-binary :all: \
+		--python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3 auto-round==0.16.1
 	@touch $@
 
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constraints.txt

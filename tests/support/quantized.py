@@ -1,6 +1,6 @@
 """Quantized checkpoints, each with a dense twin that holds its weights as the format's library dequantizes them.
 
-The libraries of GPTQ and AWQ do not install beside this torch and transformers, so those two are written here.
+GPTQ and AWQ are written here, and test_reference_weights.py checks their twins against those formats' libraries.
 """
 
 import json
