@@ -101,7 +101,7 @@ $(OLDEST_TRITON)/.installed: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 # A test runs single files of plain torch from these, so it needs no dependencies and one platform's wheels serve all.
-$(QUANTIZERS)/.installed: | $(BIN)/pip
+$(QUANTIZERS)/.installed: Makefile | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --only-binary :all: \
 		--python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3 auto-round==0.16.1
 	@touch $@
