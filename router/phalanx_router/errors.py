@@ -27,7 +27,20 @@ class InvalidRequestError(RequestError):
 
     def spelled(self, names: Mapping[str, str]) -> "InvalidRequestError":
         """The same error, with the field called what the caller's protocol calls it."""
-        return InvalidRequestError(names.get(self.field, self.field), self.problem)
+        renamed = type(self).__new__(type(self))
+        vars(renamed).update(vars(self))
+        InvalidRequestError.__init__(renamed, names.get(self.field, self.field), self.problem)
+        return renamed
+
+
+class ContextOverflowError(InvalidRequestError):
+    """Agents shorten their history when they get this, and know it by each protocol's own code and wording."""
+
+    def __init__(self, field: str, problem: str, input_tokens: int, new_tokens: int, limit: int) -> None:
+        super().__init__(field, problem)
+        self.input_tokens = input_tokens  # at least: a prompt that is far too long is not counted to its end
+        self.new_tokens = new_tokens  # those asked for, or 0 if the prompt alone is too long
+        self.limit = limit  # on the sum of the two
 
 
 class TooLargeError(RequestError):

@@ -36,6 +36,11 @@ class OneOf:
 
 
 @dataclass(frozen=True)
+class LarkGrammar:
+    source: str  # in llguidance's dialect of Lark, or in GBNF
+
+
+@dataclass(frozen=True)
 class FunctionCalls:
     """A JSON list of calls, each written exactly as {"name": NAME, "arguments": ARGUMENTS}."""
 
@@ -43,7 +48,7 @@ class FunctionCalls:
     several: bool
 
 
-Grammar = JsonSchema | Regex | OneOf | FunctionCalls
+Grammar = JsonSchema | Regex | OneOf | LarkGrammar | FunctionCalls
 ANY_OBJECT = JsonSchema({"type": "object"})
 
 
