@@ -38,9 +38,10 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(pydantic_core.to_json(value), status, {**retry, **(headers or {})}, "application/json")
 
 
-def event(value: Any) -> bytes:
+def event(value: Any, name: str = "") -> bytes:
+    head = f"event: {name}\n".encode() if name else b""
     # In ASCII, since some clients also split lines at U+2028 and U+0085.
-    return b"data: " + pydantic_core.to_json(value, ensure_ascii=True) + b"\n\n"
+    return head + b"data: " + pydantic_core.to_json(value, ensure_ascii=True) + b"\n\n"
 
 
 def takes(body: type[pydantic.BaseModel]) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """The OpenAI-compatible API: completions, chat completions, embeddings and models."""
 
+from phalanx_router.api.common.openai_errors import ERRORS
 from phalanx_router.api.common.protocol import ApiProtocol
 from phalanx_router.api.openai import chat, completions, routes
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
-from phalanx_router.api.openai.errors import ERRORS
 
 PROTOCOL = ApiProtocol(
     name="openai",

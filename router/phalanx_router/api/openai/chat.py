@@ -13,6 +13,7 @@ from fastapi import Response
 
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.http import Json, json_response
+from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import FINISH_REASONS
 from phalanx_router.api.openai import replies, submission
 from phalanx_router.api.openai.bodies import ChatBody, Message, NamedToolChoice, ToolCall
@@ -37,7 +38,7 @@ async def invoke(exchange: Exchange, model: LanguageModel, adapter: str) -> Resp
 
 
 async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
-    request, model = exchange.request, submission.find_model(exchange.registry, body.model)
+    request, model = exchange.request, find_model(exchange.registry, body.model)[0]
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
     tools, forced = [] if body.tool_choice == "none" else body.tools, _forced_calls(body)

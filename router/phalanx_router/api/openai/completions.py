@@ -8,6 +8,7 @@ from fastapi import Response
 
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.http import Json, json_response
+from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import FINISH_REASONS
 from phalanx_router.api.openai import replies, submission
 from phalanx_router.api.openai.bodies import CompletionBody
@@ -35,7 +36,7 @@ async def _answer(exchange: Exchange, body: CompletionBody) -> Response | None:
     request = exchange.request
     await submission.submit(
         request,
-        submission.find_model(exchange.registry, body.model),
+        find_model(exchange.registry, body.model)[0],
         body,
         _FIELD_NAMES,
         prompts=prompts,

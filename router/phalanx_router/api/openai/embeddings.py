@@ -10,8 +10,8 @@ from pydantic_core import to_json
 from phalanx.internal.tensors import Array
 from phalanx_router.api.common.exchange import TensorExchange
 from phalanx_router.api.common.http import Json
+from phalanx_router.api.common.model_names import PLACEHOLDER_MODELS
 from phalanx_router.api.openai.bodies import EmbeddingBody
-from phalanx_router.api.openai.submission import PLACEHOLDER_MODELS
 from phalanx_router.errors import InvalidRequestError, UnavailableError
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.tensor_model import EMBED, TENSORS, TensorModel

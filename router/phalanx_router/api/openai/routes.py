@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from phalanx_router import errors
 from phalanx_router.api.common.exchange import Exchange, TensorExchange
 from phalanx_router.api.common.http import Json, json_response, registry_of, takes
+from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.protocol import protocols_of
 from phalanx_router.api.openai import chat, completions, embeddings
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
-from phalanx_router.api.openai.submission import find_model
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.tensor_model import EMBED, TENSORS
@@ -64,7 +64,7 @@ async def describe_model(raw_request: Request, name: str) -> Response:
 def _model_card(registry: Registry, name: str) -> Json:
     if registry.has(TENSORS, name):
         return _embedding_cards(registry).get(name, {})
-    return _language_card(find_model(registry, name), name)
+    return _language_card(find_model(registry, name)[0], name)
 
 
 def _language_card(model: LanguageModel, name: str) -> Json:

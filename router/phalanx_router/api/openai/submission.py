@@ -1,22 +1,13 @@
-"""Finding the model that an OpenAI body names, and queueing the body's request."""
+"""Queueing an OpenAI body's request."""
 
 from typing import Any, TypeVar
 
 from phalanx_router.api.common.sampling_fields import submit_sampled
 from phalanx_router.api.openai.bodies import SharedBody
-from phalanx_router.engine.language_model import GENERATE, LanguageModel
+from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.request import GenerationRequest
-from phalanx_router.lifecycle.registry import Registry
 
 _Body = TypeVar("_Body", bound=SharedBody)
-
-# What TGI's manual and the Hugging Face client put in `model`, which TGI never looked at.
-PLACEHOLDER_MODELS = ("tgi", "dummy", "-")
-
-
-def find_model(registry: Registry, name: str) -> LanguageModel:
-    """An adapter's name finds the model that it adapts."""
-    return registry.find_with_adapter(GENERATE, "" if name in PLACEHOLDER_MODELS else name)[0]
 
 
 async def submit(

@@ -11,6 +11,7 @@ from phalanx_router.api.common.http import Json, json_response
 _INVALID = "invalid_request_error"
 _STATUS_TYPE_AND_CODE = {
     errors.InvalidRequestError: (400, _INVALID, None),
+    errors.ContextOverflowError: (400, _INVALID, "context_length_exceeded"),
     errors.TooLargeError: (413, _INVALID, "request_too_large"),
     errors.UnknownModelError: (404, _INVALID, "model_not_found"),
     errors.OverloadedError: (429, "rate_limit_error", "overloaded"),
