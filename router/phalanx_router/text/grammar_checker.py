@@ -10,6 +10,7 @@ from collections import OrderedDict
 from phalanx_router.errors import InvalidRequestError, OverloadedError
 from phalanx_router.replicas.pool import ReplicaPool
 from phalanx_router.text import grammar_trial
+from phalanx_router.text.grammars import LarkSource
 from phalanx_router.text.tokenizer import Tokenizer
 
 _REMEMBERED_VERDICTS = 4096
@@ -24,7 +25,9 @@ class GrammarChecker:
         self._idle_workers: list[Process] = []  # started on demand; they leave when their input closes
         self._faults: OrderedDict[bytes, str | None] = OrderedDict()
 
-    async def prepare(self, grammar: str) -> None:
+    async def prepare(self, source: LarkSource | str) -> None:
+        source = LarkSource(source) if isinstance(source, str) else source
+        grammar = source.text
         digest = hashlib.sha256(grammar.encode()).digest()
         if digest not in self._faults:
             try:
@@ -40,7 +43,7 @@ class GrammarChecker:
         if len(self._faults) > _REMEMBERED_VERDICTS:
             self._faults.popitem(last=False)
         if fault := self._faults[digest] or await self._replicas.prepare_grammar(grammar):
-            raise InvalidRequestError("grammar", fault)
+            raise InvalidRequestError(source.field, fault)
 
     async def aclose(self) -> None:
         while self._idle_workers:
