@@ -49,6 +49,11 @@ class TextGenerationStub(object):
                 request_serializer=phalanx_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=phalanx_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/phalanx.v1.TextGeneration/Detokenize',
+                request_serializer=phalanx_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=phalanx_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/phalanx.v1.TextGeneration/Info',
                 request_serializer=phalanx_dot_v1_dot_generation__pb2.InfoRequest.SerializeToString,
@@ -81,6 +86,13 @@ class TextGenerationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Turns token ids into text, special tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Info(self, request, context):
         """Describes the model and the limits that requests must keep to.
         """
@@ -105,6 +117,11 @@ def add_TextGenerationServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=phalanx_dot_v1_dot_generation__pb2.TokenizeRequest.FromString,
                     response_serializer=phalanx_dot_v1_dot_generation__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=phalanx_dot_v1_dot_generation__pb2.DetokenizeRequest.FromString,
+                    response_serializer=phalanx_dot_v1_dot_generation__pb2.DetokenizeResponse.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -193,6 +210,33 @@ class TextGeneration(object):
             '/phalanx.v1.TextGeneration/Tokenize',
             phalanx_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
             phalanx_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.TextGeneration/Detokenize',
+            phalanx_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+            phalanx_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,
