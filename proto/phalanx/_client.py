@@ -1,77 +1,32 @@
 """Blocking and async clients for the gRPC API. Replies are the messages of generation.proto."""
 
-import json
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
+from phalanx._errors import translated_errors
+from phalanx._requests import (
+    ChatOptions,
+    Conversation,
+    GenerateOptions,
+    Metadata,
+    Prompt,
+    generate_call,
+    tokenize_request,
+)
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
-class Message(TypedDict):
-    role: str
-    content: str
-
-
-Prompt = str | Sequence[int] | Sequence[Message]
-Metadata = tuple[tuple[str, str], ...]
-
-
-class GenerateOptions(TypedDict, total=False):
-    """The fields of GenerateRequest, Sampling and Grammar, which generation.proto describes, and two for the call."""
-
-    model: str
-    adapter: str
-    max_new_tokens: int | None
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    truncate: int | None
-    best_of: int
-    top_logprobs: int
-    prompt_logprobs: bool
-    priority: int
-    json_schema: Mapping[str, Any] | str  # these four are the kinds of grammar
-    json_object: bool
-    regex: str
-    choices: Sequence[str]
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    typical_p: float | None
-    repetition_penalty: float | None
-    frequency_penalty: float
-    presence_penalty: float
-    logit_bias: Mapping[int, float]
-    seed: int | None
-    watermark: bool
-    timeout: float | None  # seconds for the whole call
-    metadata: Mapping[str, str]  # such as a traceparent
-
-
-class PhalanxError(Exception):
-    """A call failed. generation.proto lists the codes."""
-
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(code, message)
-        self.code = code
-        self.message = message
-
-    def __str__(self) -> str:
-        return f"{self.code.name}: {self.message}"
-
-
 class Client:
-    """A prompt is text, token ids, or chat messages. One client may be shared between threads.
+    """A prompt is text, token ids, or chat messages, among which may be the `message` of an earlier reply.
 
-    For TLS, pass `grpc.ssl_channel_credentials(...)`.
+    One client may be shared between threads. For TLS, pass `grpc.ssl_channel_credentials(...)`.
     """
 
     def __init__(
@@ -86,24 +41,35 @@ class Client:
         self._stub = TextGenerationStub(self._channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
-        with _translated_errors():
-            return cast(pb.GenerateResponse, self._stub.Generate(**_call(prompt, options, self._metadata)))
+        with translated_errors():
+            return cast(pb.GenerateResponse, self._stub.Generate(**generate_call(prompt, options, self._metadata)))
 
     def generate_stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
     ) -> Generator[pb.GenerateStreamResponse, None, None]:
         """Closing the generator cancels the request."""
-        with _streaming(self._stub.GenerateStream(**_call(prompt, options, self._metadata))) as replies:
+        with _streaming(self._stub.GenerateStream(**generate_call(prompt, options, self._metadata))) as replies:
             yield from filter(_has_content, replies)
 
-    def tokenize(self, prompt: str | Sequence[Message], *, model: str = "") -> list[pb.Token]:
-        with _translated_errors():
-            return list(
-                self._stub.Tokenize(pb.TokenizeRequest(model=model, **_input(prompt)), metadata=self._metadata).tokens
-            )
+    def tokenize(
+        self,
+        prompt: str | Conversation,
+        *,
+        model: str = "",
+        add_special_tokens: bool | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[pb.Token]:
+        request = tokenize_request(prompt, model, add_special_tokens, options)
+        with translated_errors():
+            return list(self._stub.Tokenize(request, metadata=self._metadata).tokens)
+
+    def detokenize(self, ids: Sequence[int], *, model: str = "") -> str:
+        request = pb.DetokenizeRequest(model=model, ids=ids)
+        with translated_errors():
+            return cast(str, self._stub.Detokenize(request, metadata=self._metadata).text)
 
     def info(self, *, model: str = "") -> pb.InfoResponse:
-        with _translated_errors():
+        with translated_errors():
             return cast(pb.InfoResponse, self._stub.Info(pb.InfoRequest(model=model), metadata=self._metadata))
 
     def close(self) -> None:
@@ -131,30 +97,39 @@ class AsyncClient:
         self._stub = TextGenerationStub(self._channel)
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
-        with _translated_errors():
-            return cast(pb.GenerateResponse, await self._stub.Generate(**_call(prompt, options, self._metadata)))
+        with translated_errors():
+            return cast(
+                pb.GenerateResponse, await self._stub.Generate(**generate_call(prompt, options, self._metadata))
+            )
 
     async def generate_stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         """Closing the generator, or cancelling the task that reads it, cancels the request."""
-        with _streaming(self._stub.GenerateStream(**_call(prompt, options, self._metadata))) as replies:
+        with _streaming(self._stub.GenerateStream(**generate_call(prompt, options, self._metadata))) as replies:
             async for reply in replies:
                 if _has_content(reply):
                     yield reply
 
-    async def tokenize(self, prompt: str | Sequence[Message], *, model: str = "") -> list[pb.Token]:
-        with _translated_errors():
-            return list(
-                (
-                    await self._stub.Tokenize(
-                        pb.TokenizeRequest(model=model, **_input(prompt)), metadata=self._metadata
-                    )
-                ).tokens
-            )
+    async def tokenize(
+        self,
+        prompt: str | Conversation,
+        *,
+        model: str = "",
+        add_special_tokens: bool | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[pb.Token]:
+        request = tokenize_request(prompt, model, add_special_tokens, options)
+        with translated_errors():
+            return list((await self._stub.Tokenize(request, metadata=self._metadata)).tokens)
+
+    async def detokenize(self, ids: Sequence[int], *, model: str = "") -> str:
+        request = pb.DetokenizeRequest(model=model, ids=ids)
+        with translated_errors():
+            return cast(str, (await self._stub.Detokenize(request, metadata=self._metadata)).text)
 
     async def info(self, *, model: str = "") -> pb.InfoResponse:
-        with _translated_errors():
+        with translated_errors():
             return cast(pb.InfoResponse, await self._stub.Info(pb.InfoRequest(model=model), metadata=self._metadata))
 
     async def close(self) -> None:
@@ -184,50 +159,9 @@ def _has_content(reply: pb.GenerateStreamResponse) -> bool:
 
 
 @contextmanager
-def _translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise PhalanxError(error.code(), error.details() or "") from error
-
-
-@contextmanager
 def _streaming(call: Any) -> Iterator[Any]:
     try:
-        with _translated_errors():
+        with translated_errors():
             yield call
     finally:
         call.cancel()
-
-
-def _input(prompt: Sequence[Any]) -> dict[str, Any]:
-    if isinstance(prompt, str):
-        return {"text": prompt}
-    if len(prompt) and isinstance(prompt[0], Mapping):
-        return {"chat": pb.Chat(messages=prompt)}
-    return {"token_ids": pb.TokenIds(ids=prompt)}
-
-
-def _call(prompt: Prompt, options: GenerateOptions, authorization: Metadata) -> dict[str, Any]:
-    """The keyword arguments of the stub's method."""
-    if unknown := options.keys() - GenerateOptions.__optional_keys__:
-        raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
-    fields: dict[str, Any] = dict(options)
-    timeout, metadata = fields.pop("timeout", None), tuple(fields.pop("metadata", {}).items())
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
-    sampling = {name: fields.pop(name) for name in fields.keys() & set(pb.Sampling.DESCRIPTOR.fields_by_name)}
-    grammar = _grammar({name: fields.pop(name, None) for name in pb.Grammar.DESCRIPTOR.fields_by_name})
-    request = pb.GenerateRequest(**_input(prompt), sampling=pb.Sampling(**sampling), grammar=grammar, **fields)
-    return {"request": request, "timeout": timeout, "metadata": authorization + metadata}
-
-
-def _grammar(kinds: dict[str, Any]) -> pb.Grammar | None:
-    given = {name: value for name, value in kinds.items() if value is not None and value is not False}
-    if len(given) > 1:
-        raise TypeError(f"only one of {', '.join(given)} may be given")
-    if isinstance(given.get("json_schema"), Mapping):
-        given["json_schema"] = json.dumps(given["json_schema"])
-    if "choices" in given:
-        given["choices"] = pb.Choices(values=given["choices"])
-    return pb.Grammar(**given) if given else None
