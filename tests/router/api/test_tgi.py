@@ -1,5 +1,7 @@
 import pytest
 
+from phalanx_router.api.tgi.routes import error_response
+from phalanx_router.errors import DroppedError, UnknownVersionError
 from tests.support.checkpoints import EOS, write_tokenizer
 from tests.support.fake_shard import fake_router, scrape
 from tests.support.http import events_of
@@ -100,6 +102,10 @@ async def test_refusals_name_the_field_and_have_one_status_on_every_route(router
             response = await router.http.post(route, json=request)
             assert (response.status_code, response.json()["error_type"]) == (422, "validation")
             assert f"{field}`" in response.json()["error"]
+
+
+def test_a_kind_of_an_error_has_that_errors_status():
+    assert [error_response(kind("")).status_code for kind in (DroppedError, UnknownVersionError)] == [429, 404]
 
 
 async def test_a_failure_is_424_or_an_event(router):

@@ -11,6 +11,11 @@ TokenIds = Annotated[list[StrictInt], FAIL_FAST]
 MAX_FIELDS = 100
 
 
+def hint(default: Any = None) -> Any:
+    """A field that clients send for another server's sake, and that cannot change an answer."""
+    return Field(default=default, description="A hint. It changes nothing, and is not recorded.")
+
+
 def check_count(count: int, most: int, things: str) -> None:
     """Bodies are validated on the event loop, at microseconds per object or error, so these are counted first."""
     if count > most:

@@ -2,7 +2,8 @@
 
 import asyncio
 import codecs
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import filterfalse
 from typing import Any, TypeVar
 
@@ -91,6 +92,17 @@ def parse(kind: type[Body], given: bytes | dict[str, Any]) -> Body:
         return kind.model_validate_json(given.removeprefix(codecs.BOM_UTF8))
     except pydantic.ValidationError as error:
         raise _first_problem(error) from None
+
+
+def telling_key(body: bytes, keys: Iterable[str]) -> str | None:
+    """The first of the keys that the body sets. On a shared route, it tells whose body this is."""
+    return next((key for key, value in parse(_body_with(*keys), body) if value is not None), None)
+
+
+@cache
+def _body_with(*keys: str) -> type[pydantic.BaseModel]:
+    fields: dict[str, Any] = dict.fromkeys(keys, (Any, None))
+    return pydantic.create_model("Keys", **fields)
 
 
 def _first_problem(error: pydantic.ValidationError) -> InvalidRequestError:

@@ -23,12 +23,25 @@ def _error_body(message: str, kind: str = _INVALID, param: str | None = None, co
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def _message(error: errors.RequestError) -> str:
+    """LiteLLM knows an overflow by how its message begins, and agents read the counts from it."""
+    if not isinstance(error, errors.ContextOverflowError):
+        return str(error)
+    opening = f"This model's maximum context length is {error.limit} tokens. However,"
+    if not error.new_tokens:
+        return f"{opening} your messages resulted in {error.input_tokens} tokens or more. Shorten `{error.field}`."
+    return (
+        f"{opening} you requested {error.input_tokens + error.new_tokens} tokens ({error.input_tokens} in the "
+        f"messages, {error.new_tokens} in the completion). Lower `{error.field}`, or shorten the input."
+    )
+
+
 def _error_response(error: errors.RequestError) -> Response:
     status, kind, code = errors.look_up(_STATUS_TYPE_AND_CODE, error, (500, "server_error", "generation_failed"))
     param = error.field if isinstance(error, errors.InvalidRequestError) else None
     # The SDK would otherwise send a request that has failed by itself twice more.
     headers = {"x-should-retry": "false"} if status == 500 else None
-    return json_response(_error_body(str(error), kind, param, code), status, headers)
+    return json_response(_error_body(_message(error), kind, param, code), status, headers)
 
 
 ERRORS = ErrorFormat(_error_response, no_route=_error_body, no_key=partial(_error_body, code="invalid_api_key"))

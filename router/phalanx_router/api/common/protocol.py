@@ -21,6 +21,7 @@ from phalanx_router.options import RouterOptions
 
 # Takes an Exchange, and the model and the adapter (or "") that the route has chosen.
 BodyHandler = Callable[[Any, LanguageModel, str], Awaitable[Response | None]]
+TokenizeHandler = Callable[[Registry, bytes], Awaitable[Response]]  # takes the body
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class ApiProtocol:
 
     # What it adds to the routes that several protocols share.
     body_handlers: Mapping[str, BodyHandler] = field(default_factory=dict)  # /invocations, by the body's telling key
+    tokenize_handlers: Mapping[str, TokenizeHandler] = field(default_factory=dict)  # /tokenize, likewise
     model_fields: Callable[[Registry, str], Json] = lambda registry, name: {}  # GET /v1/models/NAME
     root_reply: Json | None = None  # GET /, if --dialect names it
 
@@ -59,6 +61,7 @@ class Protocols(Collector):
         self.open_paths = frozenset(path for each in self for path in each.open_paths)
         self.open_methods = frozenset(method for each in self for method in each.open_methods)
         self.of_body_key = {key: each for each in self for key in each.body_handlers}
+        self.of_tokenize_key = {key: each for each in self for key in each.tokenize_handlers}
 
     def __iter__(self) -> Iterator[ApiProtocol]:
         return iter(self._protocols)

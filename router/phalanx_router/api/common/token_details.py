@@ -1,10 +1,11 @@
-"""Results and stream events with `generated_text` and per-token `details`: TGI's shape, which DJL Serving copies."""
+"""TGI's results and stream events, with per-token `details`, and its wording of overflow. DJL Serving copies them."""
 
 from typing import Any
 
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Delta, Token
+from phalanx_router.errors import ContextOverflowError, RequestError
 from phalanx_router.text.tokenizer import Tokenizer
 
 
@@ -71,6 +72,16 @@ def stream_event(
         if with_details:
             reply["details"] = {**_ending(choice), "input_length": len(choice.valid.prompt_ids)}
     return reply
+
+
+def error_message(error: RequestError) -> str:
+    """These errors have no code, so LiteLLM and others know an overflow by its words."""
+    if not isinstance(error, ContextOverflowError):
+        return str(error)
+    return (
+        f"`inputs` tokens + `max_new_tokens` must be <= {error.limit}. "
+        f"Given: {error.input_tokens} `inputs` tokens and {error.new_tokens} `max_new_tokens`"
+    )
 
 
 def _ending(choice: Choice) -> dict[str, Any]:

@@ -58,7 +58,8 @@ def line(
 def error_response(error: errors.RequestError) -> Response:
     """The handlers' errors have `error`, and the server's have `type` and `message`. These have all three."""
     status, kind = errors.look_up(_STATUS_AND_TYPE, error, (500, "TranslateException"))
-    return json_response({"code": status, "type": kind, "message": str(error), "error": str(error)}, status)
+    message = token_details.error_message(error)
+    return json_response({"code": status, "type": kind, "message": message, "error": message}, status)
 
 
 def failed_line(error: errors.RequestError) -> Any:

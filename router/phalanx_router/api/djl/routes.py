@@ -2,15 +2,14 @@
 
 import asyncio
 import re
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, create_model
 
 from phalanx_router.api.common.exchange import Exchange
-from phalanx_router.api.common.http import event, json_response, registry_of, takes
+from phalanx_router.api.common.http import event, json_response, registry_of, takes, telling_key
 from phalanx_router.api.common.protocol import BodyHandler, protocols_of
 from phalanx_router.api.djl import framing, management, replies
 from phalanx_router.api.djl.bodies import LmiBody, submit
@@ -107,16 +106,10 @@ def _adapter_beside_the_body(raw_request: Request) -> str:
 async def _answer(name: str, otherwise: BodyHandler, exchange: Exchange) -> Response | None:
     """A key that only one protocol's bodies have hands the request to that protocol."""
     protocols = protocols_of(exchange.raw_request).of_body_key
-    keys = await exchange.read(_body_with(*(key for key in protocols if key != _INPUTS)))
-    handler = next((protocols[key].body_handlers[key] for key, value in keys if value is not None), otherwise)
+    key = telling_key(await exchange.read_bytes(), (key for key in protocols if key != _INPUTS))
+    handler = otherwise if key is None else protocols[key].body_handlers[key]
     model, adapter = _find(exchange.registry, name)
     return await handler(exchange, model, adapter or _adapter_beside_the_body(exchange.raw_request))
-
-
-@cache
-def _body_with(*keys: str) -> type[BaseModel]:
-    fields: dict[str, Any] = dict.fromkeys(keys, (Any, None))
-    return create_model("Keys", **fields)
 
 
 async def _generate(exchange: Exchange, model: LanguageModel, adapter: str) -> Response | None:

@@ -13,4 +13,5 @@ PROTOCOL = ApiProtocol(
     errors=ErrorFormat(routes.error_response),
     collectors=(TgiMetrics(),),
     body_handlers={"inputs": routes.invoke},
+    tokenize_handlers={"inputs": routes.tokenize_inputs},
 )

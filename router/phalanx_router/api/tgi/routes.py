@@ -11,10 +11,12 @@ from phalanx import __version__
 from phalanx_router import errors
 from phalanx_router.api.common import token_details
 from phalanx_router.api.common.exchange import Exchange
-from phalanx_router.api.common.http import event, json_response, read_body, registry_of, takes
+from phalanx_router.api.common.http import event, json_response, parse, read_bytes, registry_of, takes, telling_key
+from phalanx_router.api.common.protocol import protocols_of
 from phalanx_router.api.tgi.bodies import FIELD_NAMES, CompatBody, GenerateBody, Parameters, translate
 from phalanx_router.api.tgi.headers import result_headers, stream_headers
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
+from phalanx_router.lifecycle.registry import Registry
 
 _STATUS_AND_TYPE = {
     errors.InvalidRequestError: (422, "validation"),
@@ -26,10 +28,10 @@ _STATUS_AND_TYPE = {
 
 
 def error_response(error: errors.RequestError) -> Response:
-    status, kind = _STATUS_AND_TYPE.get(type(error), (424, "generation"))
+    status, kind = errors.look_up(_STATUS_AND_TYPE, error, (424, "generation"))
     message = str(error)
     if isinstance(error, errors.InvalidRequestError):
-        message = f"Input validation error: {error.spelled(FIELD_NAMES)}"
+        message = f"Input validation error: {token_details.error_message(error.spelled(FIELD_NAMES))}"
     return json_response({"error": message, "error_type": kind}, status)
 
 
@@ -87,12 +89,24 @@ async def _answer(exchange: Exchange, stream: bool | None, adapter: str = "") ->
 
 @router.post("/tokenize", openapi_extra=takes(GenerateBody))
 async def tokenize(raw_request: Request) -> Response:
-    """The input's tokens, each with the range of characters that it stands for."""
-    body = await read_body(raw_request, GenerateBody)
+    """The input's tokens, each with the range of characters that it stands for.
+
+    A body with `prompt` or `messages` in place of `inputs` is vLLM's TokenizePromptBody or TokenizeChatBody.
+    """
+    body, protocols = await read_bytes(raw_request), protocols_of(raw_request).of_tokenize_key
+    key = telling_key(body, protocols) or "inputs"
+    try:
+        return await protocols[key].tokenize_handlers[key](registry_of(raw_request), body)
+    except errors.RequestError as error:
+        return protocols[key].errors.response(error)
+
+
+async def tokenize_inputs(registry: Registry, given: bytes) -> Response:
+    body = parse(GenerateBody, given)
     truncate = body.parameters.truncate if body.parameters else None
     if truncate is not None and truncate < 1:
         raise errors.InvalidRequestError("truncate", f"must be at least 1, not {truncate}")
-    tokens = (await registry_of(raw_request).find(GENERATE).tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
+    tokens = (await registry.find(GENERATE).tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
     described = (
         {"id": id_, "text": body.inputs[start:stop], "start": start, "stop": stop} for id_, (start, stop) in tokens
     )
