@@ -39,6 +39,7 @@ def new_app(registry: Registry, keys: ApiKeys, options: RouterOptions, repositor
     app = _authenticated_app(registry, keys, PROTOCOLS, openapi_url="/api-doc/openapi.json")
     app.state.payload_limit, app.state.dialect = options.payload_limit, options.dialect
     app.state.repository = repository
+    app.state.keys, app.state.response_store_bytes = keys, options.response_store_bytes
     app.openapi = lambda: _openapi(app)  # type: ignore[method-assign]
     # Added last, so that it is outside the check of keys: a browser's preflight carries no key.
     if options.cors_allow_origin:

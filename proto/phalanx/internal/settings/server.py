@@ -59,6 +59,8 @@ class ServerSettings:
 
     payload_limit: Annotated[int, click.IntRange(1, 2**31 - 1)] = setting(4 << 20, Section.LIMITS, ROUTER,
         "The most bytes in a request, and in its tensors. With --model-repository the default is 32 MiB.")
+    response_store_bytes: Natural = setting(256 << 20, Section.LIMITS, ROUTER,
+        "Memory for the responses that /v1/responses stores, split evenly between the API keys; 0 stores none.")
 
     # KubeRay sets RAY_ADDRESS in every pod.
     ray_address: str | None = setting(None, Section.REPLICAS, SERVE,
