@@ -9,7 +9,7 @@ from pathlib import Path
 
 from phalanx.internal.errors import FatalError
 
-REFUSAL = "this needs a valid API key, sent as `Authorization: Bearer KEY`"
+REFUSAL = "this needs a valid API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`"
 
 
 def gather_keys(given: Iterable[str], path: Path | None) -> list[str]:
@@ -45,16 +45,17 @@ class ApiKeys:
         """The number of the key that the headers hold. The time that this takes says nothing about any key."""
         if not self._digests:
             return 0
-        digest = _digest(_presented_key(headers))
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return matches.index(True) if any(matches) else None
+        # Anthropic's clients may send both headers, and one of them a placeholder.
+        presented = [_digest(_authorization_key(headers)), _digest(headers.get("x-api-key", "").strip().encode())]
+        matches = [hmac.compare_digest(digest, known) for digest in presented for known in self._digests]
+        return matches.index(True) % len(self._digests) if any(matches) else None
 
 
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _presented_key(headers: Mapping[str, str]) -> bytes:
+def _authorization_key(headers: Mapping[str, str]) -> bytes:
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return value.strip().encode()

@@ -83,6 +83,22 @@ async def test_only_health_is_open_over_grpc(guarded):
     assert (await guarded.client.info()).model == "fake" and await guarded.client.tokenize("a")
 
 
+@pytest.mark.parametrize(
+    ("headers", "caller"),
+    [
+        ({"x-api-key": "second"}, 1),
+        ({"x-api-key": "second", "authorization": "Bearer placeholder"}, 1),
+        ({"x-api-key": "placeholder", "authorization": "Bearer second"}, 1),
+        ({"x-api-key": "second", "authorization": "Bearer first"}, 0),
+        ({"x-api-key": ""}, None),
+        ({"x-api-key": "Bearer first"}, None),
+        ({"x-api-key": "firsté"}, None),
+    ],
+)
+def test_a_key_may_be_in_either_header(headers, caller):
+    assert ApiKeys(["first", "second"]).caller(headers) == caller
+
+
 async def test_browsers_can_log_in_but_other_sites_cannot_use_that(guarded):
     async def status(site):
         headers = {"sec-fetch-site": site}
