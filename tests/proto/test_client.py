@@ -16,11 +16,12 @@ def test_the_client_and_the_router_import_no_torch():
 
 def test_the_options_are_the_protos_fields():
     fields = {*pb.GenerateRequest.DESCRIPTOR.fields_by_name, *pb.Sampling.DESCRIPTOR.fields_by_name}
-    fields |= set(pb.Grammar.DESCRIPTOR.fields_by_name)
+    fields |= {*pb.Grammar.DESCRIPTOR.fields_by_name, *pb.Chat.DESCRIPTOR.fields_by_name}
     assert GenerateOptions.__optional_keys__ ^ fields == {
         "text",
         "token_ids",
         "chat",
+        "messages",
         "sampling",
         "grammar",
         "timeout",
