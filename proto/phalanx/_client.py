@@ -63,8 +63,8 @@ class Client:
         with translated_errors():
             return list(self._stub.Tokenize(request, metadata=self._metadata).tokens)
 
-    def detokenize(self, ids: Sequence[int], *, model: str = "") -> str:
-        request = pb.DetokenizeRequest(model=model, ids=ids)
+    def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
+        request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
         with translated_errors():
             return cast(str, self._stub.Detokenize(request, metadata=self._metadata).text)
 
@@ -123,8 +123,8 @@ class AsyncClient:
         with translated_errors():
             return list((await self._stub.Tokenize(request, metadata=self._metadata)).tokens)
 
-    async def detokenize(self, ids: Sequence[int], *, model: str = "") -> str:
-        request = pb.DetokenizeRequest(model=model, ids=ids)
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
+        request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
         with translated_errors():
             return cast(str, (await self._stub.Detokenize(request, metadata=self._metadata)).text)
 
