@@ -35,7 +35,14 @@ def compile_grammar(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
     """Also works out the first mask, which finds grammars that no text can match."""
     from llguidance import LLMatcher, LLParserLimits
 
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    # Its defaults are too low for thousands of tools or optional properties. Time is limited by MASK_SECONDS.
+    limits = LLParserLimits(
+        max_items_in_row=20_000,
+        step_max_items=500_000,
+        step_lexer_fuel=1_000_000,
+        verbose_errors=False,
+    )
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
     check(matcher)
     return matcher
@@ -46,8 +53,10 @@ def check(matcher: "LLMatcher") -> None:
         return
     reason = matcher.get_error()
     if reason.startswith("NoExtension"):
-        raise GrammarError("allows no text; is a reference circular, or a range empty?")
+        raise GrammarError("allows no text; is a rule circular, or do its conditions contradict each other?")
+    if "grammar.symbols.len()" in reason:
+        raise GrammarError("is too large: it needs more than 65,000 symbols")
     # The rest quotes the grammar line by line.
     lines = [line.strip()[:200] for line in reason.splitlines()]
     summary = [lines[0], *(line for line in lines[1:] if line.startswith("error: "))]
-    raise GrammarError("cannot be enforced: " + " ".join(summary))
+    raise GrammarError("cannot be enforced: " + " ".join(summary).rpartition("failed to compile JSON schema: ")[2])

@@ -16,6 +16,8 @@ from phalanx_router.text.tokenizer import Tokenizer
 _REMEMBERED_VERDICTS = 4096
 _WAIT_SECONDS = 20
 
+_Fault = tuple[int, str]  # which of the grammars tried, and what is wrong with it
+
 
 class GrammarChecker:
     def __init__(self, tokenizer: Tokenizer, replicas: ReplicaPool, num_workers: int) -> None:
@@ -23,12 +25,12 @@ class GrammarChecker:
         self._replicas = replicas
         self._turns = asyncio.Semaphore(num_workers)
         self._idle_workers: list[Process] = []  # started on demand; they leave when their input closes
-        self._faults: OrderedDict[bytes, str | None] = OrderedDict()
+        self._faults: OrderedDict[bytes, _Fault | None] = OrderedDict()
 
     async def prepare(self, source: LarkSource | str) -> None:
         source = LarkSource(source) if isinstance(source, str) else source
-        grammar = source.text
-        digest = hashlib.sha256(grammar.encode()).digest()
+        grammars = json.dumps([*(piece for _, piece in source.pieces), source.text]).encode()
+        digest = hashlib.sha256(grammars).digest()
         if digest not in self._faults:
             try:
                 await asyncio.wait_for(self._turns.acquire(), _WAIT_SECONDS)
@@ -36,36 +38,42 @@ class GrammarChecker:
                 raise OverloadedError("too many new grammars are waiting to be compiled") from None
             try:
                 if digest not in self._faults:
-                    self._faults[digest] = await self._trial(grammar)
+                    self._faults[digest] = await self._trial(grammars)
             finally:
                 self._turns.release()
         self._faults.move_to_end(digest)
         if len(self._faults) > _REMEMBERED_VERDICTS:
             self._faults.popitem(last=False)
-        if fault := self._faults[digest] or await self._replicas.prepare_grammar(grammar):
-            raise InvalidRequestError(source.field, fault)
+        index, problem = self._faults[digest] or (len(source.pieces), await self._replicas.prepare_grammar(source.text))
+        if index < len(source.pieces):
+            raise source.pieces[index][0].error(problem)
+        if problem:
+            raise InvalidRequestError(source.field, problem)
 
     async def aclose(self) -> None:
         while self._idle_workers:
             await _stop(self._idle_workers.pop())
 
-    async def _trial(self, grammar: str) -> str | None:
+    async def _trial(self, grammars: bytes) -> _Fault | None:
         self._idle_workers = [worker for worker in self._idle_workers if worker.returncode is None]
         worker = self._idle_workers.pop() if self._idle_workers else await self._start_worker()
         assert worker.stdin is not None and worker.stdout is not None
-        answer = b""
+        index, answer = 0, b""
         try:
-            worker.stdin.write(json.dumps(grammar).encode() + b"\n")
-            answer = await worker.stdout.readline()
+            worker.stdin.write(grammars + b"\n")
+            while (line := await worker.stdout.readline()) == b"\n":
+                index += 1
+            answer = line
         finally:
             if answer:
                 self._idle_workers.append(worker)
             else:
                 await _stop(worker)
         if not answer:
-            return f"is too costly: it did not compile within {grammar_trial.TRIAL_SECONDS} s and the memory allowed"
-        fault: str | None = json.loads(answer)
-        return fault
+            limits = f"{grammar_trial.TRIAL_SECONDS} s and the memory allowed"
+            return index, f"is too costly: it did not compile within {limits}"
+        problem: str | None = json.loads(answer)
+        return (index, problem) if problem else None
 
     async def _start_worker(self) -> Process:
         # What it prints as it dies may quote the grammar, which does not belong in the log.

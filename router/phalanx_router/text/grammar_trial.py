@@ -1,6 +1,7 @@
-"""A process that tries out grammars: one per line of standard input, answered by its fault, or null.
+"""A process that tries out grammars. The compiler's own limits do not bound its time, and a process can be stopped.
 
-The compiler has limits of its own, but they do not bound its time, and only a process can be stopped.
+Each line of standard input is a JSON list of grammars: the pieces of one, and then the whole. It is answered by an
+empty line for each piece that passes, and then by the first fault or null. So a death too tells which was at fault.
 """
 
 import json
@@ -9,10 +10,11 @@ import random
 import resource
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from phalanx.internal.grammars import (
     MASK_SECONDS,
@@ -23,17 +25,20 @@ from phalanx.internal.grammars import (
     read_tokenizer,
 )
 
-TRIAL_SECONDS = 5
+TRIAL_SECONDS = 5  # of processor time, so that a busy machine refuses nothing more than an idle one
 _MEMORY_BYTES = 2 << 30
+_STACK_BYTES = 6 << 20  # the compiler recurses, and must overflow here before it would in a shard's thread
 _TRIAL_TOKENS = 8
+_WALKS_OF_PIECES_SECONDS = 1
+_AS_FLAGS = bytes([0, *[1] * 255])
 
 
-def _try(vocabulary: LLTokenizer, grammar: str) -> None:
-    """Compile, and take a short random walk, since a grammar can be cheap to compile and costly to follow."""
-    matcher, rng = compile_grammar(vocabulary, grammar), random.Random(0)
+def _walk(matcher: LLMatcher) -> None:
+    """Takes a short random walk, since a grammar can be cheap to compile and costly to follow."""
+    rng = random.Random(0)
     for _ in range(_TRIAL_TOKENS):
         started = time.process_time()
-        allowed = matcher.compute_logit_bias().translate(bytes([0, *[1] * 255]))
+        allowed = matcher.compute_logit_bias().translate(_AS_FLAGS)
         if time.process_time() - started > MASK_SECONDS / 2:
             raise GrammarError("is too costly to follow; simplify its patterns and repetitions")
         check(matcher)
@@ -43,21 +48,36 @@ def _try(vocabulary: LLTokenizer, grammar: str) -> None:
         matcher.consume_token(token if token >= 0 else allowed.find(1))
 
 
-def _main(tokenizer_path: str, *eos_ids: str) -> None:
-    os.nice(5)
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+def _try(vocabulary: LLTokenizer, grammars: list[str]) -> None:
+    started = time.process_time()
+    for piece in grammars[:-1]:
+        matcher = compile_grammar(vocabulary, LLMatcher.grammar_from_lark(piece))
+        if time.process_time() - started < _WALKS_OF_PIECES_SECONDS:
+            _walk(matcher)
+        print(flush=True)
+    _walk(compile_grammar(vocabulary, grammars[-1]))
+
+
+def _serve(tokenizer_path: str, *eos_ids: str) -> None:
     vocabulary = None
     for line in sys.stdin:
         fault = None
         try:
             vocabulary = vocabulary or load_vocabulary(read_tokenizer(Path(tokenizer_path)), list(map(int, eos_ids)))
-            signal.alarm(TRIAL_SECONDS)  # kills this process, even if the router has gone
+            signal.setitimer(signal.ITIMER_PROF, TRIAL_SECONDS)  # kills this process, even if the router has gone
             _try(vocabulary, json.loads(line))
         except GrammarError as error:
             fault = str(error)
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(fault), flush=True)
 
 
+def _main() -> None:
+    os.nice(5)
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve, args=sys.argv[1:]).start()
+
+
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main()

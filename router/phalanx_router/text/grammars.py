@@ -1,29 +1,51 @@
 """Structured output: builds one grammar, in llguidance's Lark, from JSON schemas, regexes, choices and rules."""
 
-import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import pydantic_core
 from llguidance import regex_to_lark
 
+from phalanx.internal.grammars import GrammarError
 from phalanx_router.engine.types import Grammar, JsonSchema, LarkGrammar, OneOf, Regex
 from phalanx_router.errors import InvalidRequestError
+from phalanx_router.text.json_schema.compiler import SchemaCompiler
+from phalanx_router.text.json_schema.nodes import Budget, Node, SchemaError
+from phalanx_router.text.json_schema.terms import literal as literal
+from phalanx_router.text.lark_syntax import ignores_text, to_nested_lark
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
+MAX_GRAMMAR_CHARACTERS = 1 << 21
 
-# Given a free choice of white space, a model can spend its whole answer on it.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
-_LARGEST_EXACT_INTEGER = 2**53
+# llguidance lets nested grammars be alternatives to each other only if they agree on this, and `%json` has it on.
+_ONE_LEXER = '%llguidance {"ignore_once": true}\n'
+_NAME = re.compile(r"\b[rT]_[0-9]+\b")
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a request a piece of the grammar comes from."""
+
+    tool: str | None = None
+    pointer: str = ""
+
+    def error(self, problem: str) -> InvalidRequestError:
+        """`problem` completes a sentence that begins with the piece."""
+        if self.tool is None:
+            return InvalidRequestError("grammar", f"at {self.pointer} {problem}" if self.pointer else problem)
+        what = f"schema at {self.pointer}" if self.pointer else "grammar"
+        return InvalidRequestError("tools", f"has the tool {self.tool[:200]}, whose {what} {problem}")
 
 
 @dataclass(frozen=True)
 class LarkSource:
     text: str  # what the shard compiles
     field: str = "grammar"  # blamed for a fault of the whole
+    pieces: tuple[tuple[Place, str], ...] = ()  # grammars to try first: a walk through the whole would miss them
 
 
 class LarkBuilder:
@@ -32,46 +54,67 @@ class LarkBuilder:
     def __init__(self, added_tokens: Iterable[str]) -> None:
         self._added_tokens = added_tokens
         self._names: dict[tuple[str, str, str], str] = {}
-        self._lines: list[str] = []
+        self._bodies: dict[str, str] = {}
+        self._num_characters = 0
         self._field = "grammar"
+        self._budget = Budget()
+        self._schemas = SchemaCompiler(self, self._budget, self._try_out)
+        self._pieces: dict[str, Place] = {}
+        self._tried: set[str] = set()
+        # By the id of a tool's schema or of a parameter's. Holding the schema keeps its id from being used again.
+        self._known: dict[int, tuple[object, str | None, Node]] = {}
+        self._tool: str | None = None  # the one being compiled
+        self._last_tool: Mapping[str, Any] | None = None
 
-    def answer(self, grammar: Grammar) -> str:
-        if isinstance(grammar, JsonSchema):
-            return self.rule(_json_rule(grammar.schema))
-        if isinstance(grammar, Regex):
-            return self.rule(f"/{regex_to_lark(grammar.pattern)}/")
-        if isinstance(grammar, LarkGrammar):
-            return self.rule(f"%lark {{\n{grammar.source}\n}}")
-        assert isinstance(grammar, OneOf)
-        if not grammar.texts:
-            raise InvalidRequestError("grammar", "needs at least one choice")
-        return self.rule(self.terminal(" | ".join(map(literal, grammar.texts))))
+    def answer(self, grammar: Grammar, tool: str | None = None) -> str:
+        """With `tool` the grammar is for that tool's input, and errors say so."""
+        with self._blaming(tool):
+            if isinstance(grammar, JsonSchema):
+                return self._schemas.json(Node(_parsed(grammar.schema)))
+            if isinstance(grammar, Regex):
+                body = f"/{regex_to_lark(grammar.pattern) or '(?:)'}/"
+                self._pieces.setdefault(f"start: {body}", Place(tool))
+                return self.rule(body)
+            if isinstance(grammar, LarkGrammar):
+                source = to_nested_lark(grammar.source)
+                self._pieces.setdefault(source, Place(tool))
+                return self.rule(f"%lark {{\n{'' if ignores_text(source) else _ONE_LEXER}{source}\n}}")
+            assert isinstance(grammar, OneOf)
+            if not grammar.texts:
+                raise GrammarError("needs at least one choice")
+            return self.rule(self.terminal(" | ".join(map(literal, grammar.texts))))
 
     def tool_schema(self, tool: str, schema: Mapping[str, Any]) -> Mapping[str, Any]:
         """A plain list of parameters is taken to be complete, or a model would add some that the function lacks."""
         self._field = "tools"
-        named, required = schema.get("properties") if schema else {}, schema.get("required", [])
-        is_complete = (
-            schema.keys() <= _PLAIN_KEYWORDS
-            and isinstance(named, dict)
-            and isinstance(required, list)
-            and all(isinstance(name, str) and name in named for name in required)
-        )
-        return {**schema, "type": "object", **({"additionalProperties": False} if is_complete else {})}
+        with self._blaming(tool):
+            given = Node(schema)
+            if "$ref" in schema and schema.keys() - {"$ref"} <= _PLAIN_KEYWORDS - {"properties", "required"}:
+                # pydantic writes a model that holds itself as a reference to it.
+                schema = {**given.target.keywords, **{key: schema[key] for key in schema.keys() - {"$ref"}}}
+                given = Node(schema)
+            keywords, named = given.keywords.keys(), given.keywords.get("properties", {})
+            is_plain = not keywords or ("properties" in keywords and keywords <= _PLAIN_KEYWORDS)
+            is_complete = is_plain and all(name in named for name in given.required)
+            whole = {**given.keywords, "type": "object", **({"additionalProperties": False} if is_complete else {})}
+            self._known[id(whole)] = (whole, tool, root := Node(whole))
+            for name, part in named.items():
+                if isinstance(part, Mapping):
+                    self._known[id(part)] = (part, tool, root.child("properties", name))
+        self._last_tool = whole
+        return whole
 
     def json(self, schema: Mapping[str, Any] | bool, root: Mapping[str, Any] | None = None) -> str:
         """JSON that fits a result of `tool_schema`, or a part of `root`, which is one."""
-        if root is not None and isinstance(schema, Mapping):
-            schema = {**schema, **{key: root[key] for key in ("$defs", "definitions") if key in root}}
-        return self.rule(_json_rule(schema))
+        with self._located(schema, root) as node:
+            return self._schemas.json(node)
 
-    def raw_string(self, schema: Mapping[str, Any]) -> str:
-        """A terminal for the text of a string that fits the schema, with no quotes or escapes."""
-        parts = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
-        if pattern := schema.get("pattern"):
-            before, after = "" if pattern[0] == "^" else "(?s:.*)", "" if pattern[-1] == "$" else "(?s:.*)"
-            parts.append(f"/{before}(?:{regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/")
-        return self.terminal(" & ".join(parts))
+    def raw_string(self, schema: Mapping[str, Any], root: Mapping[str, Any] | None = None) -> str:
+        """A terminal for the text of a string that fits the schema, with no quotes or escapes.
+
+        `root` is the last result of `tool_schema`, unless it is given."""
+        with self._located(schema, root or self._last_tool) as node:
+            return self._schemas.raw_string(node)
 
     def rule(self, body: str, lazy: bool = False) -> str:
         return self._name("r_", "[lazy]" if lazy else "", body)
@@ -80,18 +123,24 @@ class LarkBuilder:
         return self._name("T_", "", body)
 
     def define(self, name: str, body: str) -> None:
-        self._lines.append(f"{name}: {body}")
+        self._bodies[name] = body
+        self._num_characters += len(name) + len(body)
+        if self._num_characters > MAX_GRAMMAR_CHARACTERS:
+            raise InvalidRequestError(self._field, f"needs a grammar of over {MAX_GRAMMAR_CHARACTERS} characters")
 
     def finish(self, start: str) -> LarkSource:
         """`start` is the body of the first rule."""
-        text = "\n".join([f"start: {start}", *self._lines])
-        if len(text) > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidRequestError(self._field, f"is longer than {MAX_GRAMMAR_CHARACTERS} characters")
+        self.define("start", start)
+        text = _ONE_LEXER + "\n".join(f"{name}: {body}" for name, body in self._bodies.items())
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(self._field, "is not valid Unicode: it has a lone surrogate") from None
         # Where a grammar leaves no choice, llguidance tokenizes the text itself, and would take these for tokens.
         unescaped = text.replace("\\", "")
         if any(token in unescaped for token in self._added_tokens if token.strip()):
             text = _NO_FORCING + text
-        return LarkSource(text, self._field)
+        return LarkSource(text, self._field, tuple((place, piece) for piece, place in self._pieces.items()))
 
     def _name(self, prefix: str, options: str, body: str) -> str:
         key = (prefix, options, body)
@@ -99,6 +148,40 @@ class LarkBuilder:
             self._names[key] = f"{prefix}{len(self._names)}"
             self.define(self._names[key] + options, body)
         return self._names[key]
+
+    @contextmanager
+    def _located(self, schema: Mapping[str, Any] | bool, root: Mapping[str, Any] | None) -> Iterator[Node]:
+        known = self._known.get(id(schema))
+        _, tool, node = known or self._known.get(id(root)) or (None, None, None)
+        with self._blaming(tool):
+            yield node if known and node else Node(schema, parent=node)
+
+    @contextmanager
+    def _blaming(self, tool: str | None) -> Iterator[None]:
+        self._tool = tool
+        try:
+            yield
+        except SchemaError as error:
+            raise Place(tool, error.pointer).error(f"cannot be enforced: {error.problem}") from None
+        except GrammarError as error:
+            raise Place(tool).error(str(error)) from None
+        except RecursionError:
+            raise Place(tool, "#").error("cannot be enforced: it is nested too deeply") from None
+
+    def _try_out(self, pointer: str, body: str) -> None:
+        if body in self._tried:
+            return
+        self._tried.add(body)
+        needed, waiting = {"start": body}, [body]
+        while waiting:
+            self._budget.spend(1 + len(waiting[-1]) // 64, pointer)
+            for name in _NAME.findall(waiting.pop()):
+                # A user's text can look like a name, but only adds a terminal or a number that goes unused.
+                if name not in needed and name in self._bodies and not self._bodies[name].startswith("%lark"):
+                    needed[name] = self._bodies[name]
+                    waiting.append(needed[name])
+        piece = _ONE_LEXER + "\n".join(f"{name}: {body}" for name, body in needed.items())
+        self._pieces[piece] = Place(self._tool, pointer)
 
 
 def to_lark(grammar: Grammar, added_tokens: Iterable[str]) -> str:
@@ -110,28 +193,8 @@ def to_lark(grammar: Grammar, added_tokens: Iterable[str]) -> str:
     return builder.finish(f'"[" {call} (", " {call})* "]"' if grammar.several else f'"[" {call} "]"').text
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _json_rule(schema: Mapping[str, Any] | bool | str) -> str:
+def _parsed(schema: Mapping[str, Any] | bool | str) -> Any:
     try:
-        parsed = pydantic_core.from_json(schema) if isinstance(schema, str) else schema
-        if parsed is not True and not isinstance(parsed, Mapping):
-            raise InvalidRequestError("grammar", "must be a JSON schema that some value can match")
-        _check_constants(parsed)
-        return "%json " + json.dumps({**({} if parsed is True else parsed), "x-guidance": _JSON_STYLE}, allow_nan=False)
+        return pydantic_core.from_json(schema) if isinstance(schema, str) else schema
     except ValueError as error:
-        raise InvalidRequestError("grammar", f"is not valid JSON: {error}") from error
-
-
-def _check_constants(value: Any, is_constant: bool = False) -> None:
-    """llguidance holds numbers as doubles, and would write the nearest one."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            _check_constants(item, is_constant or (key in ("const", "enum")))
-    elif isinstance(value, list):
-        for item in value:
-            _check_constants(item, is_constant)
-    elif is_constant and isinstance(value, int) and abs(value) > _LARGEST_EXACT_INTEGER:
-        raise InvalidRequestError("grammar", f"has the constant {value}; integers above 2**53 cannot be enforced")
+        raise GrammarError(f"is not valid JSON: {error}") from None
