@@ -77,6 +77,7 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         self.holds_probes = False
         self.last_step = None  # the gate closes by itself on the step that makes so many
         self.script = None  # tokens to answer with, in place of the sum
+        self.speaker = None  # or a function from a sequence to its next token, which may raise a ValueError
         self.poison = None  # a sequence that starts with this token gives NaN
         self.crashes_on = lambda sequence: False
         self.logprob = -1.0
@@ -130,7 +131,14 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
             result.errors[sequence.id], result.finite = "the model's output was not finite", False
             sequence.token_ids.append(0)  # since the next step may be on its way
         elif sequence.computed_tokens == len(sequence.token_ids):
-            if self.script:
+            if self.speaker:
+                try:
+                    token = self.speaker(sequence)
+                except ValueError as error:
+                    result.errors[sequence.id] = str(error)
+                    sequence.token_ids.append(0)
+                    return
+            elif self.script:
                 token = self.script[(len(sequence.token_ids) - sequence.prompt_tokens) % len(self.script)]
             else:
                 token = next_token([self._cache[slot(position)] for position in range(sequence.computed_tokens)])
@@ -172,7 +180,14 @@ class PromptSupervision(Supervision):
 
 @asynccontextmanager
 async def fake_router(
-    directory, num_blocks=200, max_idle_blocks=0, adapters=(), num_replicas=1, model_ids=("fake",), **settings
+    directory,
+    num_blocks=200,
+    max_idle_blocks=0,
+    adapters=(),
+    num_replicas=1,
+    model_ids=("fake",),
+    context_tokens=1024,
+    **settings,
 ):
     """Each model has shards of its own. `shards` lists them by model, replica and rank."""
     async with AsyncExitStack() as stack:
@@ -187,7 +202,7 @@ async def fake_router(
                 num_blocks=num_blocks + 5 * (rank == 0),
                 max_idle_blocks=max_idle_blocks,
                 tokens_per_block=TOKENS_PER_BLOCK,
-                context_tokens=1024,
+                context_tokens=context_tokens,
                 vocab_size=1 << 20,
                 model_path=str(directory),
                 model_id=model_id,

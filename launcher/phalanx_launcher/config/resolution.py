@@ -22,7 +22,7 @@ from phalanx_router.options import LanguageModelOptions, RouterOptions, model_na
 from phalanx_router.serving.auth import gather_keys
 from phalanx_router.serving.ports import check_ports
 from phalanx_router.serving.tls import load_tls
-from phalanx_router.text.chat import ChatTemplate
+from phalanx_router.chat.template import ChatTemplate
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.quantization.methods.detection import rounding_for

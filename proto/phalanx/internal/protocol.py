@@ -3,7 +3,8 @@
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
+GRAMMAR_FAULT = "the grammar "  # begins those of StepResult.errors that are the request's own doing
 
 TOKENS_PER_BLOCK = 32
 

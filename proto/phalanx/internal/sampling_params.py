@@ -44,7 +44,7 @@ class SamplingParams:
         float, Spec(Range(0, 1e6), from_config="with_do_sample", span_attribute="gen_ai.request.temperature")
     ] = 0.0
     top_k: Annotated[int, _filter(Range(0), "gen_ai.request.top_k")] = 0
-    top_p: Annotated[float, _filter(Range(0, 1, excludes_low=True), "gen_ai.request.top_p")] = 1.0
+    top_p: Annotated[float, _filter(Range(0, 1), "gen_ai.request.top_p")] = 1.0
     typical_p: Annotated[float, _filter(Range(0, 1, excludes_low=True))] = 1.0
     min_p: Annotated[float, _filter(Range(0, 1))] = 0.0
     repetition_penalty: Annotated[float, Spec(Range(0.01, 100), from_config="always")] = 1.0

@@ -12,9 +12,10 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.protocol import GRAMMAR_FAULT
 from phalanx_router.engine.output_processor import Choice, as_tokens
 from phalanx_router.engine.types import Token
-from phalanx_router.errors import GenerationError, RequestError, UnavailableError
+from phalanx_router.errors import GenerationError, InvalidRequestError, RequestError, UnavailableError
 from phalanx_router.options import LanguageModelOptions
 from phalanx_router.replicas.liveness import Liveness
 from phalanx_router.replicas.shard_client import ShardClient
@@ -189,11 +190,11 @@ class Engine:
             self._sent.popleft()
             received = time.perf_counter()
             recipients = self._recipients(plan)
-            failed = [admission for admission in result.errors if admission in recipients]
-            if failed or not result.finite:
+            failed = {each: _as_error(result.errors[each]) for each in result.errors if each in recipients}
+            if not result.finite or any(isinstance(error, GenerationError) for error in failed.values()):
                 self.liveness.doubt()
-            for admission in failed:
-                self._fail(recipients[admission], GenerationError(result.errors[admission]))
+            for admission, error in failed.items():
+                self._fail(recipients[admission], error)
             recipients = self._recipients(plan) if failed else recipients  # a failed one's siblings have left too
             finished = self._deliver(result, recipients)
             delivered = time.perf_counter()
@@ -268,11 +269,21 @@ class Engine:
         tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
         for index, (admission, token_id, logprob) in enumerate(tokens):
             if (choice := recipients.get(admission)) and choice.finish_reason is None:
-                choice.add_token(
-                    Token(token_id, logprob, as_tokens(alternatives[index]) if index in alternatives else ())
+                others, before = (
+                    as_tokens(alternatives[index]) if index in alternatives else (),
+                    choice.num_output_tokens,
                 )
-                emitted += choice.deltas[-1].token is not None
+                choice.add_token(Token(token_id, logprob, others))
+                emitted += choice.num_output_tokens - before
                 if choice.finish_reason is not None:
                     finished.append(choice)
+                if choice.is_ahead_of_shards:  # before the commit, which would publish blocks of other tokens
+                    self.scheduler.requeue(recipients.pop(admission).sequence)
         self.metrics(metrics.OUTPUT_TOKENS).inc(emitted)
         return finished
+
+
+def _as_error(fault: str) -> RequestError:
+    if fault.startswith(GRAMMAR_FAULT):
+        return InvalidRequestError("grammar", fault.removeprefix(GRAMMAR_FAULT))
+    return GenerationError(fault)

@@ -1,7 +1,8 @@
 """A served language model: its tokenizer, its limits and its replicas, put together from what the shards report."""
 
 import asyncio
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
@@ -12,6 +13,8 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.grammars import read_tokenizer
 from phalanx.internal.protocol import blocks_for
+from phalanx_router.chat.codec import ChatCodec
+from phalanx_router.chat.detection import FormatChoice
 from phalanx_router.engine.admission_control import AdmissionControl
 from phalanx_router.engine.capacity import new_scheduler, sure_cache_tokens, usable_blocks
 from phalanx_router.engine.engine import Engine
@@ -38,6 +41,8 @@ from phalanx_router.text.grammar_checker import GrammarChecker
 from phalanx_router.text.tokenizer import Tokenizer
 from phalanx_router.text.validation import ValidatedChoice, Validator
 
+logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 ONLY_VERSION = 1
@@ -51,6 +56,7 @@ class LanguageModel(ServedModel):
     is_configured = True
     # These are set once it is available.
     tokenizer: Tokenizer
+    chats: ChatCodec | None
     info: ModelInfo
     pipeline_tag: str
     defaults: GenerationDefaults
@@ -91,10 +97,20 @@ class LanguageModel(ServedModel):
         directory = options.model_path or Path(shards.info.model_path)
         paths = (options.tokenizer_path or directory, directory, options.tokenizer_config_path, options.chat_template)
         self.tokenizer = await asyncio.to_thread(Tokenizer, *paths)
+        self.chats = await asyncio.to_thread(self._new_chat_codec)
         self._assemble(shards, directory)
         with gauges.counted_for_the_server(self.replicas.engines):
             async with aclosing(self._grammars):
                 await self.replicas.run(len(self.groups) if self._is_first_start else 1, self._note_available)
+
+    def _new_chat_codec(self) -> ChatCodec | None:
+        if self.tokenizer.template is None:
+            return None
+        choice = FormatChoice(self.options.tool_call_parser, self.options.reasoning_parser)
+        chats = ChatCodec(self.tokenizer, self.tokenizer.template, choice)
+        for warning in chats.warnings:
+            logger.warning(warning)
+        return chats
 
     def _assemble(self, shards: ShardClient, directory: Path) -> None:
         """`shards` are any one replica's. The others have to be like them."""
@@ -107,7 +123,9 @@ class LanguageModel(ServedModel):
         self.replicas = ReplicaPool(self._new_replicas(shards), options)
         ignores = options.ignore_generation_config
         self.defaults = GenerationDefaults() if ignores else GenerationDefaults.read(directory)
-        self._validator = Validator(tokenizer, self.info.vocab_size, limits, options, self.info.adapters, self.defaults)
+        self._validator = Validator(
+            tokenizer, self.chats, self.info.vocab_size, limits, options, self.info.adapters, self.defaults
+        )
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, self.replicas, options.validation_workers)
         queues = [engine.scheduler.waiting for engine in self.replicas.engines]
@@ -172,12 +190,15 @@ class LanguageModel(ServedModel):
 
     async def validate(self, request: GenerationInput) -> list[ValidatedChoice]:
         choices = await self._in_worker(lambda: self._validator.validate(request))
-        if request.grammar is not None:
-            await self._grammars.prepare(choices[0].sampling.grammar)
+        for grammar in {choice.grammar.text: choice.grammar for choice in choices if choice.grammar}.values():
+            await self._grammars.prepare(grammar)
         return choices
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await self._with_permit(lambda: self._validator.tokenize(prompt))
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+        return await self._with_permit(lambda: self._validator.tokenize(prompt, add_special_tokens))
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        return await self._with_permit(lambda: self._validator.detokenize(ids))
 
     async def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         return await self._with_permit(lambda: self._validator.tokenize_with_offsets(text))

@@ -1,4 +1,4 @@
-"""Turns one sequence's tokens into text deltas: detokenizing, stop strings and logprobs."""
+"""Turns one sequence's tokens into text deltas: detokenizing, stop strings, chat events and logprobs."""
 
 from collections.abc import Iterable
 from typing import Protocol
@@ -6,6 +6,8 @@ from typing import Protocol
 from opentelemetry.trace import Span
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx_router.chat.reader import AnswerReader
+from phalanx_router.chat.types import ChatEvent, TextDelta
 from phalanx_router.engine.types import Delta, FinishReason, GenerationInput, Token
 from phalanx_router.errors import RequestError
 from phalanx_router.scheduling.sequence import Sequence
@@ -57,7 +59,23 @@ class Choice:
         self.is_decode_traced = False
         self.deltas: list[Delta] = []
         self.finish_reason: FinishReason | None = None
-        self._detokenizer = Detokenizer(tokenizer, request.stop, request.keep_stop_text, request.shown_special_tokens)
+        self.is_ahead_of_shards = False  # it has tokens that the model did not write, and must be admitted again
+        self._min_new_tokens = request.min_new_tokens
+        stops = (tokenizer, request.stop, request.keep_stop_text)
+        self._reader = AnswerReader(valid.answer, *stops) if valid.answer else None
+        self._detokenizer = self._reader.detokenizer if self._reader else Detokenizer(*stops)
+
+    @property
+    def events(self) -> list[ChatEvent]:
+        return [event for delta in self.deltas for event in delta.events]
+
+    @property
+    def matched_stop(self) -> str | None:
+        return self._detokenizer.matched_stop
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self._reader.num_reasoning_tokens if self._reader else 0
 
     @property
     def text(self) -> str:
@@ -82,6 +100,7 @@ class Choice:
     def admit(self) -> pb.Admission:
         """Describe the sequence to the shards, which know nothing of its earlier admissions."""
         sequence, scores_prompt = self.sequence, not self.sequence.reads_cache
+        self.is_ahead_of_shards = False
         if scores_prompt:
             del self.prompt_tokens[1:]
         if not self.deltas:
@@ -103,24 +122,40 @@ class Choice:
             self.prompt_tokens.append(Token(self.valid.prompt_ids[len(self.prompt_tokens)], logprob, alternatives))
 
     def add_token(self, token: Token) -> None:
-        """Emit a token, which may set `finish_reason`."""
+        """Emit a token, which may set `finish_reason`, and any that the limit on reasoning puts after it."""
         self.sequence.reads_cache = True  # the prompt has been scored by now
         if self.valid.max_new_tokens == 0:
-            self._emit(None, "", FinishReason.LENGTH)
+            self._emit(Delta(self.index, None, "", FinishReason.LENGTH))
             return
-        self.sequence.token_ids.append(token.id)
-        is_end = token.id in self.valid.end_ids
-        is_last = is_end or self.num_output_tokens == self.valid.max_new_tokens
-        text = self._detokenizer.push(None if is_end else token.id, last=is_last)
-        if self._detokenizer.stopped:
-            self._emit(token, text, FinishReason.STOP_SEQUENCE)
-        else:
-            self._emit(token, text, FinishReason.EOS_TOKEN if is_end else FinishReason.LENGTH if is_last else None)
+        self._emit(self._read(token))
+        for token_id in self._reader.forced_ids() if self._reader else ():
+            if self.finish_reason is None:
+                self.is_ahead_of_shards = True
+                self._emit(self._read(Token(token_id, logprob=0.0)))
 
-    def _emit(self, token: Token | None, text: str, finish_reason: FinishReason | None) -> None:
-        self.finish_reason = finish_reason
-        self.deltas.append(Delta(self.index, token, text, finish_reason))
-        self.listener.on_delta(self.deltas[-1])
+    def _read(self, token: Token) -> Delta:
+        self.sequence.token_ids.append(token.id)
+        count, reader = self.num_output_tokens, self._reader
+        is_end = token.id in self.valid.end_ids
+        is_last, may_stop = is_end or count == self.valid.max_new_tokens, count > self._min_new_tokens
+        token_id, events = None if is_end else token.id, []
+        if reader:
+            events = reader.push(token_id, is_last, was_cut=is_last and not is_end, may_stop=may_stop)
+            text = "".join([event.text for event in events if isinstance(event, TextDelta)])
+        else:
+            text = self._detokenizer.push(token_id, last=is_last, may_stop=may_stop)
+        if not is_end and self.matched_stop is None:
+            reason = FinishReason.LENGTH if is_last else None
+        elif reader and reader.has_whole_calls:
+            reason = FinishReason.TOOL_CALLS
+        else:
+            reason = FinishReason.EOS_TOKEN if self.matched_stop is None else FinishReason.STOP_SEQUENCE
+        return Delta(self.index, token, text, reason, events)
+
+    def _emit(self, delta: Delta) -> None:
+        self.finish_reason = delta.finish_reason
+        self.deltas.append(delta)
+        self.listener.on_delta(delta)
 
 
 def as_tokens(alternatives: pb.Alternatives) -> list[Token]:

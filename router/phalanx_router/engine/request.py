@@ -66,6 +66,7 @@ class GenerationRequest(ActiveRequest):
             sum(len(choice.valid.prompt_ids) for choice in firsts),
             sum(choice.num_output_tokens for choice in self.choices),
             sum(choice.cached_tokens for choice in firsts),
+            sum(choice.num_reasoning_tokens for choice in self.choices),
         )
 
     async def submit(self, model: LanguageModel, request: GenerationInput) -> None:

@@ -1,21 +1,12 @@
 """The data types between the protocols and the engine: prompts, grammars, generation inputs and deltas."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
 from phalanx.internal.sampling_params import GREEDY, SamplingParams
-
-MAX_MESSAGES = 10_000
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Mapping[str, Any]]  # as chat templates expect them
-    tools: Sequence[Mapping[str, Any]] = ()
-    template_arguments: Mapping[str, Any] = field(default_factory=dict)
-
+from phalanx_router.chat.types import Chat, ChatEvent
 
 Prompt = str | Sequence[int] | Chat
 
@@ -40,15 +31,7 @@ class LarkGrammar:
     source: str  # in llguidance's dialect of Lark, or in GBNF
 
 
-@dataclass(frozen=True)
-class FunctionCalls:
-    """A JSON list of calls, each written exactly as {"name": NAME, "arguments": ARGUMENTS}."""
-
-    schemas: Mapping[str, Mapping[str, Any]]  # of each function's arguments
-    several: bool
-
-
-Grammar = JsonSchema | Regex | OneOf | LarkGrammar | FunctionCalls
+Grammar = JsonSchema | Regex | OneOf | LarkGrammar
 ANY_OBJECT = JsonSchema({"type": "object"})
 
 
@@ -58,6 +41,8 @@ class GenerationInput:
     sampling: SamplingParams = GREEDY
     adapter: str = ""  # by name; empty is the base model
     max_new_tokens: int | None = None
+    clamp_new_tokens: bool = False  # lowers max_new_tokens to the room that is left, instead of refusing
+    min_new_tokens: int = 0  # until then, nothing but a grammar ends the answer
     stop: Sequence[str] = ()
     keep_stop_text: bool = False
     stop_token_ids: Sequence[int] = ()
@@ -66,7 +51,6 @@ class GenerationInput:
     n: int = 1  # answers per prompt
     best_of: int | None = None  # how many to generate for each prompt, if more than n
     grammar: Grammar | None = None
-    shown_special_tokens: Sequence[str] = ()  # those that stay in the text
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     priority: int = 0  # lower goes first
@@ -77,6 +61,7 @@ class FinishReason(Enum):
     LENGTH = "length"
     EOS_TOKEN = "eos_token"
     STOP_SEQUENCE = "stop_sequence"
+    TOOL_CALLS = "tool_calls"  # in place of the two above, when a chat answer has whole calls
 
 
 class Token(NamedTuple):
@@ -90,14 +75,16 @@ class Delta(NamedTuple):
 
     choice: int
     token: Token | None
-    text: str
+    text: str  # of a chat, without reasoning and calls
     finish_reason: FinishReason | None
+    events: Sequence[ChatEvent] = ()  # only of a chat
 
 
 class Usage(NamedTuple):
     input_tokens: int
     output_tokens: int
     cached_input_tokens: int
+    reasoning_tokens: int = 0  # among the output tokens
 
 
 @dataclass

@@ -98,7 +98,7 @@ class Scheduler:
         """For when the shards have lost their sequences. Returns those that were running."""
         running = list(self.running)
         for sequence in running:
-            self._requeue(sequence)
+            self.requeue(sequence)
         self._released.clear()
         return running
 
@@ -108,7 +108,7 @@ class Scheduler:
         if only is not None:
             plan.preempted = [sequence for sequence in self.running if sequence is not only]
             for sequence in plan.preempted:
-                self._requeue(sequence)
+                self.requeue(sequence)
         self._plan_decodes(plan)
         self._plan_prefills(plan, only)
         self._plan_drafts(plan)
@@ -171,9 +171,9 @@ class Scheduler:
                 plan.grown.append((sequence.admission, sequence.blocks[-1]))
                 return
             plan.preempted.append(self.running[-1])
-            self._requeue(self.running[-1])
+            self.requeue(self.running[-1])
 
-    def _requeue(self, sequence: Sequence) -> None:
+    def requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.waiting.add(sequence)
 

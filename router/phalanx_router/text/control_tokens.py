@@ -36,6 +36,10 @@ class ControlTokenGuard:
             return [self.disguise(item) for item in value]
         return value
 
+    def special_ids_in(self, text: str) -> list[int]:
+        names = self._name_or_marker.findall(text)
+        return [token_id for name in names if (token_id := self._tokenizer.token_to_id(name)) is not None]
+
     def reveal(self, text: str) -> str:
         """Undo `disguise` in a message about the data."""
         return self._swap(text) if self._secret in text else text

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pydantic_core
@@ -13,7 +14,7 @@ from phalanx.internal.grammars import GrammarError
 from phalanx_router.engine.types import Grammar, JsonSchema, LarkGrammar, OneOf, Regex
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.text.json_schema.compiler import SchemaCompiler
-from phalanx_router.text.json_schema.nodes import Budget, Node, SchemaError
+from phalanx_router.text.json_schema.nodes import Node, SchemaBudget, SchemaError, pointer_step
 from phalanx_router.text.json_schema.terms import literal as literal
 from phalanx_router.text.lark_syntax import ignores_text, to_nested_lark
 
@@ -48,6 +49,33 @@ class LarkSource:
     pieces: tuple[tuple[Place, str], ...] = ()  # grammars to try first: a walk through the whole would miss them
 
 
+class _ToolSchema:
+    def __init__(self, name: str, schema: Mapping[str, Any]) -> None:
+        self.name, self._schema, self._root = name, schema, Node(schema)
+
+    def node_for(self, part: Mapping[str, Any] | bool) -> Node:
+        """A part may be a copy with some keywords left out. It is placed by the values that it shares."""
+        if part is self._schema:
+            return self._root
+        values = part.values() if isinstance(part, Mapping) else ()
+        pointers = [self._holders[id(value)] for value in values if id(value) in self._holders]
+        return Node(part, max(pointers, key=len, default="#"), self._root)
+
+    @cached_property
+    def _holders(self) -> dict[int, str]:
+        holders: dict[int, str] = {}
+        waiting: list[tuple[str, Any]] = [("#", self._schema)]
+        while waiting:
+            pointer, holder = waiting.pop()
+            for key, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
+                if is_nested := isinstance(value, Mapping | list):
+                    waiting.append((pointer + pointer_step(key), value))
+                # Python shares small values between unrelated places.
+                if is_nested or key == "pattern" or isinstance(value, float):
+                    holders[id(value)] = pointer
+        return holders
+
+
 class LarkBuilder:
     """Its methods add definitions and return their names, which begin with `r_` or `T_`."""
 
@@ -57,14 +85,12 @@ class LarkBuilder:
         self._bodies: dict[str, str] = {}
         self._num_characters = 0
         self._field = "grammar"
-        self._budget = Budget()
+        self._budget = SchemaBudget()
         self._schemas = SchemaCompiler(self, self._budget, self._try_out)
         self._pieces: dict[str, Place] = {}
         self._tried: set[str] = set()
-        # By the id of a tool's schema or of a parameter's. Holding the schema keeps its id from being used again.
-        self._known: dict[int, tuple[object, str | None, Node]] = {}
+        self._tools: dict[int, _ToolSchema] = {}  # by the id of the schema, which each keeps alive
         self._tool: str | None = None  # the one being compiled
-        self._last_tool: Mapping[str, Any] | None = None
 
     def answer(self, grammar: Grammar, tool: str | None = None) -> str:
         """With `tool` the grammar is for that tool's input, and errors say so."""
@@ -97,11 +123,7 @@ class LarkBuilder:
             is_plain = not keywords or ("properties" in keywords and keywords <= _PLAIN_KEYWORDS)
             is_complete = is_plain and all(name in named for name in given.required)
             whole = {**given.keywords, "type": "object", **({"additionalProperties": False} if is_complete else {})}
-            self._known[id(whole)] = (whole, tool, root := Node(whole))
-            for name, part in named.items():
-                if isinstance(part, Mapping):
-                    self._known[id(part)] = (part, tool, root.child("properties", name))
-        self._last_tool = whole
+            self._tools[id(whole)] = _ToolSchema(tool, whole)
         return whole
 
     def json(self, schema: Mapping[str, Any] | bool, root: Mapping[str, Any] | None = None) -> str:
@@ -110,10 +132,8 @@ class LarkBuilder:
             return self._schemas.json(node)
 
     def raw_string(self, schema: Mapping[str, Any], root: Mapping[str, Any] | None = None) -> str:
-        """A terminal for the text of a string that fits the schema, with no quotes or escapes.
-
-        `root` is the last result of `tool_schema`, unless it is given."""
-        with self._located(schema, root or self._last_tool) as node:
+        """A terminal for the text of a string that fits the schema, with no quotes or escapes."""
+        with self._located(schema, root) as node:
             return self._schemas.raw_string(node)
 
     def rule(self, body: str, lazy: bool = False) -> str:
@@ -151,10 +171,9 @@ class LarkBuilder:
 
     @contextmanager
     def _located(self, schema: Mapping[str, Any] | bool, root: Mapping[str, Any] | None) -> Iterator[Node]:
-        known = self._known.get(id(schema))
-        _, tool, node = known or self._known.get(id(root)) or (None, None, None)
-        with self._blaming(tool):
-            yield node if known and node else Node(schema, parent=node)
+        tool = self._tools.get(id(schema if root is None else root))
+        with self._blaming(tool.name if tool else None):
+            yield tool.node_for(schema) if tool else Node(schema)
 
     @contextmanager
     def _blaming(self, tool: str | None) -> Iterator[None]:
@@ -182,15 +201,6 @@ class LarkBuilder:
                     waiting.append(needed[name])
         piece = _ONE_LEXER + "\n".join(f"{name}: {body}" for name, body in needed.items())
         self._pieces[piece] = Place(self._tool, pointer)
-
-
-def to_lark(grammar: Grammar, added_tokens: Iterable[str]) -> str:
-    builder = LarkBuilder(added_tokens)
-    if isinstance(grammar, JsonSchema | Regex | OneOf | LarkGrammar):
-        return builder.finish(builder.answer(grammar)).text
-    heads = {name: literal(f'{{"name": {literal(name)}, "arguments": ') for name in grammar.schemas}
-    call = builder.rule(" | ".join(f'{heads[name]} {builder.json(s)} "}}"' for name, s in grammar.schemas.items()))
-    return builder.finish(f'"[" {call} (", " {call})* "]"' if grammar.several else f'"[" {call} "]"').text
 
 
 def _parsed(schema: Mapping[str, Any] | bool | str) -> Any:

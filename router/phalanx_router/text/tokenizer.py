@@ -13,9 +13,7 @@ import tokenizers
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
-from phalanx_router.engine.types import Chat
-from phalanx_router.errors import InvalidRequestError
-from phalanx_router.text.chat import ChatTemplate
+from phalanx_router.chat.template import ChatTemplate
 from phalanx_router.text.control_tokens import ControlTokenGuard
 
 logger = logging.getLogger(__name__)
@@ -54,6 +52,7 @@ class Tokenizer:
             if template_path
             else ChatTemplate.find(directory, config, named, prefer_config=config_path is not None)
         )
+        self.response_template = config.get("response_template")
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -62,26 +61,12 @@ class Tokenizer:
         ends = [*listed_ids("eos_token_id"), self._tokenizer.token_to_id(named.get("eos_token", ""))]
         self.eos_ids = frozenset(token_id for token_id in ends if token_id is not None)
         self._start_ids = [token_id for token_id in self._encode("")[:1] if token_id == self._bos_id]
-        self._guard = ControlTokenGuard(self._tokenizer)
+        self.guard = ControlTokenGuard(self._tokenizer)
         self.token_bytes = cache(self._find_token_bytes)
 
-    def encode(self, text: str, most: int = sys.maxsize) -> list[int]:
+    def encode(self, text: str, most: int = sys.maxsize, add_special_tokens: bool = True) -> list[int]:
         """A result longer than `most` may be only the end of the text's tokens."""
-        return encode_enough(self._encode, text, most)
-
-    def encode_chat(self, chat: Chat, most: int = sys.maxsize) -> list[int]:
-        """The template decides about start tokens, as in transformers."""
-        if self.template is None:
-            raise InvalidRequestError(
-                "messages", "cannot be used: this model has no chat template (--chat-template); send plain text"
-            )
-        variables = self._guard.disguise(self.template.variables(chat))
-        try:
-            rendered = self.template.render(variables)
-        except Exception as error:  # a template is a program, and odd messages can make it fail in any way
-            problem = f"was refused by the model's chat template: {self._guard.reveal(str(error))}"
-            raise InvalidRequestError("messages", problem) from error
-        return encode_enough(self._guard.encode, rendered, most)
+        return encode_enough(partial(self._encode, add_special_tokens=add_special_tokens), text, most)
 
     def encode_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Each token's id, and the range of characters that it stands for."""
@@ -96,15 +81,22 @@ class Tokenizer:
         """Special tokens included."""
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
-    def ids_of(self, names: Sequence[str]) -> set[int | None]:
-        return set(map(self._tokenizer.token_to_id, names))
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """As `decode`, for ids that begin a text."""
+        return b"".join([*map(self.first_bytes, ids[:1]), *map(self.token_bytes, ids[1:])]).decode(errors="replace")
+
+    def first_bytes(self, token_id: int) -> bytes:
+        """At the start of a text, SentencePiece drops the space that it adds when it encodes."""
+        spelled = self.token_bytes(token_id)
+        is_dropped = spelled[:1] == b" " and self._tokenizer.decode([token_id], False).encode() == spelled[1:]
+        return spelled[is_dropped:]
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch methods release the GIL.
-        [encoding] = self._tokenizer.encode_batch_fast([text])
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids[self._has_second_bos(encoding) :]
 

@@ -4,19 +4,22 @@ import hashlib
 import math
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.sampling_params import SPECS, Range, SamplingParams
+from phalanx_router.chat.codec import AnswerPlan, ChatCodec
+from phalanx_router.chat.parser import Opening
+from phalanx_router.chat.types import Chat
 from phalanx_router.engine.limits import Limits
-from phalanx_router.engine.types import MAX_MESSAGES, Chat, GenerationInput, Grammar, Prompt
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.engine.types import GenerationInput, Prompt
+from phalanx_router.errors import ContextOverflowError, InvalidRequestError
 from phalanx_router.options import LanguageModelOptions
 from phalanx_router.text.generation_defaults import GenerationDefaults
-from phalanx_router.text.grammars import to_lark
-from phalanx_router.text.tokenizer import Tokenizer
+from phalanx_router.text.grammars import LarkBuilder, LarkSource
+from phalanx_router.text.tokenizer import Tokenizer, encode_enough
 
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids
@@ -36,12 +39,15 @@ class ValidatedChoice:
     end_ids: frozenset[int]
     max_draft_tokens: int
     adapter: int  # as shard.proto counts them
+    grammar: LarkSource | None = None
+    answer: AnswerPlan | None = None  # of a chat
 
 
 class Validator:
     def __init__(
         self,
         tokenizer: Tokenizer,
+        chats: ChatCodec | None,
         vocab_size: int,
         limits: Limits,
         options: LanguageModelOptions,
@@ -49,6 +55,7 @@ class Validator:
         defaults: GenerationDefaults,
     ) -> None:
         self._tokenizer = tokenizer
+        self._chats = chats
         self._vocab_size = vocab_size
         self._limits = limits
         self._options = options
@@ -71,30 +78,32 @@ class Validator:
             )
         if abs(request.priority) > _MAX_PRIORITY:
             raise InvalidRequestError("priority", f"must be from {-_MAX_PRIORITY} to {_MAX_PRIORITY}")
-        if request.grammar is not None:
-            sampling.grammar = self._check_grammar(request.grammar, request.ignore_eos)
+        _check_unicode("grammar", request.grammar)
         end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)
-        drafts = 0 if sampling.grammar else self._options.max_draft_tokens  # a matcher only moves forward
+        if request.min_new_tokens and end_ids:
+            sampling.min_tokens = min(request.min_new_tokens, self._limits.max_total_tokens)
+            sampling.end_ids.extend(sorted(each for each in end_ids if each < self._vocab_size))
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
-            prompt_ids = self._fit(
-                self._encode(prompt, self._limits.max_input_tokens), request.truncate, _field_of(prompt)
-            )
-            max_new_tokens = self._check_room(len(prompt_ids), request.max_new_tokens)
+            prompt_ids, opening = self._encode(prompt, self._limits.max_input_tokens)
+            prompt_ids = self._fit(prompt_ids, request.truncate, _field_of(prompt))
+            max_new_tokens = self._check_room(len(prompt_ids), request)
+            answer, grammar = self._plan_answer(prompt, opening, request)
+            sampling.grammar = grammar.text if grammar else ""
+            drafts = 0 if grammar else self._options.max_draft_tokens  # a matcher only moves forward
             # 53 bits survive a JSON parser that knows only doubles.
             seed = secrets.randbits(53) if request.sampling.seed is None else request.sampling.seed
             for index in range(request.best_of or request.n):
                 seeded = pb.Sampling(seed=_seed_of_choice(seed, index))
                 seeded.MergeFrom(sampling)
-                choices.append(
-                    ValidatedChoice(prompt_index, prompt_ids, seeded, max_new_tokens, end_ids, drafts, adapter)
-                )
+                limits = (max_new_tokens, end_ids, drafts)
+                choices.append(ValidatedChoice(prompt_index, prompt_ids, seeded, *limits, adapter, grammar, answer))
         return choices
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
         """Callers use this to measure a text, so it may be longer than the model takes."""
         most = max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens)
-        if len(ids := self._encode(prompt, most)) > most:
+        if len(ids := self._encode(prompt, most, add_special_tokens)[0]) > most:
             raise InvalidRequestError(_field_of(prompt), f"has more than {most} tokens")
         return ids
 
@@ -102,42 +111,57 @@ class Validator:
         self.tokenize(text)
         return self._tokenizer.encode_with_offsets(text)
 
-    def _encode(self, prompt: Prompt, most: int) -> list[int]:
+    def detokenize(self, ids: Sequence[int]) -> str:
+        _check_range("token_ids length", len(ids), 0, max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens))
+        self._check_ids("token_ids", ids)
+        return self._tokenizer.detokenize(ids)
+
+    def _encode(self, prompt: Prompt, most: int, add_special_tokens: bool = True) -> tuple[list[int], Opening]:
         field = _field_of(prompt)
         if isinstance(prompt, Chat):
-            if not 0 < len(prompt.messages) <= MAX_MESSAGES:
-                raise InvalidRequestError(field, f"must have 1 to {MAX_MESSAGES} entries")
-            _check_unicode(field, vars(prompt))
-            if not all(message.get("role") for message in prompt.messages):
-                raise InvalidRequestError(field, "must each have a role")
-            return self._tokenizer.encode_chat(prompt, most)
+            if self._chats is None:
+                problem = "cannot be used: this model has no chat template (--chat-template); send plain text"
+                raise InvalidRequestError(field, problem)
+            for name, value in vars(prompt).items():
+                _check_unicode(name, value)
+            text, opening = self._chats.render(prompt)
+            return encode_enough(self._tokenizer.guard.encode, text, most), opening
         if not prompt:
             raise InvalidRequestError(field, "must not be empty")
         if isinstance(prompt, str):
             _check_unicode(field, prompt)
-            return self._tokenizer.encode(prompt, most)
-        return list(prompt)
+            return self._tokenizer.encode(prompt, most, add_special_tokens), Opening.IN_TEXT
+        return list(prompt), Opening.IN_TEXT
 
     def _fit(self, ids: list[int], truncate: int | None, field: str) -> list[int]:
-        ids = ids if truncate is None else ids[-truncate:]
-        if not 0 < len(ids) <= self._limits.max_input_tokens:
-            found = f"at least {len(ids)}" if ids else "none"
-            raise InvalidRequestError(field, f"must have 1 to {self._limits.max_input_tokens} tokens, and has {found}")
+        ids, most = ids if truncate is None else ids[-truncate:], self._limits.max_input_tokens
+        if not ids:
+            raise InvalidRequestError(field, f"must have 1 to {most} tokens, and has none")
+        if len(ids) > most:
+            problem = f"must have 1 to {most} tokens, and has at least {len(ids)}"
+            raise ContextOverflowError(field, problem, len(ids), 0, most)
         self._check_ids(field, ids)
         return ids
 
-    def _check_room(self, input_tokens: int, max_new_tokens: int | None) -> int:
-        room = self._limits.max_total_tokens - input_tokens
-        if max_new_tokens is not None and max_new_tokens > room:
+    def _check_room(self, input_tokens: int, request: GenerationInput) -> int:
+        total, asked, least = self._limits.max_total_tokens, request.max_new_tokens, request.min_new_tokens
+        if asked is not None and least > asked:
             raise InvalidRequestError(
-                "max_new_tokens",
-                f"must be at most {room}, not {max_new_tokens}: the input has {input_tokens} tokens, "
-                f"and input and answer may have {self._limits.max_total_tokens} together",
+                "min_new_tokens", f"must be at most the limit on new tokens, {asked}, not {least}"
             )
-        return min(room, self._default_new_tokens or room) if max_new_tokens is None else max_new_tokens
+        room = total - input_tokens
+        for field, count in (("max_new_tokens", 0 if request.clamp_new_tokens else asked), ("min_new_tokens", least)):
+            if count is not None and count > room:
+                problem = (
+                    f"must be at most {room}, not {count}: the input has {input_tokens} tokens, "
+                    f"and input and answer may have {total} together"
+                )
+                raise ContextOverflowError(field, problem, input_tokens, count, total)
+        return min(room, max(least, self._default_new_tokens or room) if asked is None else asked)
 
     def _check_counts(self, request: GenerationInput, greedy: bool) -> None:
         _check_range("max_new_tokens", request.max_new_tokens, 0, math.inf)
+        _check_range("min_new_tokens", request.min_new_tokens, 0, math.inf)
         _check_range("truncate", request.truncate, 1, self._limits.max_input_tokens)
         most_choices = min(self._options.max_client_batch_size, self._options.max_concurrent_requests)
         _check_range("prompts length", len(request.prompts), 1, most_choices)
@@ -151,13 +175,22 @@ class Validator:
         if request.stream:
             raise InvalidRequestError("best_of", "cannot be streamed, since the best is known only at the end")
 
-    def _check_grammar(self, grammar: Grammar, ignore_eos: bool) -> str:
-        if self._options.disable_grammar_support:
-            raise InvalidRequestError("grammar", "is switched off on this server (--disable-grammar-support)")
-        if ignore_eos:
+    def _plan_answer(
+        self, prompt: Prompt, opening: Opening, request: GenerationInput
+    ) -> tuple[AnswerPlan | None, LarkSource | None]:
+        answer = grammar = None
+        if isinstance(prompt, Chat) and self._chats:
+            answer = self._chats.plan(prompt, opening, request.grammar)
+            grammar = answer.grammar
+        elif request.grammar is not None:
+            builder = LarkBuilder(self._tokenizer.added_tokens.values())
+            grammar = builder.finish(builder.answer(request.grammar))
+        if grammar and self._options.disable_grammar_support:
+            field, subject = ("grammar", "is") if request.grammar else ("tools", "that are strict or required are")
+            raise InvalidRequestError(field, f"{subject} switched off on this server (--disable-grammar-support)")
+        if grammar and request.ignore_eos:
             raise InvalidRequestError("ignore_eos", "cannot be used with a grammar, which ends with an end token")
-        _check_unicode("grammar", vars(grammar))
-        return to_lark(grammar, self._tokenizer.added_tokens.values())
+        return answer, grammar
 
     def _check_stops(self, request: GenerationInput) -> None:
         _check_range("stop length", len(request.stop), 0, self._options.max_stop_sequences)
@@ -179,7 +212,8 @@ class Validator:
         watermark = pb.Watermark(gamma=self._options.watermark_gamma, delta=self._options.watermark_delta)
         return sampling.to_proto(
             temperature=0 if sampling.temperature < _GREEDY_BELOW else sampling.temperature,
-            top_k=sampling.top_k if sampling.top_k < self._vocab_size else 0,
+            top_k=1 if sampling.top_p == 0 else sampling.top_k if sampling.top_k < self._vocab_size else 0,
+            top_p=sampling.top_p or 1,  # no mass at all leaves the likeliest token
             seed=None,
             watermark=watermark if sampling.watermark else None,
             top_logprobs=top_logprobs,
@@ -226,6 +260,8 @@ def _check_unicode(field: str, value: Any) -> None:
             value.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(field, f"has half of a surrogate pair at character {error.start}") from error
+    elif is_dataclass(value):
+        _check_unicode(field, list(vars(value).values()))
     elif isinstance(value, Mapping | Sequence):
         for item in value.items() if isinstance(value, Mapping) else value:
             _check_unicode(field, item)

@@ -1,4 +1,4 @@
-"""The logits processors that need a sequence's tokens on the host: the watermark's green list and a grammar's mask.
+"""The logits processors that need a sequence's tokens on the host: watermarks, grammars and minimum lengths.
 
 They are worked out while a GPU is busy with the forward pass, and the whole batch gets them in a fixed number of
 launches. Only elementwise arithmetic is used, which gives the same bits however torch vectorises it.
@@ -35,6 +35,11 @@ class TokenMasks:
             self._deltas.append(watermark.delta)
         if constraint:
             self._forbidden[row] = constraint.forbidden(sequence.token_ids + draft, self._vocab_size)
+        if len(sequence.token_ids) + len(draft) - sequence.prompt_tokens < sequence.settings.min_tokens:
+            forbidden = self._forbidden[row].copy() if constraint else np.zeros(self._vocab_size, np.bool_)
+            forbidden[list(sequence.settings.end_ids)] = True
+            if not forbidden.all():  # a grammar that has nothing more to say ends the answer
+                self._forbidden[row] = forbidden
 
     def add_watermarks(self, logits: Tensor) -> None:
         if self._green_lists:

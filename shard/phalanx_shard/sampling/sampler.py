@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx.internal.grammars import GrammarError
+from phalanx.internal.protocol import GRAMMAR_FAULT
 from phalanx_shard.execution.sequence import Ints, SequenceState, StepWork, with_room
 from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Draw, Kernels, Logprobs
@@ -66,7 +67,7 @@ class Sampler:
     def admit(self, sequence: SequenceState, grammars: Grammars) -> None:
         given, slot = sequence.settings, sequence.slot
         draw = Draw(given.temperature, given.top_k, given.top_p, given.min_p, given.typical_p, uniform=0)
-        has_mask = bool(given.grammar) or given.HasField("watermark")
+        has_mask = bool(given.grammar or given.min_tokens) or given.HasField("watermark")
         self._settings = with_room(self._settings, slot)
         self._settings[slot] = (draw, given.seed, given.top_logprobs, given.processed_logprobs, has_mask)
         self._constraints[slot] = Constraint(grammars, given.grammar, sequence.prompt_tokens) if given.grammar else None
@@ -128,7 +129,7 @@ class Sampler:
             try:
                 masks.add(row, sequence, self._constraints[sequence.slot], draft)
             except GrammarError as error:
-                errors[row] = f"the grammar {error}"
+                errors[row] = f"{GRAMMAR_FAULT}{error}"
             except Exception as error:
                 logger.exception("adjusting a sequence's logits failed")
                 errors[row] = f"sampling failed: {type(error).__name__}"

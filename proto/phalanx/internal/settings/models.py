@@ -28,6 +28,13 @@ REQUESTS_PER_REPLICA = 128
 _MODEL_DRAFT_TOKENS = 8
 
 CacheDtype = Literal["auto", "float32", "float16", "int8", "fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"]
+ToolCallParser = Literal[
+    "hermes", "llama3_json", "mistral", "granite", "phi4_mini_json", "pythonic", "lfm2", "qwen3_coder", "glm45",
+    "minimax_m2", "deepseek_v3", "deepseek_v31", "gemma4", "kimi_k2", "openai",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "none", "deepseek_r1", "qwen3", "mistral", "gemma4", "seed_oss", "cohere", "apertus", "openai_gptoss"
+]
 
 
 # fmt: off
@@ -66,6 +73,11 @@ class LanguageModelSettings(ModelSettings):
         "A tokenizer_config.json, with its chat template, to use in place of the model's.", unset="the model's own")
     chat_template: Path | None = setting(None, Section.MODEL, ROUTER,
         "A Jinja file to use as the chat template.", unset="the tokenizer's own")
+    tool_call_parser: ToolCallParser | None = setting(None, Section.MODEL, ROUTER,
+        "The format that the model writes tool calls in.", unset="derived from the chat template")
+    reasoning_parser: ReasoningParser | None = setting(None, Section.MODEL, ROUTER,
+        "The format that the model writes its reasoning in; none leaves it in the text.",
+        unset="derived from the chat template")
     served_model_name: str | None = setting(None, Section.MODEL, ROUTER,
         "Names for the model besides its id, with commas between. Replies use the first.", unset="the model's id")
     huggingface_hub_cache: str | None = setting(None, Section.MODEL, ALL,

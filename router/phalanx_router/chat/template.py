@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,9 +14,6 @@ from jinja2 import ext, meta, nodes, parser, sandbox
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
-from phalanx_router.engine.types import Chat
-from phalanx_router.errors import InvalidRequestError
-from phalanx_router.text.tool_prompt import tools_as_text
 
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
@@ -37,7 +34,14 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys, which would change the prompt."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_as_list, **options)
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Filters such as `map` give generators."""
+    if not isinstance(value, Iterator):
+        raise TypeError(f"{type(value).__name__} is not JSON")
+    return list(value)
 
 
 @contextmanager
@@ -54,7 +58,8 @@ def _explained(place: Path) -> Iterator[None]:
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], tools_source: str | None = None) -> None:
-        environment = sandbox.ImmutableSandboxedEnvironment(
+        # Kimi's templates append to lists. All that a template is given is a copy.
+        environment = sandbox.SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -62,10 +67,10 @@ class ChatTemplate:
         fixed = {**helpers, **named_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         self._template = environment.from_string(source, globals=fixed)
         self._tools_template = environment.from_string(tools_source, globals=fixed) if tools_source else self._template
-        names = meta.find_undeclared_variables(environment.parse(source))
-        self._knows_tools = "tools" in names or tools_source is not None
-        self._arguments = names - {*fixed, "messages"}
-        self.uses_think_tags = "<think>" in source or "</think>" in source
+        self.source = source + (tools_source or "")
+        names = (meta.find_undeclared_variables(environment.parse(each)) for each in (source, tools_source or ""))
+        self.reserved_names = frozenset({*fixed, *environment.globals, "messages"})
+        self.argument_names = frozenset[str]().union(*names) - self.reserved_names  # what a request may set
 
     @staticmethod
     def read(path: Path, named_tokens: Mapping[str, str]) -> "ChatTemplate":
@@ -94,22 +99,12 @@ class ChatTemplate:
             default = named.get("default")
             return ChatTemplate(default, named_tokens, named.get("tool_use")) if default else None
 
-    def variables(self, chat: Chat) -> dict[str, Any]:
-        if not self._arguments.issuperset(chat.template_arguments):
-            known = ", ".join(sorted(self._arguments)) or "none"
-            raise InvalidRequestError("template_arguments", f"may only set what the model's template reads: {known}")
-        if self._knows_tools:
-            return {**chat.template_arguments, "messages": chat.messages, "tools": chat.tools or None}
-        return {**chat.template_arguments, "messages": tools_as_text(chat, self._has_system_role)}
-
-    @cached_property
-    def _has_system_role(self) -> bool:
-        """Gemma 2's template refuses a system message, and some others drop it."""
-        messages = [{"role": "system", "content": "1234567"}, {"role": "user", "content": "Hello"}]
-        try:
-            return "1234567" in self.render({"messages": messages})
-        except Exception:  # a template is a program, and can fail in any way
-            return False
-
     def render(self, variables: Mapping[str, Any]) -> str:
         return (self._tools_template if variables.get("tools") else self._template).render(variables)
+
+    def try_out(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        """For probing. The result is empty if the template refuses."""
+        try:
+            return self.render(deepcopy({"messages": messages, **variables}))
+        except Exception:  # a template is a program, and can fail in any way
+            return ""

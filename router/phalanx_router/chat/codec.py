@@ -1,0 +1,156 @@
+"""A model's side of a chat: renders the prompt, and settles how the answer is constrained and parsed."""
+
+import secrets
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from phalanx_router.chat import checks
+from phalanx_router.chat.answer_grammar import AnswerGrammar
+from phalanx_router.chat.detection import FormatChoice, detect_format
+from phalanx_router.chat.history import adapt, completed, message_entries, tool_entries
+from phalanx_router.chat.markers import FormatMarkers
+from phalanx_router.chat.parser import AnswerRules, Opening
+from phalanx_router.chat.probing import Prober
+from phalanx_router.chat.template import ChatTemplate
+from phalanx_router.chat.thinking import ThinkingControls
+from phalanx_router.chat.types import Chat, FunctionTool
+from phalanx_router.engine.types import Grammar
+from phalanx_router.errors import InvalidRequestError, quoted
+from phalanx_router.text.grammars import LarkBuilder, LarkSource
+from phalanx_router.text.tokenizer import Tokenizer
+
+_SWITCH_NAMES = ("enable_thinking", "thinking")  # as clients put them among the template's arguments
+_TAIL_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class AnswerPlan:
+    rules: AnswerRules
+    shown_ids: frozenset[int]  # the special tokens that the parser has to see
+    grammar: LarkSource | None
+    is_fresh_text: bool
+    max_reasoning_tokens: int | None
+    closing_ids: list[int]  # written for the model when it reaches that limit
+
+
+class ChatCodec:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, choice: FormatChoice) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        prober = Prober(template)
+        self._thinking = ThinkingControls(prober)
+        prober.find_reasoning_key(self._thinking.variables(True))
+        self._conventions = prober.conventions
+        ends = [tokenizer.token_text(token_id) for token_id in sorted(tokenizer.eos_ids)]
+        self.output, self.warnings = detect_format(prober, self._thinking, ends, tokenizer.response_template, choice)
+        self._markers = cache(self._make_markers)
+        self._closing_ids = tokenizer.guard.encode(self.output.reasoning.close) if self.output.reasoning else []
+        # llguidance knows these only by their ids: special tokens, and added ones that look like tags.
+        self._opaque_ids = {
+            text: token_id
+            for token_id, text in self._added_tokens(with_calls=True).items()
+            if token_id in tokenizer.special_ids or (text.startswith("<") and text.endswith(">"))
+        }
+
+    def render(self, chat: Chat) -> tuple[str, Opening]:
+        """The prompt, for the tokenizer's guard to encode. The template decides about start tokens."""
+        checks.check_messages(chat)
+        checks.callable_tools(chat)
+        checks.check_template_arguments(chat, self._template)
+        guard, reasoning = self._tokenizer.guard, self.output.reasoning
+        messages = guard.disguise(message_entries(chat.messages))
+        tools = guard.disguise(tool_entries(() if chat.tool_choice == "none" else chat.tools))
+        end_mark = f"{secrets.randbelow(10**20):020d}"
+        if chat.continue_final_message:
+            messages[-1]["content"] += end_mark  # which also keeps a template from trimming the text
+        is_on = _thinks(chat)
+        variables = {
+            **self._thinking.variables(is_on, chat.reasoning_effort),
+            **guard.disguise(
+                {
+                    name: chat.template_arguments[name]
+                    for name in self._template.argument_names & {*chat.template_arguments}
+                }
+            ),
+            **adapt(messages, tools, self._conventions, self.output.calls),
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        }
+        prompt = self._rendered(variables)
+        if chat.continue_final_message:
+            if end_mark not in prompt:
+                raise InvalidRequestError("continue_final_message", "cannot be used: the template drops that message")
+            prompt, said = prompt[: prompt.rindex(end_mark)], chat.messages[-1].text
+            is_open = reasoning and said.rfind(reasoning.open.strip()) > said.rfind(reasoning.close.strip())
+            return prompt, Opening.IN_REASONING if is_open else Opening.IN_TEXT
+        opening = self._opening(prompt[-_TAIL_CHARACTERS:].rstrip())
+        if reasoning and opening is Opening.IN_REASONING and _reasoning_limit(chat) == 0:
+            return prompt + reasoning.close, Opening.AFTER_REASONING
+        return prompt, opening
+
+    def plan(self, chat: Chat, opening: Opening, answer: Grammar | None) -> AnswerPlan:
+        """`answer` is the grammar of the text, if the request has one."""
+        tools, grammar = checks.callable_tools(chat), None
+        if answer is not None and chat.continue_final_message and chat.messages[-1].text and opening is Opening.IN_TEXT:
+            raise InvalidRequestError(
+                "continue_final_message", "cannot be used with a grammar, which covers a whole text"
+            )
+        if answer is not None or chat.tool_choice == "required" or any(tool.strict for tool in tools):
+            builder = LarkBuilder(self._tokenizer.added_tokens.values())
+            self._check_names(tools)
+            grammar = AnswerGrammar(self.output, builder, self._opaque_ids).build(chat, tools, opening, answer)
+        markers, shown_ids = self._markers(bool(tools), grammar is not None)
+        schemas = {tool.name: tool.parameters or {} for tool in tools}
+        rules = AnswerRules(markers, opening, schemas, chat.parallel_tool_calls, has_answer_grammar=answer is not None)
+        is_fresh = answer is None and not chat.continue_final_message
+        return AnswerPlan(rules, shown_ids, grammar, is_fresh, _reasoning_limit(chat), self._closing_ids)
+
+    def _rendered(self, variables: dict[str, Any]) -> str:
+        try:
+            try:
+                return self._template.render(deepcopy(variables))
+            except Exception:
+                return self._template.render(completed(variables))
+        except Exception as error:  # a template is a program, and odd messages can make it fail in any way
+            problem = f"was refused by the model's chat template: {self._tokenizer.guard.reveal(str(error))}"
+            raise InvalidRequestError("messages", problem) from error
+
+    def _opening(self, tail: str) -> Opening:
+        text_open, reasoning = self.output.text.open.strip(), self.output.reasoning
+        if text_open and tail.endswith(text_open):
+            return Opening.IN_TEXT
+        if reasoning is None or tail.endswith(reasoning.close.strip()):
+            return Opening.AFTER_REASONING
+        return Opening.IN_REASONING if tail.endswith(reasoning.open.strip()) else Opening.UNDECIDED
+
+    def _check_names(self, tools: list[FunctionTool]) -> None:
+        """A call that the grammar forces has to be one that the parser reads."""
+        [opening, *_] = self._markers(True, True)[0].calls
+        for tool in tools:
+            written = self.output.calls.write([(tool.name, {})]).lstrip()
+            if not (match := opening.whole.match(written)) or match["name"] != tool.name:
+                raise InvalidRequestError("tools", f"has the name {quoted(tool.name)}, which this model cannot write")
+
+    def _added_tokens(self, with_calls: bool) -> dict[int, str]:
+        texts = "\0".join(self.output.texts(with_calls))
+        return {
+            token_id: text for token_id, text in self._tokenizer.added_tokens.items() if text.strip() and text in texts
+        }
+
+    def _make_markers(self, with_calls: bool, exact: bool) -> tuple[FormatMarkers, frozenset[int]]:
+        added = self._added_tokens(with_calls)
+        shown = self._tokenizer.special_ids & added.keys()
+        return FormatMarkers(self.output, [added[each] for each in sorted(shown)], with_calls, exact), frozenset(shown)
+
+
+def _thinks(chat: Chat) -> bool | None:
+    """None leaves it to the template."""
+    for given in (*(chat.template_arguments.get(name) for name in _SWITCH_NAMES), chat.enable_thinking):
+        if isinstance(given, bool):
+            return given
+    return None if chat.reasoning_effort is None else chat.reasoning_effort != "none"
+
+
+def _reasoning_limit(chat: Chat) -> int | None:
+    """A template may have no switch, and a model may not heed it."""
+    return 0 if _thinks(chat) is False else chat.max_reasoning_tokens

@@ -1,0 +1,49 @@
+"""Spells an output format's texts in a grammar, so that llguidance's lexer can tell them from the text around them.
+
+The lexer takes the longest match and never goes back, and some tokens it knows only by their ids.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from llguidance import regex_to_lark
+
+from phalanx_router.chat.patterns import HOLE, ID, INDEX, KEY
+from phalanx_router.text.grammars import LarkBuilder, literal
+
+ANY_TEXT = "/(?s:.*)/"
+SPACE = "/[ \\n]{0,4}/"
+
+_HOLES = {ID: "/[a-zA-Z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/", KEY: "/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/"}
+_JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|[^",:{}\[\]]+|.', re.DOTALL)
+
+
+class Lexemes:
+    def __init__(self, builder: LarkBuilder, token_ids: Mapping[str, int]) -> None:
+        """`token_ids` has the format's tokens that are not text to llguidance."""
+        self.builder, self._token_ids = builder, token_ids
+        names = "|".join(map(re.escape, sorted(token_ids, key=len, reverse=True))) or "(?!)"
+        self._tokens = re.compile(f"({names})")
+
+    def spell(self, text: str, fill: Mapping[str, str] = {}, after: str = "") -> str:
+        """Symbols for a pattern, with `fill` in its holes. The terminal `after` comes first, joined to its start."""
+        symbols = []
+        for index, piece in enumerate(self._tokens.split(text)):
+            if index % 2:
+                symbols.append(f"<[{self._token_ids[piece]}]>")
+                continue
+            parts = filter(None, re.split(f"({HOLE.pattern})", piece))
+            spelled = [literal(fill[part]) if part in fill else _HOLES.get(part) or literal(part) for part in parts]
+            if joined := " ".join(filter(None, ["" if index else after, *spelled])):
+                symbols.append(self.builder.terminal(joined))
+        return " ".join(symbols)
+
+    def spell_beside_json(self, text: str) -> str:
+        """For a text that begins as JSON does. A longer lexeme would hide JSON's own."""
+        return " ".join(self.spell(piece) for piece in _JSON_LEXEME.findall(text))
+
+    def without(self, markers: Sequence[str], terminal: str = ANY_TEXT, starts: Sequence[str] = ()) -> str:
+        """A terminal for the texts that contain none of the markers, and begin with none of `starts`."""
+        inside, at_start = ("|".join(regex_to_lark(re.escape(each)) for each in group) for group in (markers, starts))
+        refused = [f"(?s:.*)(?:{inside})(?s:.*)"] * bool(inside) + [f"\\s*(?:{at_start})(?s:.*)"] * bool(at_start)
+        return self.builder.terminal(" & ".join([terminal, *(f"~/{each}/" for each in refused)]))

@@ -1,0 +1,81 @@
+"""An output format's patterns, sorted by where the parser looks for them. Made once per format."""
+
+import re
+from dataclasses import dataclass
+
+from phalanx_router.chat.formats import CallFormat, LiteralArguments, OutputFormat
+from phalanx_router.chat.patterns import NAME, TAG, Pattern, atoms, pattern
+
+_ENVELOPE = re.compile(r'([^{$]*?)\[?\s*\{\s*"[^{]*\$\{name\}.*', re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False)
+class CallMarkers:
+    """Each opening runs to the start of the arguments, and takes their bracket along."""
+
+    format: CallFormat
+    openings: list[Pattern]
+    sequels: list[Pattern]  # openings of a further call
+    closers: list[Pattern]  # in order; any may be missing
+    ends: list[Pattern]  # all of the closers at once, and then each
+    # Up to the bracket of a JSON object or list that holds name and arguments, in an order that cannot be streamed.
+    envelopes: list[Pattern]
+
+    @staticmethod
+    def of(calls: CallFormat, before_calls: str, exact: bool) -> "CallMarkers":
+        inner = calls.arguments
+        bracket = inner.brackets[0] if isinstance(inner, LiteralArguments) else ""
+        first = (calls.first + bracket).strip()
+        openings = [first, *([(before_calls + calls.first + bracket).strip()] if before_calls else [])]
+        sequels = [(calls.between + bracket).strip()] if calls.between is not None else []
+        closers, envelopes = [calls.last.strip()], list[str]()
+        if not exact:
+            parts = atoms(first[: first.index(NAME)])
+            rests = [first[len("".join(parts[:index])) :] for index, atom in enumerate(parts) if atom[0] in "<{"]
+            openings += [rest for rest in rests if rest[0] == "<" and not calls.only_at_start]
+            sequels += [gap + rest for rest in {first, *rests} for gap in ("", ", ", "; ")]
+            closers = [atom for atom in atoms(calls.last.replace('"${id}"', "")) if not atom.isspace()]
+            if envelope := _ENVELOPE.fullmatch(first):
+                lead = envelope[1]
+                envelopes = [lead + "{", lead + "["] if lead.strip() else ["{"] if calls.only_at_start else []
+        ends = [calls.last.rstrip(), *filter(TAG.fullmatch, closers), *closers[:1], *sequels[:1]]
+        groups = (openings, sequels, closers, ends, envelopes)
+        return CallMarkers(calls, *([pattern(text, exact) for text in dict.fromkeys(each) if text] for each in groups))
+
+
+class FormatMarkers:
+    def __init__(self, output: OutputFormat, special_tokens: list[str], with_calls: bool, exact: bool) -> None:
+        """`exact` goes with a grammar: a call in any other spelling would have escaped it."""
+        self.exact = exact
+
+        def patterns(*texts: str) -> list[Pattern]:
+            return [pattern(text.strip(), exact) for text in texts if text.strip()]
+
+        opening, closing = output.reasoning or ("", "")
+        self.reasoning_open, self.reasoning_close = patterns(opening), patterns(closing)
+        self.text_open = patterns(output.text.open)
+        wrappers = (*output.text, output.before_calls, *output.framing)
+        self.framing = patterns(*filter(TAG.search, wrappers))
+        self.special_tokens = [pattern(token, exact=True) for token in special_tokens]  # left over from a marker
+
+        formats = () if not with_calls else (output.calls,) if exact else (output.calls, *output.other_calls)
+        self.calls: dict[Pattern, CallMarkers] = {}
+        for markers in (CallMarkers.of(each, output.before_calls, exact) for each in formats):
+            for each in (*markers.openings, *markers.envelopes):
+                self.calls.setdefault(each, markers)
+        self.calls_at_start = list(self.calls)
+        self.calls_in_text = [
+            each
+            for each, markers in self.calls.items()
+            if not markers.format.only_at_start and (not exact or trigger_of(each.text))
+        ]
+        own = [each for each in self.calls_in_text if self.calls[each].format is output.calls and trigger_of(each.text)]
+        self.calls_in_reasoning = [] if exact else own
+
+
+def trigger_of(marker: str) -> str:
+    """The start of a marker that no plain text would have, or nothing if it has none."""
+    lead = marker.lstrip().partition("${")[0]
+    if tag := TAG.search(lead):
+        return lead[: tag.end()]
+    return lead if lead.startswith("<") and len(lead) > 1 else ""

@@ -1,0 +1,124 @@
+"""Rewrites arguments that are written as tags into JSON, while they arrive. Values take their types from the schema."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+
+from phalanx_router.chat.cursor import Cursor, Found, Reading, Sink
+from phalanx_router.chat.formats import TagArguments, dumps
+from phalanx_router.chat.literals import WORDS, escaped, parse_literal, read_literal
+from phalanx_router.chat.patterns import KEY, Pattern, pattern
+from phalanx_router.chat.value_types import ALL_TYPES, Schema, alternatives, member, types_of
+
+_MAX_DEPTH = 32
+_SCALAR = re.compile(r"\s{0,8}[\w.+-]{0,400}\s{0,8}")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_BRACKETS = {"{": "object", "[": "array"}
+
+
+class TagReader:
+    def __init__(
+        self, cursor: Cursor, tags: TagArguments, call_ends: Sequence[Pattern], root: Schema, sink: Sink, exact: bool
+    ) -> None:
+        """`call_ends` are what may follow the last argument."""
+        self._cursor, self._tags, self._call_ends, self._root, self._sink = cursor, tags, call_ends, root, sink
+        self._exact = exact
+        self._types: dict[Pattern, set[str]] = {}  # that each opening stands for
+        for json_type in sorted(ALL_TYPES):
+            self._types.setdefault(pattern(tags.opening_of(json_type).lstrip(), exact), set()).add(json_type)
+        self._openings = list(self._types)
+        self._closing = pattern(tags.closing, exact)
+
+    def read(self) -> Reading[bool]:
+        """Returns whether the arguments are whole."""
+        return (yield from self._members(alternatives(self._root, self._root), is_list=False, depth=0))
+
+    def _members(self, schemas: list[Schema], is_list: bool, depth: int) -> Reading[bool]:
+        cursor, separator = self._cursor, ""
+        self._sink("[" if is_list else "{")
+        while opening := (yield from cursor.match(self._openings, after_space=True)):
+            key = opening.holes["key"].strip()
+            self._sink(separator if is_list else f"{separator}{dumps(key)}: ")
+            if not (yield from self._value(opening, member(schemas, None if is_list else key, self._root), depth)):
+                return False
+            separator = ", "
+        if cursor.was_cut and not depth and not (yield from cursor.peek(self._call_ends, after_space=True)):
+            return False
+        self._sink("]" if is_list else "}")
+        return True
+
+    def _value(self, opening: Found, schemas: list[Schema], depth: int) -> Reading[bool]:
+        cursor, types = self._cursor, types_of(schemas)
+        types = types & self._types[opening.pattern] or types
+        may_nest = self._tags.item_key and depth < _MAX_DEPTH and types != {"string"}
+        if may_nest and (inner := (yield from cursor.peek(self._openings))):
+            is_list = "object" not in types or ("array" in types and inner.holes["key"] == self._tags.item_key)
+            is_whole = yield from self._members(schemas, is_list, depth + 1)
+            return is_whole and (yield from self._until_closed(lambda rest: None))
+        brackets = [] if "string" in types else [pattern(sign) for sign in _BRACKETS]
+        if bracket := (yield from cursor.match(brackets, after_space=True)):
+            is_whole = yield from read_literal(cursor, bracket.text[-1], "", self._sink)
+            return (yield from self._until_closed(lambda rest: self._sink(rest.strip()))) and is_whole
+        value = _BareValue(types, self._sink)
+        if is_closed := (yield from self._until_closed(value.add)):
+            value.end()
+        return is_closed
+
+    def _until_closed(self, sink: Sink) -> Reading[bool]:
+        """A string may quote the format's own tags, so they close it only if the format goes on after them."""
+        cursor = self._cursor
+        if self._exact:
+            return (yield from cursor.until([self._closing], sink)) is not None
+        closers = [self._closing, *self._call_ends[:1]]  # models do forget the last argument's
+        sequels = [*self._openings, *self._call_ends, *([self._closing] if KEY in self._tags.closing else [])]
+        while found := (yield from cursor.until(closers, sink)):
+            if (yield from cursor.peek(sequels, after_space=True)) and found.pattern is self._closing:
+                return True
+            if cursor.has_ended and not cursor.unread.strip():
+                return True
+            sink(found.text)
+        return not cursor.was_cut
+
+
+class _BareValue:
+    """Holds a value back while it may be something other than a string."""
+
+    def __init__(self, types: frozenset[str], sink: Sink) -> None:
+        self._types, self._sink = types, sink
+        self._held: list[str] | None = []
+        self._is_bracketed = False
+
+    def add(self, text: str) -> None:
+        if self._held is None:
+            self._sink(escaped(text))
+            return
+        self._held.append(text)
+        if self._is_bracketed:
+            return
+        held = "".join(self._held)
+        self._is_bracketed = _BRACKETS.get(held[:9].lstrip()[:1]) in self._types
+        if not self._is_bracketed and (self._types == {"string"} or not _SCALAR.fullmatch(held)):
+            self._sink('"' + escaped(held))
+            self._held = None
+
+    def end(self) -> None:
+        if self._held is None:
+            self._sink('"')
+        else:
+            text = "".join(self._held)
+            self._sink((parse_literal(text) if self._is_bracketed else self._scalar(text.strip())) or dumps(text))
+
+    def _scalar(self, text: str) -> str | None:
+        types, word = self._types, WORDS.get(text, text)
+        if not text and "string" not in types:
+            return "[]" if "array" in types else "{}" if "object" in types else None
+        if word in ("true", "false"):
+            return word if "boolean" in types else None
+        if word == "null":
+            return word if "null" in types or "string" not in types else None
+        if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text)):
+            return None
+        if "number" in types or ("integer" in types and isinstance(json.loads(text), int)):
+            return text
+        return None if "string" in types else str(int(number)) if number.is_integer() else text
