@@ -1,6 +1,18 @@
 """The list of protocols that the server speaks. A new one is a package in `api` and an entry here."""
 
-from phalanx_router.api import djl, jetstream, kserve, monitoring, native, openai, playground, tfserving, tgi
+from phalanx_router.api import (
+    anthropic,
+    djl,
+    jetstream,
+    kserve,
+    monitoring,
+    native,
+    openai,
+    playground,
+    responses,
+    tfserving,
+    tgi,
+)
 from phalanx_router.api.common.protocol import Protocols
 
 PROTOCOLS = Protocols(
@@ -8,6 +20,8 @@ PROTOCOLS = Protocols(
     native.PROTOCOL,
     tgi.PROTOCOL,
     tfserving.PROTOCOL,
+    responses.PROTOCOL,
+    anthropic.PROTOCOL,
     openai.PROTOCOL,  # it claims all of /v1, and its /v1/models/NAME would match TF-Serving's routes
     djl.PROTOCOL,
     jetstream.PROTOCOL,
