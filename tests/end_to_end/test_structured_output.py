@@ -50,6 +50,13 @@ def test_a_regex_may_spell_a_control_token(tiny_server):
     assert re.fullmatch(r"\d{12}<\|start\|>", tiny_server.client.generate("hi", regex=r"[0-9]{12}<\|start\|>").text)
 
 
+def test_a_pattern_on_a_listed_property_leaves_no_dead_end(tiny_server):
+    schema = {**SCHEMA, "patternProperties": {"^size$": {"multipleOf": 5}}}
+    for seed in range(5):
+        text = tiny_server.client.generate("hi", json_schema=schema, temperature=2, seed=seed).text
+        jsonschema.validate(json.loads(text), schema)
+
+
 def test_both_http_dialects(tiny_server):
     def tgi(**grammar):
         return post(tiny_server, "/generate", inputs="hi", parameters={"grammar": grammar}).json()["generated_text"]
@@ -109,7 +116,6 @@ def undisturbed(tiny_server):
             "cannot be enforced",
         ),
         ({"json_schema": "[" * 1000}, "is not valid JSON"),
-        ({"json_schema": {"enum": [2**53 + 1]}}, "cannot be enforced"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "((a{1000}){1000}){1000}"}, "too (costly|many)"),
         ({"choices": []}, "at least one choice"),

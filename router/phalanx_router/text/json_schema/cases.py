@@ -8,7 +8,7 @@ from typing import Any
 
 from phalanx_router.text.json_schema.constraints import PLAIN_KEYWORDS, Case, Constraints, kinds_of, required_of
 from phalanx_router.text.json_schema.negation import violations
-from phalanx_router.text.json_schema.nodes import NUMBERS, Budget, Node, SchemaError
+from phalanx_router.text.json_schema.nodes import NUMBERS, Node, SchemaBudget, SchemaError
 from phalanx_router.text.json_schema.numbers import NumberRange
 
 MAX_CASES = 4096  # of one value
@@ -17,7 +17,7 @@ _LOOKED_DEEP = 3  # levels of required properties that are searched for a contra
 
 
 class Cases:
-    def __init__(self, constraints: Constraints, budget: Budget, loose: "Cases | None" = None) -> None:
+    def __init__(self, constraints: Constraints, budget: SchemaBudget, loose: "Cases | None" = None) -> None:
         """Without `loose` it leaves out negations, so its cases cover every value that fits, and can prove that
         there is none. With it they are enforced."""
         self._constraints, self._budget = constraints, budget

@@ -10,7 +10,7 @@ from typing import Protocol
 from phalanx_router.text.json_schema import terms
 from phalanx_router.text.json_schema.cases import Cases
 from phalanx_router.text.json_schema.constraints import Case, Constraints, counts_of, kinds_of, others_of, required_of
-from phalanx_router.text.json_schema.nodes import NUMBERS, Budget, Node, SchemaError
+from phalanx_router.text.json_schema.nodes import NUMBERS, Node, SchemaBudget, SchemaError
 from phalanx_router.text.json_schema.numbers import NumberRange
 from phalanx_router.text.json_schema.rules import Rule, Rules
 from phalanx_router.text.json_schema.terms import ANY_CHARACTER, MAX_COUNT, NOTHING, Term, TermWriter, literal
@@ -30,7 +30,7 @@ class LarkOutput(Protocol):
 
 
 class SchemaCompiler:
-    def __init__(self, output: LarkOutput, budget: Budget, try_out: Callable[[str, str], None]) -> None:
+    def __init__(self, output: LarkOutput, budget: SchemaBudget, try_out: Callable[[str, str], None]) -> None:
         """`try_out` is given a pointer and a rule's body, for each place that the trial process must check."""
         self._output, self._budget, self._try_out = output, budget, try_out
         self._constraints = Constraints(budget)

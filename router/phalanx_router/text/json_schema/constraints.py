@@ -6,7 +6,7 @@ from typing import Any
 from phalanx_router.text.json_schema import terms
 from phalanx_router.text.json_schema.formats import format_term
 from phalanx_router.text.json_schema.negation import NOT_PATTERN, NOT_TEXTS
-from phalanx_router.text.json_schema.nodes import KINDS, NUMBERS, Budget, Node, kind_of
+from phalanx_router.text.json_schema.nodes import KINDS, NUMBERS, Node, SchemaBudget, kind_of
 from phalanx_router.text.json_schema.numbers import NumberRange
 from phalanx_router.text.json_schema.patterns import MAX_PATTERN_CHARACTERS, PatternError, parse_pattern
 from phalanx_router.text.json_schema.terms import ANY_CHARACTER, ANYTHING, Term
@@ -38,7 +38,7 @@ def counts_of(case: Case, what: str) -> tuple[int, int | None]:
 
 
 class Constraints:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: SchemaBudget) -> None:
         self._budget = budget
         self._patterns: dict[str, Term] = {}
 

@@ -27,7 +27,7 @@ class SchemaError(Exception):
         self.pointer, self.problem = pointer, problem
 
 
-class Budget:
+class SchemaBudget:
     """Combining schemas can take exponential time, so all the work on one request's schemas is counted."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ class Node:
             value: Any = self.keywords
             for step in path:
                 value = value[step]
-            suffix = "".join("/" + str(step).replace("~", "~0").replace("/", "~1")[:200] for step in path)
+            suffix = "".join(map(pointer_step, path))
             self._children[path] = value if isinstance(value, Node) else Node(value, self.pointer + suffix, self)
         return self._children[path]
 
@@ -211,6 +211,11 @@ class Node:
             return urljoin(self._uri, address)
         except ValueError:
             raise SchemaError(self.pointer, f"{quoted(address)} is not a URI") from None
+
+
+def pointer_step(key: str | int) -> str:
+    """As much of it as an error repeats."""
+    return "/" + str(key)[:200].replace("~", "~0").replace("/", "~1")
 
 
 def to_json(value: Any) -> str:

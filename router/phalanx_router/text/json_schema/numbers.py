@@ -43,7 +43,7 @@ class NumberRange:
         if self.low is None or self.high is None:
             return False
         low, high, steps = Fraction(self.low), Fraction(self.high), [Fraction(repr(step)) for step in self.steps]
-        return low > high or any(math.ceil(low / step) * step > high for step in steps)
+        return low > high or any(high - high % step < low for step in steps)
 
     def holds(self, value: float) -> bool:
         exact = Decimal(repr(value))
@@ -73,7 +73,7 @@ class NumberRange:
             if bound is not None:
                 # Moved to a multiple, as it holds bounds in doubles and writes them out digit by digit.
                 step = Fraction(repr(self.steps[0]))
-                count = math.ceil(max(Fraction(bound) * inward, -_LARGEST_EXACT) / step)
+                count = math.ceil(max(Fraction(bound) * inward, Fraction(-_LARGEST_EXACT)) / step)
                 schema[keyword] = float(min(count * step, 2**1023) * inward)
         schema["allOf"] = [{"multipleOf": step} for step in self.steps]
         return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})

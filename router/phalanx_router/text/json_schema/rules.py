@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from phalanx_router.text.json_schema.nodes import Budget, SchemaError
+from phalanx_router.text.json_schema.nodes import SchemaBudget, SchemaError
 from phalanx_router.text.json_schema.terms import NOTHING
 
 _LINKS_AT_ONCE = 100
@@ -28,7 +28,9 @@ class Rule:
 
 
 class Rules:
-    def __init__(self, budget: Budget, define: Callable[[str, str], None], try_out: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, budget: SchemaBudget, define: Callable[[str, str], None], try_out: Callable[[str, str], None]
+    ) -> None:
         self._budget, self._define, self._try_out = budget, define, try_out
         self._num_rules = 0
         self._unsettled: list[Rule] = []
