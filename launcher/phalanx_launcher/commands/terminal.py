@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, TextIO
 
 import click
 import grpc
 
 from phalanx import Client, Message, PhalanxError
 from phalanx._client import DEFAULT_ADDRESS
+from phalanx._requests import Conversation
 from phalanx.v1 import generation_pb2 as pb
 
 _DEFAULT_NEW_TOKENS = 512
@@ -33,6 +34,7 @@ _SHARED_OPTIONS = [
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that reach this probability."),
     click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Sample the same answer again."),
     click.option("--stop", multiple=True, help="End the answer at this text. May be repeated."),
+    click.option("--reasoning-effort", metavar="LEVEL", help="For a model that thinks: none, low, medium, high, ..."),
 ]
 
 
@@ -47,10 +49,15 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--raw", is_flag=True, help="Continue the text as it is, even if the model has a chat template.")
 @_with_shared_options
 def generate(prompt: str, raw: bool, **options: Any) -> None:
-    """Stream a running server's answer to PROMPT, or to standard input if that is -."""
+    """Stream a running server's answer to PROMPT, or to standard input if that is -.
+
+    The model's reasoning goes to standard error.
+    """
     with _connected(options) as client:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
         as_chat = client.info().has_chat_template and not raw
+        if not as_chat and options["reasoning_effort"] is not None:
+            raise click.UsageError("--reasoning-effort needs a model with a chat template, and no --raw")
         _answer(client, [Message(role="user", content=text)] if as_chat else text, options)
 
 
@@ -62,7 +69,7 @@ def chat(system: str | None, **options: Any) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     opening = [] if system is None else [Message(role="system", content=system)]
-    history: list[Message] = []
+    history: list[Message | pb.ChatMessage] = []
     with _connected(options) as client:
         if not (info := client.info()).has_chat_template:
             raise click.ClickException(f"{info.model} has no chat template; use `phalanx generate`")
@@ -73,7 +80,7 @@ def chat(system: str | None, **options: Any) -> None:
                 continue
             asked = [*history, Message(role="user", content=line)]
             try:
-                history = [*asked, Message(role="assistant", content=_answer(client, [*opening, *asked], options))]
+                history = [*asked, _answer(client, [*opening, *asked], options)]
             except KeyboardInterrupt:
                 click.secho("\nThat turn was dropped.", dim=True, err=True)
             except PhalanxError as error:
@@ -112,22 +119,33 @@ def _connected(options: dict[str, Any]) -> Iterator[Client]:
         raise click.ClickException(f"the text is not UTF-8: {error}") from error
 
 
-def _answer(client: Client, prompt: str | list[Message], options: dict[str, Any]) -> str:
+def _answer(client: Client, prompt: str | Conversation, options: dict[str, Any]) -> pb.ChatMessage:
     if options["max_new_tokens"] is None:
-        room = client.info().max_total_tokens - len(client.tokenize(prompt))
-        options = {**options, "max_new_tokens": max(1, min(room, _DEFAULT_NEW_TOKENS))}
+        options = {**options, "max_new_tokens": _DEFAULT_NEW_TOKENS, "clamp_new_tokens": True}
     with closing(client.generate_stream(prompt, **options)) as replies:
         return _show(replies)
 
 
-def _show(replies: Iterable[pb.GenerateStreamResponse]) -> str:
-    pieces = []
+def _show(replies: Iterable[pb.GenerateStreamResponse]) -> pb.ChatMessage:
+    """Reasoning is dimmed and goes to standard error, so that a pipe gets only the answer."""
+    is_reasoning = False
     for reply in replies:
-        pieces.append(reply.text)
-        print(reply.text.translate(_CONTROL_CHARACTERS) if sys.stdout.isatty() else reply.text, end="", flush=True)
+        for event in reply.events or [pb.ChatEvent(text=reply.text)]:
+            if event.reasoning:
+                click.secho(_printable(event.reasoning, sys.stderr), dim=True, err=True, nl=False)
+                is_reasoning = True
+            elif event.text:
+                if is_reasoning:
+                    click.echo("\n", err=True)
+                print(_printable(event.text, sys.stdout), end="", flush=True)
+                is_reasoning = False
     print(flush=True)
     if sys.stderr.isatty():
         tokens, timings = reply.summary.usage.output_tokens, reply.summary.timings
         reason = pb.FinishReason.Name(reply.summary.finish_reason).removeprefix("FINISH_REASON_").lower()
         click.secho(f"{tokens} tokens, {tokens / timings.total_seconds:.0f} per second ({reason})", dim=True, err=True)
-    return "".join(pieces)
+    return reply.message
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    return text.translate(_CONTROL_CHARACTERS) if stream.isatty() else text

@@ -15,7 +15,7 @@ from tests.support.fake_shard import continuation
 FLOATS = ["temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty"]
 BAD_REQUESTS = [
     *(("hi", {name: value}, name) for name in FLOATS for value in (math.nan, math.inf, -3)),
-    ("hi", {"top_p": 0}, "top_p"),
+    ("hi", {"top_p": 1.5}, "top_p"),
     ("hi", {"repetition_penalty": 1e-40}, "repetition_penalty"),
     ("hi", {"logit_bias": {TOKENIZER_SIZE: 1}}, "logit_bias"),
     ("hi", {"logit_bias": {1: math.nan}}, "logit_bias"),

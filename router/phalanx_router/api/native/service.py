@@ -3,25 +3,27 @@
 import asyncio
 from collections.abc import Iterable
 from dataclasses import asdict
+from typing import Any
 
 import grpc
 
 from phalanx import __version__
+from phalanx._errors import OVERFLOW_TRAILER
 from phalanx.internal.sampling_params import FILTERS
 from phalanx.v1 import generation_pb2 as pb
 from phalanx_router import errors
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
+from phalanx_router.api.native.chat import if_set, spell_answer, spell_event, translate_chat
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import (
     ANY_OBJECT,
-    MAX_MESSAGES,
-    Chat,
     FinishReason,
     GenerationInput,
     Grammar,
     JsonSchema,
+    LarkGrammar,
     OneOf,
     Prompt,
     Regex,
@@ -36,6 +38,7 @@ _FINISH_REASONS = {
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
     FinishReason.EOS_TOKEN: pb.FINISH_REASON_EOS_TOKEN,
     FinishReason.STOP_SEQUENCE: pb.FINISH_REASON_STOP_SEQUENCE,
+    FinishReason.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
 }
 
 
@@ -46,58 +49,77 @@ class TextGenerationService:
             "Generate": method(self._generate, pb.GenerateRequest),
             "GenerateStream": method(self._stream, pb.GenerateRequest, grpc.unary_stream_rpc_method_handler),
             "Tokenize": method(self._tokenize, pb.TokenizeRequest),
+            "Detokenize": method(self._detokenize, pb.DetokenizeRequest),
             "Info": method(self._info, pb.InfoRequest),
         }
 
     async def _generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         with generation_request(API_NAME, context) as request:
-            model = self._registry.find(GENERATE, message.model)
-            await request.submit(model, _translate(message, model, stream=False))
+            await self._submit(request, message, context, stream=False)
             await request.finish()
-            return await asyncio.to_thread(_whole_reply, request)  # with alternatives it can be very large
+            return await asyncio.to_thread(_whole_reply, request, message)  # with alternatives it can be very large
 
     async def _stream(self, message: pb.GenerateRequest, context: Context) -> None:
         with generation_request(API_NAME, context) as request:
-            model = self._registry.find(GENERATE, message.model)
-            await request.submit(model, _translate(message, model, stream=True))
+            await self._submit(request, message, context, stream=True)
             async for deltas in request.stream(lambda: write(context, pb.GenerateStreamResponse())):
                 is_last = deltas[-1].finish_reason is not None
                 reply = pb.GenerateStreamResponse(
                     text="".join([delta.text for delta in deltas]),
                     tokens=_tokens([delta.token for delta in deltas if delta.token], request.model.tokenizer),
-                    summary=await asyncio.to_thread(_summary, request, request.choices[0]) if is_last else None,
+                    events=[spell_event(event) for delta in deltas for event in delta.events],
+                    **(await asyncio.to_thread(_ending, request, message, request.choices[0]) if is_last else {}),
                 )
                 await write(context, reply)
 
+    async def _submit(
+        self, request: GenerationRequest, message: pb.GenerateRequest, context: Context, stream: bool
+    ) -> None:
+        model = self._registry.find(GENERATE, message.model)
+        try:
+            await request.submit(model, _translate(message, await _prompt(message), model, stream))
+        except errors.ContextOverflowError as error:
+            counts = pb.ContextOverflow(input_tokens=error.input_tokens, new_tokens=error.new_tokens, limit=error.limit)
+            context.set_trailing_metadata([(OVERFLOW_TRAILER, counts.SerializeToString())])
+            raise
+
     async def _tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         model = self._registry.find(GENERATE, message.model)
-        ids = await model.tokenize(_prompt(message))
+        if message.HasField("chat") and message.HasField("add_special_tokens"):
+            raise errors.InvalidRequestError("add_special_tokens", "is for a text; a chat has those of its template")
+        adds = if_set(message, "add_special_tokens", True)
+        ids = await model.tokenize(await _prompt(message), add_special_tokens=adds)
         return await asyncio.to_thread(lambda: pb.TokenizeResponse(tokens=_tokens(map(Token, ids), model.tokenizer)))
+
+    async def _detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        model = self._registry.find(GENERATE, message.model)
+        return pb.DetokenizeResponse(text=await model.detokenize(message.token_ids))
 
     async def _info(self, message: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         return pb.InfoResponse(**asdict(self._registry.find(GENERATE, message.model).info), version=__version__)
 
 
-def _prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+async def _prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     if message.HasField("chat"):
-        messages = message.chat.messages[: MAX_MESSAGES + 1]  # enough to be refused, without copying millions
-        return Chat([{"role": each.role, "content": each.content} for each in messages])
+        return await asyncio.to_thread(translate_chat, message.chat)
     if isinstance(message, pb.GenerateRequest) and message.HasField("token_ids"):
         return message.token_ids.ids
     return message.text
 
 
-def _translate(message: pb.GenerateRequest, model: LanguageModel, stream: bool) -> GenerationInput:
+def _translate(message: pb.GenerateRequest, prompt: Prompt, model: LanguageModel, stream: bool) -> GenerationInput:
     given = {field.name: value for field, value in message.sampling.ListFields()}
     return GenerationInput(
-        prompts=[_prompt(message)],
+        prompts=[prompt],
         sampling=model.defaults.sampling(given, temperature=1.0 if FILTERS & given.keys() else 0.0),
         adapter=message.adapter,
-        max_new_tokens=message.max_new_tokens if message.HasField("max_new_tokens") else None,
+        max_new_tokens=if_set(message, "max_new_tokens"),
+        min_new_tokens=message.min_new_tokens,
+        clamp_new_tokens=message.clamp_new_tokens,
         stop=message.stop,
         stop_token_ids=message.stop_token_ids,
         ignore_eos=message.ignore_eos,
-        truncate=message.truncate if message.HasField("truncate") else None,
+        truncate=if_set(message, "truncate"),
         best_of=message.best_of or None,
         grammar=_grammar(message.grammar) if message.HasField("grammar") else None,
         top_logprobs=message.top_logprobs,
@@ -114,6 +136,8 @@ def _grammar(grammar: pb.Grammar) -> Grammar:
         return Regex(grammar.regex)
     if grammar.HasField("choices"):
         return OneOf(grammar.choices.values)
+    if grammar.HasField("lark"):
+        return LarkGrammar(grammar.lark)
     if not grammar.json_object:
         raise errors.InvalidRequestError("grammar", "must set one of its kinds")
     return ANY_OBJECT
@@ -132,10 +156,16 @@ def _tokens(tokens: Iterable[Token], tokenizer: Tokenizer) -> list[pb.Token]:
     ]
 
 
-def _whole_reply(request: GenerationRequest) -> pb.GenerateResponse:
+def _whole_reply(request: GenerationRequest, message: pb.GenerateRequest) -> pb.GenerateResponse:
     best = request.ranked()[0]
     tokens = _tokens(best.tokens, request.model.tokenizer)
-    return pb.GenerateResponse(text=best.text, tokens=tokens, summary=_summary(request, best))
+    return pb.GenerateResponse(text=best.text, tokens=tokens, **_ending(request, message, best))
+
+
+def _ending(request: GenerationRequest, message: pb.GenerateRequest, choice: Choice) -> dict[str, Any]:
+    """The fields that a whole reply shares with the last one of a stream."""
+    answer = spell_answer(choice.events) if message.HasField("chat") else None
+    return {"summary": _summary(request, choice), "message": answer}
 
 
 def _summary(request: GenerationRequest, choice: Choice) -> pb.Summary:
@@ -144,6 +174,7 @@ def _summary(request: GenerationRequest, choice: Choice) -> pb.Summary:
     return pb.Summary(
         request_id=request.id,
         finish_reason=_FINISH_REASONS[choice.finish_reason],
+        stop_sequence=choice.matched_stop,
         seed=choice.seed,
         usage=pb.Usage(**request.usage._asdict()),
         timings=pb.Timings(
