@@ -74,7 +74,7 @@ class NumberRange:
                 # Moved to a multiple, as it holds bounds in doubles and writes them out digit by digit.
                 step = Fraction(repr(self.steps[0]))
                 count = math.ceil(max(Fraction(bound) * inward, Fraction(-_LARGEST_EXACT)) / step)
-                schema[keyword] = float(min(count * step, 2**1023) * inward)
+                schema[keyword] = float(min(count * step, Fraction(2**1023)) * inward)
         schema["allOf"] = [{"multipleOf": step} for step in self.steps]
         return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
 
