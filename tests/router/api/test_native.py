@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from phalanx import PhalanxError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
-from tests.support.checkpoints import BOS, EOS, TOKENIZER_SIZE
-from tests.support.fake_shard import continuation
+from tests.support.checkpoints import BOS, EOS, TOKENIZER_SIZE, write_tokenizer
+from tests.support.fake_shard import continuation, fake_router, last_admission
 
 FLOATS = ["temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty"]
 BAD_REQUESTS = [
@@ -167,3 +167,14 @@ async def test_a_reader_that_comes_back_after_stalling_gets_a_status(router, mon
     with pytest.raises(PhalanxError, match=r"CANCELLED: .* stopped reading"):
         async for reply in stream:
             assert not reply.HasField("summary")
+
+
+async def test_tokenize_can_leave_out_the_start_token(tmp_path):
+    async with fake_router(write_tokenizer(tmp_path, "sentencepiece")) as router:
+        usual, bare = [await router.client.tokenize("the", add_special_tokens=each) for each in (None, False)]
+    assert usual[0].id == BOS and usual[1:] == bare
+
+
+async def test_min_new_tokens_reaches_the_shards(router):
+    await router.client.generate("hi", min_new_tokens=3, max_new_tokens=4)
+    assert last_admission(router).sampling.min_tokens == 3
