@@ -107,8 +107,8 @@ def tokenize_request(
     prompt: str | Conversation, model: str, add_special_tokens: bool | None, options: ChatOptions
 ) -> pb.TokenizeRequest:
     _check_names(options, ChatOptions.__optional_keys__)
-    given_input = _input(prompt, _take(dict(options), pb.Chat))
-    return pb.TokenizeRequest(model=model, add_special_tokens=add_special_tokens, **given_input)
+    fields = _input(prompt, _take(dict(options), pb.Chat)) | {"add_special_tokens": add_special_tokens}
+    return pb.TokenizeRequest(model=model, **fields)
 
 
 def _check_names(options: Mapping[str, Any], known: frozenset[str]) -> None:

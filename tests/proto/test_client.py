@@ -49,7 +49,7 @@ def test_the_generate_command(tiny_server):
     raw = tiny_server.client.generate("é", max_new_tokens=9)
     assert generate("-", "--raw", stdin="é".encode("utf-8-sig")).stdout.decode() == raw.text + "\n"
     refused = generate("é", "--top-p", "7")
-    assert (refused.returncode, refused.stderr) == (1, b"Error: `top_p` must be above 0 and at most 1, not 7.0\n")
+    assert (refused.returncode, refused.stderr) == (1, b"Error: `top_p` must be from 0 to 1, not 7.0\n")
 
 
 def test_the_chat_command_keeps_the_conversation(tiny_server):

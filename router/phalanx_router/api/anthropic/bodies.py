@@ -17,13 +17,13 @@ class EffortConfig(Fields):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class OutputFormat(Fields):
+class JsonOutputFormat(Fields):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
 class OutputConfig(EffortConfig):
-    format: OutputFormat | None = None
+    format: JsonOutputFormat | None = None
 
 
 class MessageParam(Fields):
@@ -93,7 +93,9 @@ class CountTokensBody(Cacheable):
     mcp_servers: Annotated[list[Json], FAIL_FAST] = Field(default=[], description="Left out, like server tools.")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = Field(default=None, description="The older name of `output_config.format`.")
+    output_format: JsonOutputFormat | None = Field(
+        default=None, description="The older name of `output_config.format`."
+    )
     context_management: ContextManagement | None = None
     speed: str | None = hint()
 

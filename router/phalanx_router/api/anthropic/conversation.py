@@ -44,7 +44,8 @@ def translate(body: CountTokensBody) -> tuple[Chat, list[str]]:
         messages, is_prefill = messages[:-1], False
     if isinstance(choice, NamedToolUse):
         tools.require(choice.name)
-    efforts = [each.output_config.effort for each in (body, *body.messages) if each.output_config.effort]
+    configs = [body.output_config, *(message.output_config for message in body.messages)]
+    efforts = [config.effort for config in configs if config.effort]
     is_disabled = thinking is not None and thinking.type in ("disabled", "between_tools")
     chat = Chat(
         messages,
