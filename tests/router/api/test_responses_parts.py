@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -72,6 +73,12 @@ DEEP = "start: " + "(" * 5000 + '"a"' + ")" * 5000
 )
 def test_a_lark_grammar_that_no_regex_is_made_of(lark):
     assert lark_to_regex(lark) is None
+
+
+def test_unclosed_strings_take_linear_time():
+    began = time.process_time()
+    assert [lark_to_regex("start: " + mark + f"\\{mark}" * 8000) for mark in '"/'] == [None, None]
+    assert time.process_time() - began < 0.5
 
 
 def stored(name, previous=None, size=1000):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pydantic_core
 
 from phalanx_router.api.common.http import Json
-from phalanx_router.api.responses.lark_regex import lark_to_regex
+from phalanx_router.api.responses.lark_regex import as_schema_pattern, lark_to_regex
 from phalanx_router.api.responses.tool_fields import CustomToolParam, GrammarFormat
 from phalanx_router.chat.types import FunctionTool
 
@@ -22,7 +22,7 @@ def as_function(name: str, tool: CustomToolParam) -> FunctionTool:
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
     pattern = None
     if isinstance(grammar := tool.format, GrammarFormat):
-        pattern = grammar.definition if grammar.syntax == "regex" else lark_to_regex(grammar.definition)
+        pattern = (as_schema_pattern if grammar.syntax == "regex" else lark_to_regex)(grammar.definition)
         if grammar.syntax == "lark":
             text["description"] += f" It must match this Lark grammar:\n{grammar.definition}"
         if pattern is not None:

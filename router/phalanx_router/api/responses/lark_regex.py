@@ -47,12 +47,21 @@ def lark_to_regex(source: str) -> str | None:
         return None
 
 
+def as_schema_pattern(regex: str) -> str:
+    """In a JSON schema's dialect, `.` would not match the carriage returns of a patch to a Windows file."""
+    if re.search(r"\(\?[a-z]{0,4}s", regex):
+        return regex
+    return re.sub(r"\\.|\[(?:\\.|[^]\\])*]?|\.", lambda part: r"[^\n]" if part[0] == "." else part[0], regex)
+
+
 class _Translator:
     def __init__(self, source: str) -> None:
         self._bodies: dict[str, list[str]] = {}
         self._regexes: dict[str, str] = {}
         lines: list[list[str]] = [[]]
         for token in (match[0] for match in _TOKEN.finditer(source) if not match["skip"]):
+            if token in ('"', "/"):  # at once, since looking for the end of each would take quadratic time
+                raise ValueError("unclosed")
             if token == "\n":
                 lines += [[]] if lines[-1] else []
                 continue
@@ -98,7 +107,7 @@ class _Translator:
         if token[0] == '"':
             return f"(?{'i' if token[-1] == 'i' else ''}:{_literal(token.removesuffix('i'))})"
         if regex := re.fullmatch(r"/(.+)/([is]*)", token):
-            return f"(?{regex[2]}:{regex[1]})"
+            return as_schema_pattern(f"(?{regex[2]}:{regex[1]})")
         return f"(?:{self.named(token)})"
 
 
