@@ -99,7 +99,7 @@ async def test_bad_bodies_get_the_words_that_the_sagemaker_sdk_looks_for(router)
         (body(["a"], stream=True), "`inputs`"),
         (body(num_beams=2), "`parameters.num_beams`"),
         (body(length_penalty=2), "`parameters.length_penalty` is not supported"),
-        (body(top_p=0), "`top_p`"),
+        (body(top_p=2), "`top_p`"),
         (body(seed=2**64), "`seed`"),
         (body(stream=True, max_new_tokens=5000), "`max_new_tokens`"),
         (body(stream=True, decoder_input_details=True), "`decoder_input_details`"),

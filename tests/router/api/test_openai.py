@@ -1,13 +1,9 @@
-import json
-
 import pytest
 
-from tests.support.checkpoints import TEMPLATE, write_tokenizer
-from tests.support.fake_shard import continuation, fake_router
+from tests.support.fake_shard import continuation, fake_router, last_admission
 from tests.support.http import events_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
-TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
 
 
 async def complete(router, **fields):
@@ -19,7 +15,7 @@ async def chat(router, **fields):
 
 
 def last_prompt(router):
-    admitted = [admission for step in router.shard.steps for admission in step.admitted][-1]
+    admitted = last_admission(router)
     return router.model.tokenizer.decode(admitted.token_ids[: admitted.prompt_tokens])
 
 
@@ -80,20 +76,18 @@ async def test_chat_with_parts_and_logprobs(router):
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
-        ({"messages": []}, "messages"),
-        ({"messages": HELLO, "max_completion_tokens": -1}, "max_completion_tokens"),
-        ({"messages": HELLO, "top_logprobs": 1}, "top_logprobs"),
-        ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
-        ({"messages": HELLO, "tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
-        ({"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
-        ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
+        ({"guided_grammar": 'start: "a"', "guided_regex": "a"}, "guided_regex"),
+        ({"guided_grammar": "start: missing"}, "guided_grammar"),
+        ({"structured_outputs": {"grammar": "start: ("}}, "structured_outputs.grammar"),
+        ({"min_tokens": 17}, "min_tokens"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"truncate_prompt_tokens": -2}, "truncate_prompt_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_refusals_name_the_parameter(router, fields, param):
     for stream in (False, True):
-        response = await (chat if "messages" in fields else complete)(router, stream=stream, **fields)
+        response = await complete(router, stream=stream, **fields)
         assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
@@ -112,44 +106,24 @@ async def test_model_names(tokenizer_directory):
         assert (response.status_code, response.json()["error"]["code"]) == (404, "model_not_found")
 
 
-@pytest.mark.parametrize(
-    "answer",
-    ['<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>', '[TOOL_CALLS]add[ARGS]{"a": 1}'],
-)
-async def test_reasoning_and_a_free_tool_call_with_special_markers(tmp_path, answer):
-    template = "{% if tools %}{{ tools[0].function.name }}{% endif %}{{ mood }}{# <think> #}" + TEMPLATE
-    write_tokenizer(tmp_path, template=template, more_specials=["<think>", "</think>", "[TOOL_CALLS]", "[ARGS]"])
-    async with fake_router(tmp_path) as router:
-        router.say(f"<think>\nSum.\n</think>\n\n{answer}")
-        [choice] = (await chat(router, tools=TOOLS, chat_template_kwargs={"mood": "!"})).json()["choices"]
-        assert last_prompt(router).startswith("add!<s>")
-        message, function = choice["message"], {"name": "add", "arguments": '{"a": 1}'}
-        assert (message["content"], message["reasoning_content"], choice["finish_reason"]) == (
-            None,
-            "Sum.",
-            "tool_calls",
-        )
-        assert [call["function"] for call in message["tool_calls"]] == [function]
-
-        deltas = [
-            chunk["choices"][0]["delta"] for chunk in events_of(await chat(router, tools=TOOLS, stream=True))[:-1]
-        ]
-        assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "Sum."
-        assert [(c["index"], c["function"]) for delta in deltas for c in delta.get("tool_calls", [])] == [(0, function)]
-
-        [choice] = (await chat(router, tools=TOOLS, tool_choice="none")).json()["choices"]
-        assert ("tool_calls" in choice["message"], last_prompt(router)[:3]) == (False, "<s>")
+async def test_vllms_extensions_reach_the_shards(router):
+    await complete(router, max_tokens=1, top_p=0, min_tokens=1)
+    assert (last_admission(router).sampling.top_k, last_admission(router).sampling.min_tokens) == (1, 1)
+    for field in ({"guided_grammar": 'start: "zebra"'}, {"structured_outputs": {"grammar": 'root ::= "zebra"'}}):
+        (await complete(router, max_tokens=1, **field)).raise_for_status()
+        assert "zebra" in last_admission(router).sampling.grammar
 
 
-async def test_a_template_without_tools_gets_them_as_text(router):
-    router.say("2")
-    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a":1}'}}
-    history = [
-        *HELLO,
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "content": "2", "tool_call_id": "1"},
-    ]
-    await chat(router, messages=history, tools=TOOLS)
-    assert json.dumps(TOOLS[0]["function"]) in last_prompt(router)
-    assert '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>' in last_prompt(router)
-    assert "user\n<tool_response>2</tool_response>" in last_prompt(router)
+async def test_truncating_keeps_the_end_of_the_prompt(router):
+    prompt = [5] * 2000 + [6]
+    for fields, length in [
+        ({"truncate_prompt_tokens": 3}, 3),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 4}, 1020),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 0}, 1023),
+    ]:
+        assert (await complete(router, prompt=prompt, **fields)).json()["usage"]["prompt_tokens"] == length
+        assert last_admission(router).token_ids[:length] == prompt[-length:]
+    messages = [{"role": "user", "content": "z" * 2000}]
+    assert (await chat(router, messages=messages, truncate_prompt_tokens=-1)).json()["usage"]["total_tokens"] == 1024
+    refused = await complete(router, prompt=prompt, truncate_prompt_tokens=-1, max_tokens=1024)
+    assert refused.json()["error"]["code"] == "context_length_exceeded"

@@ -51,3 +51,4 @@ class StructuredOutputs(Fields):
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: Strings | None = None
+    grammar: str | None = Field(default=None, description="In Lark or GBNF.")

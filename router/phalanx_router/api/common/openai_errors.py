@@ -9,9 +9,10 @@ from phalanx_router.api.common.error_format import ErrorFormat
 from phalanx_router.api.common.http import Json, json_response
 
 _INVALID = "invalid_request_error"
+_OVERFLOW = "context_length_exceeded"
 _STATUS_TYPE_AND_CODE = {
     errors.InvalidRequestError: (400, _INVALID, None),
-    errors.ContextOverflowError: (400, _INVALID, "context_length_exceeded"),
+    errors.ContextOverflowError: (400, _INVALID, _OVERFLOW),
     errors.TooLargeError: (413, _INVALID, "request_too_large"),
     errors.UnknownModelError: (404, _INVALID, "model_not_found"),
     errors.OverloadedError: (429, "rate_limit_error", "overloaded"),
@@ -24,16 +25,16 @@ def _error_body(message: str, kind: str = _INVALID, param: str | None = None, co
 
 
 def _message(error: errors.RequestError) -> str:
-    """LiteLLM knows an overflow by how its message begins, and agents read the counts from it."""
+    """LiteLLM knows an overflow by the first words, and LangChain by the code, which it looks for in the message."""
     if not isinstance(error, errors.ContextOverflowError):
         return str(error)
-    opening = f"This model's maximum context length is {error.limit} tokens. However,"
-    if not error.new_tokens:
-        return f"{opening} your messages resulted in {error.input_tokens} tokens or more. Shorten `{error.field}`."
-    return (
-        f"{opening} you requested {error.input_tokens + error.new_tokens} tokens ({error.input_tokens} in the "
-        f"messages, {error.new_tokens} in the completion). Lower `{error.field}`, or shorten the input."
-    )
+    given, new = error.input_tokens, error.new_tokens
+    if new:
+        problem = f"you requested {given + new} tokens ({given} in the messages, {new} in the completion). "
+        problem += f"Lower `{error.field}`, or shorten the input"
+    else:
+        problem = f"your messages resulted in {given} tokens or more. Shorten `{error.field}`"
+    return f"This model's maximum context length is {error.limit} tokens. However, {problem} ({_OVERFLOW})."
 
 
 def _error_response(error: errors.RequestError) -> Response:

@@ -12,7 +12,16 @@ from phalanx_router.api.common.grammar_fields import ResponseFormat, StructuredO
 from phalanx_router.api.common.http import Json
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.request import GenerationRequest
-from phalanx_router.engine.types import ANY_OBJECT, FinishReason, GenerationInput, Grammar, JsonSchema, OneOf, Regex
+from phalanx_router.engine.types import (
+    ANY_OBJECT,
+    FinishReason,
+    GenerationInput,
+    Grammar,
+    JsonSchema,
+    LarkGrammar,
+    OneOf,
+    Regex,
+)
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.text.validation import MAX_LISTED_TOKENS
 
@@ -21,6 +30,7 @@ FINISH_REASONS = {
     FinishReason.LENGTH: "length",
     FinishReason.EOS_TOKEN: "stop",
     FinishReason.STOP_SEQUENCE: "stop",
+    FinishReason.TOOL_CALLS: "tool_calls",
 }
 
 
@@ -43,12 +53,14 @@ class SamplingFields(Fields):
     typical_p: float = 1.0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
+    min_tokens: int = Field(default=0, ge=0, description="The answer does not end before it has so many.")
     priority: int = Field(default=0, description="From -100 to 100; lower goes first.")
     stop_token_ids: TokenIds = Field(default=[])
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: Strings | None = None
+    guided_grammar: str | None = Field(default=None, description="In Lark or GBNF.")
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -76,14 +88,15 @@ async def submit_sampled(
 ) -> None:
     """Queue the request that `body` and `fields` make. `names` says what the caller calls those fields."""
     grammars = _grammars(body)
-    if forced := fields.pop("grammar", None):
-        grammars["tools"] = forced
+    if own := fields.pop("grammar", None):
+        grammars["grammar"] = own
     if len(grammars) > 1:
         first, second, *_ = grammars
         raise InvalidRequestError(first, f"cannot be combined with `{second}`, which also constrains the answer")
     translated = GenerationInput(
         prompts=(),
         sampling=model.defaults.sampling(body.given_sampling_params(), temperature=body.temperature),
+        min_new_tokens=body.min_tokens,
         stop=body.stop_strings,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
@@ -94,7 +107,8 @@ async def submit_sampled(
     try:
         await request.submit(model, replace(translated, **fields))
     except InvalidRequestError as error:
-        raise error.spelled({"grammar": next(iter(grammars), ""), **names}) from None
+        asked = {"grammar": next(iter(grammars))} if grammars else {}
+        raise error.spelled({"min_new_tokens": "min_tokens", **names, **asked}) from None
 
 
 def _grammars(body: SamplingFields) -> dict[str, Grammar]:
@@ -106,8 +120,10 @@ def _grammars(body: SamplingFields) -> dict[str, Grammar]:
         ("structured_outputs.json_object", outputs.json_object, lambda _: ANY_OBJECT),
         ("structured_outputs.regex", outputs.regex, Regex),
         ("structured_outputs.choice", outputs.choice, OneOf),
+        ("structured_outputs.grammar", outputs.grammar, LarkGrammar),
         ("guided_json", body.guided_json, JsonSchema),
         ("guided_regex", body.guided_regex, Regex),
         ("guided_choice", body.guided_choice, OneOf),
+        ("guided_grammar", body.guided_grammar, LarkGrammar),
     ]
     return {name: grammar for name, value, make in ways if value is not None and (grammar := make(value))}

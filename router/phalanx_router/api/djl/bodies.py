@@ -74,7 +74,7 @@ async def submit(request: GenerationRequest, model: LanguageModel, body: LmiBody
         request,
         model,
         given if given.is_sampled else given.model_copy(update={"temperature": 0.0}),
-        _FIELD_NAMES | ({"grammar": "grammar"} if given.grammar else {}),
+        _FIELD_NAMES,
         prompts=body.prompts,
         adapter=next(iter(adapters), ""),
         max_new_tokens=given.max_new_tokens or given.max_tokens or _DEFAULT_NEW_TOKENS,

@@ -156,7 +156,7 @@ class Generation:
         choices = range(len(self._request.choices))
         texts, counts = [[self._prefix] for _ in choices], [0 for _ in choices]
         self._prefix = ""
-        for index, token, text, finish_reason in deltas:
+        for index, token, text, finish_reason, _ in deltas:
             texts[index].append(text)
             self._reasons[index] = finish_reason
             if token is not None:

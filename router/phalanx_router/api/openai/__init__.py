@@ -1,15 +1,22 @@
-"""The OpenAI-compatible API: completions, chat completions, embeddings and models."""
+"""The OpenAI-compatible API: completions, chat completions, embeddings and models, and vLLM's tokenizing."""
 
 from phalanx_router.api.common.openai_errors import ERRORS
 from phalanx_router.api.common.protocol import ApiProtocol
-from phalanx_router.api.openai import chat, completions, routes
-from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
+from phalanx_router.api.openai import bodies, chat, completions, routes, tokenization
 
 PROTOCOL = ApiProtocol(
     name="openai",
     router=routes.router,
-    bodies=(CompletionBody, ChatBody, EmbeddingBody),
+    bodies=(
+        bodies.CompletionBody,
+        bodies.ChatBody,
+        bodies.EmbeddingBody,
+        bodies.TokenizePromptBody,
+        bodies.TokenizeChatBody,
+        bodies.DetokenizeBody,
+    ),
     errors=ERRORS,
     claimed_paths="(?s)/v1.*",
     body_handlers={"messages": chat.invoke, "prompt": completions.invoke},
+    tokenize_handlers={"messages": tokenization.tokenize_chat, "prompt": tokenization.tokenize_prompt},
 )

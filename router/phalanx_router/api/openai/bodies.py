@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import BaseModel, Field, StrictInt, field_validator
+from pydantic import Field, StrictInt, field_validator
 
-from phalanx_router.api.common.fields import FAIL_FAST, Fields, Strings, TokenIds, check_count
+from phalanx_router.api.common.fields import FAIL_FAST, Fields, Strings, TokenIds, check_count, hint
 from phalanx_router.api.common.http import Json
 from phalanx_router.api.common.sampling_fields import SamplingFields
-from phalanx_router.engine.types import MAX_MESSAGES
+from phalanx_router.api.openai.conversation import ConversationFields
 
 _TextsOrIds = str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
 _MAX_EMBEDDING_INPUTS = 2048  # as at OpenAI
@@ -22,7 +22,7 @@ class StreamOptions(Fields):
 
 class AddressedBody(Fields):
     model: str = ""
-    user: str = Field(default="", description="The caller's own label. It changes nothing, and is not recorded.")
+    user: str = hint("")
 
 
 class EmbeddingBody(AddressedBody):
@@ -47,6 +47,9 @@ class EmbeddingBody(AddressedBody):
 class SharedBody(AddressedBody, SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    truncate_prompt_tokens: int | None = Field(
+        default=None, ge=-1, description="Keeps the prompt's last tokens; -1 is as many as leave room for the answer."
+    )
 
 
 class CompletionBody(SharedBody):
@@ -56,71 +59,35 @@ class CompletionBody(SharedBody):
     best_of: int | None = None
 
 
-class Function(Fields):
-    name: str = Field(min_length=1, max_length=256)
-    description: str = ""
-    parameters: Json = Field(default={})
-    strict: bool = False
-
-
-class Tool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class FunctionName(Fields):
-    name: str
-
-
-class NamedToolChoice(Fields):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-# Clients send back the messages that they got, with whatever their library has added to them.
-class CalledFunction(BaseModel):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(BaseModel):
-    id: str | None = None
-    function: CalledFunction
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], FAIL_FAST] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], FAIL_FAST] | None = None
-    tool_call_id: str | None = None
-
-
-class ChatBody(SharedBody):
-    messages: Annotated[list[Message], FAIL_FAST] = Field(
-        max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hello!"}]]
-    )
+class ChatBody(SharedBody, ConversationFields):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Annotated[list[Tool], FAIL_FAST] = Field(default=[], max_length=512)
-    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default={})
-    store: Literal[False] = False
 
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _count_parts_and_calls(cls, given: Any) -> Any:
-        if isinstance(given, list):
-            messages = (message for message in given[:MAX_MESSAGES] if isinstance(message, dict))
-            values = (message.get(key) for message in messages for key in ("content", "tool_calls"))
-            count = sum(len(value) for value in values if isinstance(value, list))
-            check_count(count, MAX_MESSAGES, "content parts and tool calls")
-        return given
+    cache_control: Json | None = hint()
+    metadata: Json | None = hint()
+    prediction: Json | None = hint()
+    prompt_cache_key: str | None = hint()
+    prompt_cache_options: Json | None = hint()
+    prompt_cache_retention: str | None = hint()
+    safety_identifier: str | None = hint()
+    service_tier: str | None = hint()
+    store: Literal[False, True] = hint(False)
+    # Clients spell out defaults, and only these values of them can be honoured.
+    modalities: Annotated[list[Literal["text"]], FAIL_FAST] = Field(default=["text"], min_length=1)
+    verbosity: Literal["medium"] = "medium"
+
+
+class TokenizePromptBody(AddressedBody):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatBody(AddressedBody, ConversationFields):
+    add_special_tokens: bool = Field(default=False, description="Adds a start token if the template wrote none.")
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(AddressedBody):
+    tokens: TokenIds = Field(examples=[[5, 6, 7]])

@@ -1,32 +1,31 @@
-"""OpenAI's Chat Completions, with tool calls and reasoning."""
+"""OpenAI's Chat Completions: spells an answer's events as chunks, or as a whole message."""
 
 import asyncio
-import secrets
-import string
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
-import pydantic_core
 from fastapi import Response
 
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.http import Json, json_response
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import FINISH_REASONS
-from phalanx_router.api.openai import replies, submission
-from phalanx_router.api.openai.bodies import ChatBody, Message, NamedToolChoice, ToolCall
+from phalanx_router.api.openai import conversation, replies, submission
+from phalanx_router.api.openai.bodies import ChatBody
+from phalanx_router.chat.types import (
+    ArgumentsDelta,
+    CallStart,
+    ChatEvent,
+    FunctionCall,
+    ReasoningDelta,
+    TextDelta,
+    answer_message,
+)
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
-from phalanx_router.engine.request import GenerationRequest
-from phalanx_router.engine.types import Chat, Delta, FinishReason, FunctionCalls, Token
+from phalanx_router.engine.types import Delta, FinishReason, Token
 from phalanx_router.errors import InvalidRequestError
-from phalanx_router.text import reasoning, tool_calls
-from phalanx_router.text.reasoning import ReasoningSplitter
-from phalanx_router.text.tool_calls import CallPiece, ForcedCallParser, FreeCallParser
-
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
+from phalanx_router.text.tokenizer import Tokenizer
 
 
 async def complete(exchange: Exchange) -> Response | None:
@@ -41,38 +40,20 @@ async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
     request, model = exchange.request, find_model(exchange.registry, body.model)[0]
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
-    tools, forced = [] if body.tool_choice == "none" else body.tools, _forced_calls(body)
-    thinks = model.tokenizer.template is not None and model.tokenizer.template.uses_think_tags
     limit_name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    chat = Chat(
-        [_message(message) for message in body.messages],
-        [{"type": "function", "function": tool.function.model_dump(exclude_unset=True)} for tool in tools],
-        body.chat_template_kwargs,
-    )
     await submission.submit(
         request,
         model,
         body,
-        {"max_new_tokens": limit_name, "template_arguments": "chat_template_kwargs"},
-        prompts=[chat],
+        {**conversation.FIELD_NAMES, "max_new_tokens": limit_name, "grammar": "tools"},
         max_new_tokens=getattr(body, limit_name),
+        prompts=[body.chat()],
         top_logprobs=body.top_logprobs,
-        grammar=forced,
-        shown_special_tokens=[*(tool_calls.MARKERS if tools else ()), *(reasoning.MARKERS if thinks else ())],
     )
-
-    writers = []
-    for choice in request.choices:
-        is_free = not choice.valid.sampling.grammar
-        splitter = (
-            ReasoningSplitter(model.tokenizer.decode(choice.valid.prompt_ids[-8:])) if thinks and is_free else None
-        )
-        free_parser = FreeCallParser({tool.function.name for tool in tools}, body.parallel_tool_calls)
-        parser = ForcedCallParser() if forced else free_parser if tools and is_free else None
-        writers.append(_Writer(request, choice, body.logprobs, splitter, parser))
+    writers = [_Writer(model.tokenizer, choice, body.logprobs) for choice in request.choices]
     if body.stream:
         head = replies.envelope(request, "chatcmpl", "chat.completion.chunk")
-        openings = iter([_opening(choice) for choice in request.choices])  # used up by the first delta
+        openings = (writer.opening() for writer in writers)  # used up by the first delta
         await replies.stream(exchange, body, head, lambda delta: chain(openings, writers[delta.choice].chunks(delta)))
         return None
     await request.finish()
@@ -81,138 +62,70 @@ async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
     return json_response({**head, "choices": choices, "usage": replies.usage(request)})
 
 
-def _forced_calls(body: ChatBody) -> FunctionCalls | None:
-    schemas = {tool.function.name: _arguments_schema(tool.function.parameters) for tool in body.tools}
-    if len(schemas) < len(body.tools):
-        raise InvalidRequestError("tools", "has two functions with one name")
-    if isinstance(body.tool_choice, NamedToolChoice):
-        if (name := body.tool_choice.function.name) not in schemas:
-            raise InvalidRequestError("tool_choice", "names a function that is not in `tools`")
-        return FunctionCalls({name: schemas[name]}, several=False)
-    if body.tool_choice != "required":
-        return None
-    if not schemas:
-        raise InvalidRequestError("tool_choice", "is required, but there are no `tools`")
-    return FunctionCalls(schemas, body.parallel_tool_calls)
+def _reasoning(text: str) -> Json:
+    """DeepSeek's name and OpenRouter's. Clients know one or the other, and those that know both read one."""
+    return {"reasoning_content": text, "reasoning": text}
 
 
-def _arguments_schema(parameters: Json) -> Json:
-    """A plain list of parameters is taken to be complete, or a model would add some that the function lacks."""
-    named, required = parameters.get("properties") if parameters else {}, parameters.get("required", [])
-    is_complete = (
-        parameters.keys() <= _PLAIN_KEYWORDS
-        and isinstance(named, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in named for name in required)
-    )
-    return {**parameters, "type": "object", **({"additionalProperties": False} if is_complete else {})}
-
-
-def _message(message: Message) -> Json:
-    if message.content is None and message.role != "assistant":
-        raise InvalidRequestError("messages", f"has a {message.role} message with no content")
-    content = message.content or ""
-    translated = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
-        **message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True),
-    }
-    if message.tool_calls:
-        translated["tool_calls"] = [_earlier_call(call) for call in message.tool_calls]
-    return translated
-
-
-def _earlier_call(call: ToolCall) -> Json:
-    arguments: Any = call.function.arguments
-    if isinstance(arguments, str):  # templates expect an object; a call that was cut short stays as it was
-        with suppress(ValueError):
-            arguments = pydantic_core.from_json(arguments or "{}")
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
-
-
-def _opening(choice: Choice) -> Json:
-    """The OpenAI SDK expects choices to open in order, and counts the logprobs of an opening chunk twice."""
-    delta = {"role": "assistant", "content": ""}
-    return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
-
-
-def _new_call_id() -> str:
-    """Mistral's templates insist on nine letters and digits."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def _call(call: FunctionCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 class _Writer:
-    """Turns one choice's deltas into chunks. A whole message is those chunks added up, so the two cannot differ."""
+    """Turns one choice into chunks, or into a whole message. Both are made of the same events."""
 
-    def __init__(
-        self,
-        request: GenerationRequest,
-        choice: Choice,
-        with_logprobs: bool,
-        splitter: ReasoningSplitter | None,
-        parser: ForcedCallParser | FreeCallParser | None,
-    ) -> None:
-        self._tokenizer, self._choice, self._with_logprobs = request.model.tokenizer, choice, with_logprobs
-        self._splitter, self._parser = splitter, parser
-        self._num_calls = 0
+    def __init__(self, tokenizer: Tokenizer, choice: Choice, with_logprobs: bool) -> None:
+        self._tokenizer, self._choice, self._with_logprobs = tokenizer, choice, with_logprobs
+        self._call_index = -1
+
+    def opening(self) -> Json:
+        """The OpenAI SDK expects choices to open in order, and counts the logprobs of an opening chunk twice."""
+        return self._chunk({"role": "assistant", "content": ""})
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        is_last = delta.finish_reason is not None
-        thought, content = self._splitter.push(delta.text, is_last) if self._splitter else ("", delta.text)
-        content, calls = self._parser.push(content, is_last) if self._parser else (content, [])
-        change: Json = {"content": content} if content else {}
-        if thought:
-            change["reasoning_content"] = thought
-        if calls:
-            change["tool_calls"] = self._call_deltas(calls)
-        reason = FINISH_REASONS[delta.finish_reason]
-        if self._num_calls and delta.finish_reason is FinishReason.EOS_TOKEN:
-            reason = "tool_calls"
-        logprobs = self._logprobs(delta) if self._with_logprobs else None
-        if change or logprobs or is_last:
-            yield {"index": self._choice.index, "delta": change, "logprobs": logprobs, "finish_reason": reason}
+        """One for each event, since some clients read only one kind of change from a chunk."""
+        *earlier, last = [self._change(event) for event in delta.events] or [{}]
+        yield from map(self._chunk, earlier)
+        entries = self._logprobs(delta) if self._with_logprobs else []
+        if last or entries or delta.finish_reason:
+            yield self._chunk(last, {"content": entries} if entries else None, delta.finish_reason)
 
     def whole(self) -> Json:
-        chunks = [chunk for delta in self._choice.deltas for chunk in self.chunks(delta)]
-        content, thought = (
-            "".join(c["delta"].get(key, "") for c in chunks) for key in ("content", "reasoning_content")
-        )
-        calls: dict[int, Json] = {}
-        for piece in (piece for chunk in chunks for piece in chunk["delta"].get("tool_calls", ())):
-            if (known := calls.setdefault(piece.pop("index"), piece)) is not piece:
-                known["function"]["arguments"] += piece["function"]["arguments"]
-        message: Json = {"role": "assistant", "content": content if content or not calls else None}
-        if thought:
-            message["reasoning_content"] = thought
-        if calls:
-            message["tool_calls"] = list(calls.values())
-        entries = [entry for chunk in chunks if chunk["logprobs"] for entry in chunk["logprobs"]["content"]]
+        choice, answer = self._choice, answer_message(self._choice.events)
+        message: Json = {"role": "assistant", "content": answer.text or (None if answer.tool_calls else "")}
+        if answer.reasoning:
+            message |= _reasoning(answer.reasoning)
+        if answer.tool_calls:
+            message["tool_calls"] = [_call(call) for call in answer.tool_calls]
+        entries = chain.from_iterable(map(self._logprobs, choice.deltas))
         return {
-            "index": self._choice.index,
+            "index": choice.index,
             "message": message,
-            "logprobs": {"content": entries} if self._with_logprobs else None,
-            "finish_reason": chunks[-1]["finish_reason"],
+            "logprobs": {"content": list(entries)} if self._with_logprobs else None,
+            "finish_reason": FINISH_REASONS[choice.finish_reason],
         }
 
-    def _call_deltas(self, pieces: Sequence[CallPiece]) -> list[Json]:
-        """The id and name are sent once, since clients join every string that comes twice."""
-        deltas: list[Json] = []
-        for name, arguments in pieces:
-            if name is None:
-                deltas.append({"index": self._num_calls - 1, "function": {"arguments": arguments}})
-            else:
-                function = {"name": name, "arguments": arguments}
-                deltas.append(
-                    {"index": self._num_calls, "id": _new_call_id(), "type": "function", "function": function}
-                )
-                self._num_calls += 1
-        return deltas
+    def _chunk(self, change: Json, logprobs: Json | None = None, finish_reason: FinishReason | None = None) -> Json:
+        reason = FINISH_REASONS[finish_reason]
+        return {"index": self._choice.index, "delta": change, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, delta: Delta) -> Json | None:
-        if delta.token is None or delta.finish_reason is FinishReason.EOS_TOKEN:
-            return None
-        top = [self._entry(other) for other in delta.token.alternatives]
-        return {"content": [{**self._entry(delta.token), "top_logprobs": top}]}
+    def _change(self, event: ChatEvent) -> Json:
+        """A call's id and name are sent once, since clients join every string that comes twice."""
+        match event:
+            case TextDelta(text):
+                return {"content": text}
+            case ReasoningDelta(text):
+                return _reasoning(text)
+            case CallStart(call_id, name):
+                self._call_index += 1
+                return {"tool_calls": [{"index": self._call_index, **_call(FunctionCall(call_id, name, ""))}]}
+            case ArgumentsDelta(text):
+                return {"tool_calls": [{"index": self._call_index, "function": {"arguments": text}}]}
+
+    def _logprobs(self, delta: Delta) -> list[Json]:
+        if delta.token is None or delta.token.id in self._choice.valid.end_ids:
+            return []
+        return [{**self._entry(delta.token), "top_logprobs": [self._entry(each) for each in delta.token.alternatives]}]
 
     def _entry(self, token: Token) -> Json:
         raw = self._tokenizer.token_bytes(token.id)

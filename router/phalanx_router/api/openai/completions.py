@@ -1,8 +1,10 @@
 """OpenAI's Completions, with echo and logprobs."""
 
 import asyncio
+import codecs
 from collections.abc import Sequence
-from typing import cast
+from itertools import accumulate
+from typing import NamedTuple, cast
 
 from fastapi import Response
 
@@ -14,8 +16,8 @@ from phalanx_router.api.openai import replies, submission
 from phalanx_router.api.openai.bodies import CompletionBody
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
-from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Delta, Token
+from phalanx_router.text.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 _FIELD_NAMES = {"max_new_tokens": "max_tokens", "top_logprobs": "logprobs"}
@@ -33,20 +35,31 @@ async def invoke(exchange: Exchange, model: LanguageModel, adapter: str) -> Resp
 async def _answer(exchange: Exchange, body: CompletionBody) -> Response | None:
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
-    request = exchange.request
+    request, model = exchange.request, find_model(exchange.registry, body.model)[0]
+    max_new_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     await submission.submit(
         request,
-        find_model(exchange.registry, body.model)[0],
+        model,
         body,
         _FIELD_NAMES,
+        max_new_tokens=max_new_tokens,
         prompts=prompts,
-        max_new_tokens=_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
         best_of=body.best_of,
         top_logprobs=body.logprobs or 0,
         prompt_logprobs=body.echo and body.logprobs is not None,
     )
     head = replies.envelope(request, "cmpl", "text_completion")
-    writers = {choice: _Writer(request, choice, body, prompts[choice.valid.prompt_index]) for choice in request.choices}
+    echoes = {}
+    if body.echo:
+        most = submission.kept_prompt_tokens(model, body, max_new_tokens)
+        seen = {choice.valid.prompt_index: choice.valid.prompt_ids for choice in request.choices}
+        # Of a prompt that is truncated, only what the model saw is echoed.
+        echoed = (ids if len(ids) == most else prompts[index] for index, ids in seen.items())
+        echoes = await asyncio.to_thread(dict, enumerate(_echo(model.tokenizer, prompt) for prompt in echoed))
+    writers = {
+        choice: _Writer(model.tokenizer, choice, body.logprobs is not None, echoes.get(choice.valid.prompt_index))
+        for choice in request.choices
+    }
     if body.stream:
         await replies.stream(
             exchange, body, head, lambda delta: [writers[request.choices[delta.choice]].write(delta.choice, [delta])]
@@ -63,37 +76,57 @@ async def _answer(exchange: Exchange, body: CompletionBody) -> Response | None:
     return json_response({**head, "choices": choices, "usage": replies.usage(request)})
 
 
+class _TextCursor:
+    """Follows tokens' bytes through the text that they decode to. A character is counted at its first byte."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._characters, self._decoder = start, codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def pass_over(self, raw: bytes) -> int:
+        """Returns where the token begins."""
+        unfinished, _ = self._decoder.getstate()
+        offset = self._characters + bool(unfinished)
+        self._characters += len(self._decoder.decode(raw))
+        return offset
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: list[int]  # of each token
+
+
+def _echo(tokenizer: Tokenizer, prompt: str | list[int]) -> _Echo:
+    """Only the tokenizer knows which tokens a text spells out: it adds a start token or a space, and normalizes."""
+    if isinstance(prompt, str):
+        ends = [end for _, (_, end) in tokenizer.encode_with_offsets(prompt)]
+        return _Echo(prompt, list(accumulate(ends[:-1], max, initial=0)))
+    cursor = _TextCursor()
+    return _Echo(tokenizer.decode(prompt), [cursor.pass_over(tokenizer.token_bytes(each)) for each in prompt])
+
+
 class _Writer:
     """Turns a choice's deltas, all at once or in turn, into OpenAI's form."""
 
-    def __init__(
-        self, request: GenerationRequest, choice: Choice, body: CompletionBody, prompt: str | list[int]
-    ) -> None:
-        self._tokenizer, self._choice = request.model.tokenizer, choice
-        self._with_logprobs = body.logprobs is not None
-        self._unechoed_prompt = prompt if body.echo else None
-        self._text_offset = 0
+    def __init__(self, tokenizer: Tokenizer, choice: Choice, with_logprobs: bool, echo: _Echo | None) -> None:
+        self._tokenizer, self._choice, self._with_logprobs = tokenizer, choice, with_logprobs
+        self._unsent_echo = echo
+        self._cursor = _TextCursor(len(echo.text) if echo else 0)
 
     def write(self, index: int, deltas: Sequence[Delta]) -> Json:
-        text = "".join([delta.text for delta in deltas])
+        echo, self._unsent_echo = self._unsent_echo, None
         tokens = [delta.token for delta in deltas if delta.token is not None]
-        if (prompt := self._unechoed_prompt) is not None:
-            self._unechoed_prompt = None
-            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + text
-            tokens = self._choice.prompt_tokens + tokens
         return {
             "index": index,
-            "text": text,
-            "logprobs": self._logprobs(tokens) if self._with_logprobs else None,
+            "text": "".join([echo.text if echo else "", *(delta.text for delta in deltas)]),
+            "logprobs": self._logprobs(tokens, echo) if self._with_logprobs else None,
             "finish_reason": FINISH_REASONS[deltas[-1].finish_reason],
         }
 
-    def _logprobs(self, tokens: list[Token]) -> Json:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._text_offset)
-            if token.id not in self._tokenizer.special_ids:  # a character is counted at its first byte
-                self._text_offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token.id))
+    def _logprobs(self, tokens: list[Token], echo: _Echo | None) -> Json:
+        silent, bytes_of = self._tokenizer.special_ids, self._tokenizer.token_bytes  # an answer's text leaves those out
+        offsets = [self._cursor.pass_over(b"" if token.id in silent else bytes_of(token.id)) for token in tokens]
+        if echo:
+            tokens, offsets = self._choice.prompt_tokens + tokens, echo.offsets + offsets
         return {
             "tokens": [self._label(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],

@@ -8,9 +8,7 @@ from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.http import Json, event
 from phalanx_router.api.openai.bodies import SharedBody
 from phalanx_router.engine.request import GenerationRequest
-from phalanx_router.engine.types import (
-    Delta,
-)
+from phalanx_router.engine.types import Delta
 
 
 def envelope(request: GenerationRequest, id_prefix: str, kind: str) -> Json:
@@ -34,6 +32,7 @@ def usage(request: GenerationRequest, output_tokens: int | None = None) -> Json:
         "completion_tokens": completion,
         "total_tokens": counts.input_tokens + completion,
         "prompt_tokens_details": {"cached_tokens": counts.cached_input_tokens},
+        "completion_tokens_details": {"reasoning_tokens": min(counts.reasoning_tokens, completion)},
     }
 
 

@@ -6,11 +6,11 @@ from fastapi import APIRouter, Request, Response
 
 from phalanx_router import errors
 from phalanx_router.api.common.exchange import Exchange, TensorExchange
-from phalanx_router.api.common.http import Json, json_response, registry_of, takes
+from phalanx_router.api.common.http import Json, json_response, read_body, registry_of, takes
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.protocol import protocols_of
-from phalanx_router.api.openai import chat, completions, embeddings
-from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, EmbeddingBody
+from phalanx_router.api.openai import chat, completions, embeddings, tokenization
+from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, EmbeddingBody
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.tensor_models.tensor_model import EMBED, TENSORS
@@ -18,28 +18,35 @@ from phalanx_router.tensor_models.tensor_model import EMBED, TENSORS
 _STARTED = int(time.time())
 
 
-router = APIRouter(prefix="/v1", tags=["OpenAI"])
+router = APIRouter(tags=["OpenAI"])
 
 
-@router.post("/completions", openapi_extra=takes(CompletionBody))
+@router.post("/v1/completions", openapi_extra=takes(CompletionBody))
 async def create_completion(raw_request: Request) -> Response:
     """Continue one or more prompts, given as text or token ids."""
     return Exchange(raw_request, completions.complete)
 
 
-@router.post("/chat/completions", openapi_extra=takes(ChatBody))
+@router.post("/v1/chat/completions", openapi_extra=takes(ChatBody))
 async def create_chat_completion(raw_request: Request) -> Response:
     """Answer a conversation, perhaps with tool calls."""
     return Exchange(raw_request, chat.complete)
 
 
-@router.post("/embeddings", openapi_extra=takes(EmbeddingBody))
+@router.post("/v1/embeddings", openapi_extra=takes(EmbeddingBody))
 async def create_embeddings(raw_request: Request) -> Response:
     """Turn one or more inputs, given as text or token ids, into vectors."""
     return TensorExchange(raw_request, embeddings.embed)
 
 
-@router.get("/models")
+@router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
+async def detokenize(raw_request: Request) -> Response:
+    """The text of token ids, special tokens included, as in vLLM."""
+    body = await read_body(raw_request, DetokenizeBody)
+    return await tokenization.detokenize(registry_of(raw_request), body)
+
+
+@router.get("/v1/models")
 async def list_models(raw_request: Request) -> Response:
     registry = registry_of(raw_request)
     # A short list would look like that of a server that has finished loading.
@@ -50,7 +57,7 @@ async def list_models(raw_request: Request) -> Response:
     return json_response({"object": "list", "data": [*cards, *_embedding_cards(registry).values()]})
 
 
-@router.get("/models/{name:path}")
+@router.get("/v1/models/{name:path}")
 async def describe_model(raw_request: Request, name: str) -> Response:
     """For a tensor model, this is also TF-Serving's route for the status of its versions."""
     registry, protocols = registry_of(raw_request), protocols_of(raw_request)

@@ -11,10 +11,31 @@ _Body = TypeVar("_Body", bound=SharedBody)
 
 
 async def submit(
-    request: GenerationRequest, model: LanguageModel, body: SharedBody, names: dict[str, str], **fields: Any
+    request: GenerationRequest,
+    model: LanguageModel,
+    body: SharedBody,
+    names: dict[str, str],
+    max_new_tokens: int | None,
+    **fields: Any,
 ) -> None:
-    adapter = body.model if body.model in model.info.adapters else ""
-    await submit_sampled(request, model, body, names, adapter=adapter, stream=body.stream, **fields)
+    await submit_sampled(
+        request,
+        model,
+        body,
+        {**names, "truncate": "truncate_prompt_tokens"},
+        adapter=body.model if body.model in model.info.adapters else "",
+        stream=body.stream,
+        max_new_tokens=max_new_tokens,
+        truncate=kept_prompt_tokens(model, body, max_new_tokens),
+        **fields,
+    )
+
+
+def kept_prompt_tokens(model: LanguageModel, body: SharedBody, max_new_tokens: int | None) -> int | None:
+    if body.truncate_prompt_tokens != -1:
+        return body.truncate_prompt_tokens
+    room = model.info.max_total_tokens - (max_new_tokens or body.min_tokens)
+    return max(1, min(model.info.max_input_tokens, room))  # an answer that leaves no room is then refused as too long
 
 
 def addressed(body: _Body, model: LanguageModel, adapter: str) -> _Body:

@@ -85,11 +85,13 @@ async def test_a_bad_template_file_is_named(directory, tmp_path, content, messag
 
 
 async def test_named_templates_as_transformers_saves_them(directory):
+    turns = "{% for m in messages %}{{ m.content }}{% endfor %}"
     (directory / "additional_chat_templates").mkdir()
-    (directory / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].function.name }}")
-    (directory / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (directory / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | tojson }}" + turns)
+    (directory / "chat_template.jinja").write_text(turns)
+    blue = [{"type": "function", "function": {"name": "blue"}}]
     async with fake_router(directory) as router:
-        for tools, expected in (([], "sky"), ([{"function": {"name": "blue"}}], "blue")):
+        for tools, expected in (([], "sky"), (blue, json.dumps(blue) + "sky")):
             await router.http.post("/v1/chat/completions", json={"messages": CHAT, "tools": tools, "max_tokens": 1})
             admission = last_admission(router)
             assert router.model.tokenizer.decode(admission.token_ids[: admission.prompt_tokens]) == expected

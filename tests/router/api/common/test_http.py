@@ -27,13 +27,33 @@ async def test_malformed_bodies_get_a_clear_4xx(router, route, key):
     assert (await router.http.post(route, content=json.dumps({key: "a"}).encode("utf-8-sig"))).status_code == 200
 
 
-@pytest.mark.parametrize("route", [*ROUTES, "/tokenize", "/v1/generate", "/v2/models/fake/infer"])
+@pytest.mark.parametrize("route", [*ROUTES, "/tokenize", "/detokenize", "/v1/generate", "/v2/models/fake/infer"])
 async def test_an_oversized_upload_is_refused_even_in_chunks(router, route):
     async def chunks():
         for _ in range(30):
             yield b" " * 1_000_000
 
     assert (await router.http.post(route, content=chunks())).status_code == 413
+
+
+async def test_an_overflow_is_told_in_each_protocols_words(router):
+    async def refusal(route, body):
+        response = await router.http.post(route, json=body)
+        return response.status_code, response.json()["error"]
+
+    for length, new, limit, words in [
+        (1000, 30, 1024, "you requested 1030 tokens (1000 in the messages, 30 in the completion). Lower `max_tokens`"),
+        (1100, 0, 1023, "your messages resulted in 1100 tokens or more. Shorten `prompt`"),
+    ]:
+        status, error = await refusal("/v1/completions", {"prompt": "z" * length, "max_tokens": 30})
+        assert (status, error["code"]) == (400, "context_length_exceeded")
+        assert error["message"].startswith(f"This model's maximum context length is {limit} tokens. However, {words}")
+
+        body = {"inputs": "z" * length, "parameters": {"max_new_tokens": 30}}
+        words = f"`inputs` tokens + `max_new_tokens` must be <= {limit}. "
+        words += f"Given: {length} `inputs` tokens and {new} `max_new_tokens`"
+        assert await refusal("/generate", body) == (422, f"Input validation error: {words}")
+        assert await refusal("/predictions/model", body) == (422, words)
 
 
 @pytest.mark.parametrize("stream", [False, True])

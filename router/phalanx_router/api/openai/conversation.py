@@ -1,0 +1,217 @@
+"""The fields of OpenAI's chat bodies that decide the prompt, and the `Chat` that they make."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from phalanx_router.api.common.fields import FAIL_FAST, Fields, check_count, hint
+from phalanx_router.api.common.http import Json
+from phalanx_router.chat.types import (
+    MAX_MESSAGES,
+    MAX_TOOL_NAME_CHARACTERS,
+    MAX_TOOLS,
+    Chat,
+    ChatMessage,
+    FunctionCall,
+    FunctionTool,
+    ReasoningEffort,
+)
+from phalanx_router.errors import InvalidRequestError
+
+FIELD_NAMES = {
+    "allowed_tools": "tool_choice",
+    "template_arguments": "chat_template_kwargs",
+    "max_reasoning_tokens": "thinking_token_budget",
+}
+_LISTS_OF_A_MESSAGE = ("content", "tool_calls", "thinking_blocks", "reasoning_details")
+
+
+class Function(Fields):
+    name: str = Field(min_length=1, max_length=MAX_TOOL_NAME_CHARACTERS)
+    description: str = ""
+    parameters: Json = Field(default={})
+    strict: bool = False
+    cache_control: Json | None = hint()
+
+    def translated(self) -> FunctionTool:
+        return FunctionTool(**{name: getattr(self, name) for name in self.model_fields_set - {"cache_control"}})
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+    cache_control: Json | None = hint()
+
+
+Tools = Annotated[list[Tool], FAIL_FAST, Field(max_length=MAX_TOOLS)]
+
+
+class FunctionName(Fields):
+    name: str
+
+
+class NamedToolChoice(Fields):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ToolSubset(Fields):
+    mode: Literal["auto", "required"]
+    tools: Tools = Field(description="Only their names are read.")
+
+
+class SubsetToolChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+# Clients send back the messages that they got, with whatever their library has added to them.
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    function: CalledFunction
+
+    def translated(self) -> FunctionCall:
+        given = self.function.arguments
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        return FunctionCall(self.id or "", self.function.name, text)
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class MessagePart(BaseModel):
+    """Its words are under the key that its type names, or under `text`. Redacted thinking has none to read."""
+
+    type: Literal["text", "refusal", "thinking", "reasoning", "redacted_thinking"]
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | Annotated[list[TextPart], FAIL_FAST] | None = None  # Mistral's has parts of its own
+    reasoning: str | None = None
+
+    @model_validator(mode="after")
+    def _has_words(self) -> Self:
+        if self.type != "redacted_thinking" and self.text is None and getattr(self, self.type) is None:
+            raise ValueError(f"a part of type {self.type} needs `{self.type}`")
+        return self
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.type not in ("text", "refusal")
+
+    @property
+    def words(self) -> str:
+        given = getattr(self, self.type, None) or self.text or ""
+        return given if isinstance(given, str) else "".join(part.text for part in given)
+
+
+class ReasoningDetail(BaseModel):
+    """OpenRouter's. One that is encrypted has neither field."""
+
+    text: str | None = None
+    summary: str | None = None
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[MessagePart], FAIL_FAST] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    thinking_blocks: Annotated[list[MessagePart], FAIL_FAST] | None = None
+    reasoning_details: Annotated[list[ReasoningDetail], FAIL_FAST] | None = None
+    # Named so that they are refused. As unknown keys they would be left out of the prompt without a word.
+    function_call: None = None
+    audio: None = None
+
+    def translated(self) -> ChatMessage:
+        reasoning = next(filter(None, self._copies_of_reasoning()), "")
+        if self.role != "assistant" and self.content is None:
+            raise InvalidRequestError("messages", f"has a {self.role} message with no content")
+        if self.role != "assistant" and (reasoning or self.tool_calls):
+            raise InvalidRequestError("messages", f"has a {self.role} message with reasoning or tool calls")
+        content = self.content or self.refusal or ""
+        return ChatMessage(
+            self.role,
+            content if isinstance(content, str) else [part.words for part in content if not part.is_reasoning],
+            reasoning,
+            [call.translated() for call in self.tool_calls or ()],
+            self.tool_call_id or "",
+            self.name or "",
+        )
+
+    def _copies_of_reasoning(self) -> Iterator[str | None]:
+        """Clients send one reasoning under several names at once, so only the first counts."""
+        yield from (self.reasoning_content, self.reasoning, self.thinking)
+        for parts in (self.content, self.thinking_blocks):
+            if isinstance(parts, list):
+                yield "\n".join(filter(None, (part.words for part in parts if part.is_reasoning)))
+        # These may be a stream's pieces, as they came.
+        yield "".join(detail.text or "" for detail in self.reasoning_details or ())
+        yield "".join(detail.summary or "" for detail in self.reasoning_details or ())
+
+
+class ConversationFields(Fields):
+    messages: Annotated[list[Message], FAIL_FAST] = Field(
+        max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hello!"}]]
+    )
+    tools: Tools = Field(default=[])
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | SubsetToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    thinking_token_budget: int = Field(default=-1, ge=-1, description="The most tokens of reasoning; -1 is no limit.")
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_parts_and_calls(cls, given: Any) -> Any:
+        if isinstance(given, list):
+            count = 0
+            for items in _lists_in(given[:MAX_MESSAGES], _LISTS_OF_A_MESSAGE):
+                count += len(items) + sum(map(len, _lists_in(items[:MAX_MESSAGES], ("thinking",))))
+                check_count(count, MAX_MESSAGES, "content parts and tool calls")
+        return given
+
+    def chat(self) -> Chat:
+        asks_for_a_new_turn = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
+        if self.continue_final_message and asks_for_a_new_turn:
+            raise InvalidRequestError("continue_final_message", "cannot be true if `add_generation_prompt` is")
+        return Chat(
+            [message.translated() for message in self.messages],
+            [tool.function.translated() for tool in self.tools],
+            **self._choice_of_tools(),
+            reasoning_effort=self.reasoning_effort,
+            max_reasoning_tokens=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_arguments=self.chat_template_kwargs,
+        )
+
+    def _choice_of_tools(self) -> dict[str, Any]:
+        choice, fields = self.tool_choice, {"parallel_tool_calls": self.parallel_tool_calls}
+        if isinstance(choice, NamedToolChoice):
+            return {"tool_choice": "required", "allowed_tools": [choice.function.name], "parallel_tool_calls": False}
+        if isinstance(choice, SubsetToolChoice):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return {**fields, "tool_choice": choice.allowed_tools.mode, "allowed_tools": names}
+        return {**fields, "tool_choice": choice}
+
+
+def _lists_in(objects: list[Any], keys: tuple[str, ...]) -> Iterator[list[Any]]:
+    """Of JSON that has not been validated yet."""
+    values = (each.get(key) for each in objects if isinstance(each, dict) for key in keys)
+    return (value for value in values if isinstance(value, list))

@@ -1,0 +1,50 @@
+"""vLLM's bodies for /tokenize, which shares its path with TGI's, and for /detokenize."""
+
+import asyncio
+
+from fastapi import Response
+
+from phalanx_router.api.common.http import Json, json_response, parse
+from phalanx_router.api.common.model_names import find_model
+from phalanx_router.api.openai import conversation, replies
+from phalanx_router.api.openai.bodies import DetokenizeBody, TokenizeChatBody, TokenizePromptBody
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.lifecycle.registry import Registry
+
+
+async def tokenize_prompt(registry: Registry, given: bytes) -> Response:
+    body = parse(TokenizePromptBody, given)
+    model, _ = find_model(registry, body.model)
+    try:
+        ids = await model.tokenize(body.prompt, add_special_tokens=body.add_special_tokens) if body.prompt else []
+    except InvalidRequestError as error:
+        raise error.spelled({"text": "prompt"}) from None
+    if not body.prompt and body.add_special_tokens:  # which the model would refuse, but which has a count
+        ids = model.tokenizer.with_start_token(ids)
+    return await asyncio.to_thread(_reply, model, ids, body.return_token_strs)
+
+
+async def tokenize_chat(registry: Registry, given: bytes) -> Response:
+    body = parse(TokenizeChatBody, given)
+    model, _ = find_model(registry, body.model)
+    try:
+        ids = await model.tokenize(body.chat())
+    except InvalidRequestError as error:
+        raise error.spelled(conversation.FIELD_NAMES) from None
+    ids = model.tokenizer.with_start_token(ids) if body.add_special_tokens else ids
+    return await asyncio.to_thread(_reply, model, ids, body.return_token_strs)
+
+
+async def detokenize(registry: Registry, body: DetokenizeBody) -> Response:
+    model, _ = find_model(registry, body.model)
+    try:
+        return json_response({"prompt": await model.detokenize(body.tokens)})
+    except InvalidRequestError as error:
+        raise error.spelled({"token_ids": "tokens"}) from None
+
+
+def _reply(model: LanguageModel, ids: list[int], with_labels: bool) -> Response:
+    labels = [replies.token_label(model.tokenizer.token_bytes(each)) for each in ids] if with_labels else None
+    reply: Json = {"count": len(ids), "max_model_len": model.info.max_total_tokens, "tokens": ids, "token_strs": labels}
+    return json_response(reply)
