@@ -131,6 +131,8 @@ async def test_text_that_is_out_of_step_with_its_tokens_and_an_error_in_mid_stre
     await expect(page.get_by_role("alert")).to_contain_text(MARKUP)
     await page.locator(".text .token").first.hover()
     await expect(page.locator("#tip dd")).to_have_text(["50.0%", "50.0%"])
+    earlier = {"role": "assistant", "content": "é the" + MARKUP, "reasoning_content": "hm"}
+    assert (await send(page, "and then"))["messages"][1] == earlier
 
 
 async def test_the_state_is_live_and_stop_cancels(page, tiny_server):
