@@ -170,6 +170,17 @@ def test_the_counts_of_the_input_add_up_to_count_tokens(api, stream):
     assert events_of(api.post(stream=True, **fields))[0]["message"]["usage"]["input_tokens"] == warm["input_tokens"]
 
 
+def test_a_stop_after_a_whole_call_is_tool_use(api):
+    message = api.create(call("clock", "{}") + "Result: noon", tools=[CLOCK], stop_sequences=["Result:"])
+    assert (message["stop_reason"], message["stop_sequence"]) == ("tool_use", None)
+
+
+def test_a_thinking_budget_ends_the_thinking(api):
+    message = api.create("<think>On and on and on.</think>Hi.", thinking={"type": "enabled", "budget_tokens": 6})
+    thought, words = message["content"]
+    assert thought["thinking"].startswith("On a") and len(thought["thinking"]) <= 6 and words == text("Hi.")
+
+
 def test_a_final_assistant_message_is_continued(api):
     message = api.create("B)", messages=[ASKED, {"role": "assistant", "content": "The answer is ("}])
     assert message["content"] == [text("B)")] and api.server.prompts[-1].endswith("The answer is (")
@@ -348,6 +359,11 @@ def test_a_bad_request_names_its_field(api, fields, message):
         assert reply.headers["request-id"]
 
 
+def test_a_thread_is_refused_with_the_code_that_clients_go_on_from(api):
+    reply = api.post(thread={"type": "create"})
+    assert (reply.status_code, reply.json()["error"]["details"]["error_code"]) == (400, "thread_unsupported_request")
+
+
 def test_other_errors_have_anthropics_types(api):
     replies = [
         api.post(model="other"),
@@ -367,7 +383,7 @@ def test_other_errors_have_anthropics_types(api):
 def test_pings_fill_the_silence_of_omitted_thinking(api, monkeypatch):
     monkeypatch.setattr("phalanx_router.api.anthropic.replies.KEEP_ALIVE_SECONDS", 0)
     reply = api.post(
-        f"<think>{'hm' * 400}</think>Hi.", stream=True, thinking={"type": "adaptive", "display": "omitted"}
+        f"<think>{'hm' * 100}</think>Hi.", stream=True, thinking={"type": "adaptive", "display": "omitted"}
     )
     assert {"type": "ping"} in events_of(reply) and added_up(events_of(reply))["content"][1] == text("Hi.")
 

@@ -118,6 +118,7 @@ class MessagesBody(CountTokensBody):
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = Field(default=0, description="0 is off.")
+    thread: Json | None = Field(default=None, description="Refused, with the code that clients know.")
     metadata: Any = hint()
     service_tier: str | None = hint()
     inference_geo: str | None = hint()

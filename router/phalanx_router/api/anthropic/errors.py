@@ -18,10 +18,18 @@ _STATUS_TYPE_AND_HEADERS: dict[type[errors.RequestError], tuple[int, str, dict[s
 }
 # The SDK would otherwise send a request that has failed by itself twice more.
 _FAILED = (500, "api_error", {"x-should-retry": "false"})
+_NO_THREADS = {"error_code": "thread_unsupported_request", "unsupported": []}
 
 
-def _error_body(kind: str, message: str) -> Json:
-    return {"type": "error", "error": {"type": kind, "message": message}}
+class ThreadUnsupportedError(errors.InvalidRequestError):
+    """The SDK's tool runner asks for a thread by default. Given this error's code, it goes on without one."""
+
+    def __init__(self) -> None:
+        super().__init__("thread", "is not supported: send the whole conversation in each request")
+
+
+def _error_body(kind: str, message: str, **more: Json) -> Json:
+    return {"type": "error", "error": {"type": kind, "message": message, **more}}
 
 
 def _message(error: errors.RequestError) -> str:
@@ -32,7 +40,8 @@ def _message(error: errors.RequestError) -> str:
 
 def _error_response(error: errors.RequestError) -> Response:
     status, kind, headers = errors.look_up(_STATUS_TYPE_AND_HEADERS, error, _FAILED)
-    return json_response(_error_body(kind, _message(error)), status, headers)
+    more = {"details": _NO_THREADS} if isinstance(error, ThreadUnsupportedError) else {}
+    return json_response(_error_body(kind, _message(error), **more), status, headers)
 
 
 ERRORS = ErrorFormat(

@@ -34,7 +34,8 @@ _STOP_REASONS = {
 
 def whole_message(request: GenerationRequest, body: MessagesBody) -> Json:
     [choice] = request.choices
-    parts, was_cut = answer_parts(choice.events), choice.finish_reason is not FinishReason.TOOL_CALLS
+    parts = answer_parts(choice.events)
+    was_cut = choice.finish_reason in (FinishReason.LENGTH, FinishReason.STOP_SEQUENCE)
     content = [_block(part, _shows_thinking(body), was_cut and part is parts[-1]) for part in parts]
     return _opening(request) | {"content": content, **_stop(request, body)}
 
@@ -144,7 +145,7 @@ def _stop(request: GenerationRequest, body: MessagesBody) -> Json:
     assert choice.finish_reason is not None
     is_context_full = choice.finish_reason is FinishReason.LENGTH and choice.num_output_tokens < body.max_tokens
     reason = "model_context_window_exceeded" if is_context_full else _STOP_REASONS[choice.finish_reason]
-    return {"stop_reason": reason, "stop_sequence": choice.matched_stop}
+    return {"stop_reason": reason, "stop_sequence": choice.matched_stop if reason == "stop_sequence" else None}
 
 
 def _usage(request: GenerationRequest) -> Json:

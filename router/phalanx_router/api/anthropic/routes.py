@@ -8,6 +8,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from phalanx_router.api.anthropic import conversation, replies
 from phalanx_router.api.anthropic.bodies import CountTokensBody, MessagesBody
+from phalanx_router.api.anthropic.errors import ThreadUnsupportedError
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.hosted_tools import report_ignored_tools
 from phalanx_router.api.common.http import json_response, read_body, registry_of, takes
@@ -54,6 +55,8 @@ class _IdentifiedExchange(Exchange):
 
 async def _answer(exchange: Exchange) -> Response | None:
     request, body = exchange.request, await exchange.read(MessagesBody)
+    if body.thread is not None:
+        raise ThreadUnsupportedError
     model, adapter = find_model(exchange.registry, body.model)
     if body.output_format and body.output_config.format:
         raise InvalidRequestError("output_format", "cannot be combined with `output_config.format`, its newer name")
