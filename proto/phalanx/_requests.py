@@ -107,7 +107,8 @@ def tokenize_request(
     prompt: str | Conversation, model: str, add_special_tokens: bool | None, options: ChatOptions
 ) -> pb.TokenizeRequest:
     _check_names(options, ChatOptions.__optional_keys__)
-    fields = _input(prompt, _take(dict(options), pb.Chat)) | {"add_special_tokens": add_special_tokens}
+    fields = _input(prompt, _take(dict(options), pb.Chat))
+    fields["add_special_tokens"] = add_special_tokens
     return pb.TokenizeRequest(model=model, **fields)
 
 

@@ -11,7 +11,7 @@ from phalanx_router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from phalanx_router.api.anthropic.errors import ThreadUnsupportedError
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.hosted_tools import report_ignored_tools
-from phalanx_router.api.common.http import json_response, read_body, registry_of, takes
+from phalanx_router.api.common.http import json_response, parse, read_bytes, registry_of, takes
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.engine.types import GenerationInput, JsonSchema
 from phalanx_router.errors import InvalidRequestError
@@ -31,7 +31,7 @@ async def create_message(raw_request: Request) -> Response:
 @router.post("/count_tokens", openapi_extra=takes(CountTokensBody))
 async def count_tokens(raw_request: Request) -> Response:
     """Count the tokens of the prompt that a conversation and its tools make."""
-    body = await read_body(raw_request, CountTokensBody)
+    body = await asyncio.to_thread(parse, CountTokensBody, await read_bytes(raw_request))
     model, _ = find_model(registry_of(raw_request), body.model)
     chat, server_tools = await asyncio.to_thread(conversation.translate, body)
     try:
@@ -54,7 +54,8 @@ class _IdentifiedExchange(Exchange):
 
 
 async def _answer(exchange: Exchange) -> Response | None:
-    request, body = exchange.request, await exchange.read(MessagesBody)
+    # In a thread, since an agent's long history has thousands of blocks to validate.
+    request, body = exchange.request, await asyncio.to_thread(parse, MessagesBody, await exchange.read_bytes())
     if body.thread is not None:
         raise ThreadUnsupportedError
     model, adapter = find_model(exchange.registry, body.model)
