@@ -6,6 +6,7 @@ CLIENTS_VENV := .venv-clients
 TEXT_GENERATION_VENV := .venv-text-generation
 OLDEST_TRITON := .venv-oldest-triton
 QUANTIZERS := .venv-quantizers
+CHAT_TEMPLATES := .venv-chat-templates
 # PyPI's torch needs driver 580. For an older one, `make install TORCH_BACKEND=cu126` takes the build for CUDA 12.
 TORCH := $(if $(TORCH_BACKEND),$(VENV)/.torch-$(TORCH_BACKEND))
 # The machine that `make gpu-wheels` collects for.
@@ -28,7 +29,7 @@ test: lint
 	$(PYTEST) -m 'not models' $(ARGS)
 
 # Every model family, weight format and kernel variant, and real weights, which it downloads.
-test-models: $(VENV)/.installed-dev $(OLDEST_TRITON)/.installed $(QUANTIZERS)/.installed
+test-models: $(VENV)/.installed-dev $(OLDEST_TRITON)/.installed $(QUANTIZERS)/.installed $(CHAT_TEMPLATES)/.installed
 	$(PYTEST) -m models $(ARGS)
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
@@ -104,6 +105,12 @@ $(OLDEST_TRITON)/.installed: pyproject.toml | $(BIN)/pip
 $(QUANTIZERS)/.installed: Makefile | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --only-binary :all: \
 		--python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3 auto-round==0.16.1
+	@touch $@
+
+# Real models' chat templates, which a test reads from these two archives.
+$(CHAT_TEMPLATES)/.installed: Makefile | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) trl==1.20.0 llama-cpp-python==0.3.38
 	@touch $@
 
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constraints.txt

@@ -10,6 +10,7 @@ import pytest
 
 from phalanx import PhalanxError
 from phalanx.v1 import generation_pb2 as pb
+from tests.support.checkpoints import EOS
 from tests.support.servers import Server, answer_of
 
 SCHEMA = {
@@ -139,3 +140,9 @@ def test_a_grammar_survives_preemption(tiny_llama, tiny_server):
     with Server("--model-id", tiny_llama, "--num-shard", 2, "--max-batch-total-tokens", 256) as cramped:
         assert answers(cramped) == answers(tiny_server)
         assert cramped.metric("phalanx_preemptions_total") > 0
+
+
+@pytest.mark.parametrize(("grammar", "length"), [({}, 6), ({"regex": "x{1,9}"}, 6), ({"regex": "xx"}, 3)])
+def test_no_end_token_comes_before_the_minimum_unless_the_grammar_is_done(tiny_server, grammar, length):
+    reply = tiny_server.client.generate("hi", min_new_tokens=5, logit_bias={EOS: 100}, **grammar)
+    assert (len(reply.tokens), reply.summary.finish_reason) == (length, pb.FINISH_REASON_EOS_TOKEN)

@@ -88,12 +88,17 @@ class Speaker:
         script = tokenizer.guard.encode(text)
         if script[: len(said)] != said:  # the router has ended its reasoning
             script = said + tokenizer.guard.encode(text.partition("</think>")[2].lstrip())
-        script.append(min(tokenizer.eos_ids))
-        if grammar := sequence.sampling.grammar:
-            count = compile_grammar(self._vocabulary, grammar).try_consume_tokens(script)
-            if count < len(script):
-                raise ValueError(f"the scripted model may not write {tokenizer.decode(script[: count + 1])!r}")
-        return script
+        if (grammar := sequence.sampling.grammar) and (
+            rest := refused_part(tokenizer, self._vocabulary, grammar, script)
+        ):
+            raise ValueError(f"the scripted model may not write {rest!r}")
+        return [*script, min(tokenizer.eos_ids)]
+
+
+def refused_part(tokenizer, vocabulary, grammar, ids):
+    """The text from where the grammar parts with these tokens. Empty if it allows them as a whole answer."""
+    matcher = compile_grammar(vocabulary, grammar)
+    return tokenizer.decode(ids[matcher.try_consume_tokens(ids) :]) or ("" if matcher.is_accepting() else "the end")
 
 
 def speak(router, answer):

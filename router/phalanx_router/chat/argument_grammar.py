@@ -113,7 +113,8 @@ class ArgumentGrammar:
                     f"{self._spell(quote, None)} {self._spell(quote, None, self._lexemes.without([quote], text))}"
                 )
             elif depth < _MAX_DEPTH and kind == "object" and each.keys() <= _LISTING_KEYWORDS:
-                bodies.append(f'"{{" {self._members(each, member, ",")} "}}"')
+                in_order = {**each, "properties": dict(sorted(each.get("properties", {}).items()))}  # as Gemma has them
+                bodies.append(f'"{{" {self._members(in_order, member, ",")} "}}"')
             elif (
                 depth < _MAX_DEPTH
                 and kind == "array"

@@ -1,13 +1,15 @@
 """A model's side of a chat: renders the prompt, and settles how the answer is constrained and parsed."""
 
+import hashlib
 import secrets
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any
 
 from phalanx_router.chat import checks
-from phalanx_router.chat.answer_grammar import AnswerGrammar
+from phalanx_router.chat.answer_grammar import AnswerGrammar, AnswerShape
 from phalanx_router.chat.detection import FormatChoice, detect_format
 from phalanx_router.chat.history import adapt, completed, message_entries, tool_entries
 from phalanx_router.chat.markers import FormatMarkers
@@ -23,6 +25,7 @@ from phalanx_router.text.tokenizer import Tokenizer
 
 _SWITCH_NAMES = ("enable_thinking", "thinking")  # as clients put them among the template's arguments
 _TAIL_CHARACTERS = 256
+_KEPT_GRAMMARS = 16
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,23 @@ class AnswerPlan:
     closing_ids: list[int]  # written for the model when it reaches that limit
 
 
+@dataclass(frozen=True)
+class _Keyed:
+    digest: bytes
+    shape: AnswerShape = field(compare=False)
+
+
 class ChatCodec:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, choice: FormatChoice) -> None:
         self._tokenizer, self._template = tokenizer, template
         prober = Prober(template)
         self._thinking = ThinkingControls(prober)
         prober.find_reasoning_key(self._thinking.variables(True))
-        self._conventions = prober.conventions
+        self.conventions = prober.conventions
         ends = [tokenizer.token_text(token_id) for token_id in sorted(tokenizer.eos_ids)]
         self.output, self.warnings = detect_format(prober, self._thinking, ends, tokenizer.response_template, choice)
         self._markers = cache(self._make_markers)
+        self._grammar = lru_cache(_KEPT_GRAMMARS)(self._make_grammar)  # an agent sends the same tools at every step
         self._closing_ids = tokenizer.guard.encode(self.output.reasoning.close) if self.output.reasoning else []
         # llguidance knows these only by their ids: special tokens, and added ones that look like tags.
         self._opaque_ids = {
@@ -73,7 +83,7 @@ class ChatCodec:
                     for name in self._template.argument_names & {*chat.template_arguments}
                 }
             ),
-            **adapt(messages, tools, self._conventions, self.output.calls),
+            **adapt(messages, tools, self.conventions, self.output.calls),
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
         prompt = self._rendered(variables)
@@ -83,7 +93,7 @@ class ChatCodec:
             prompt, said = prompt[: prompt.rindex(end_mark)], chat.messages[-1].text
             is_open = reasoning and said.rfind(reasoning.open.strip()) > said.rfind(reasoning.close.strip())
             return prompt, Opening.IN_REASONING if is_open else Opening.IN_TEXT
-        opening = self._opening(prompt[-_TAIL_CHARACTERS:].rstrip())
+        opening = self.opening_of(prompt)
         if reasoning and opening is Opening.IN_REASONING and _reasoning_limit(chat) == 0:
             return prompt + reasoning.close, Opening.AFTER_REASONING
         return prompt, opening
@@ -95,15 +105,21 @@ class ChatCodec:
             raise InvalidRequestError(
                 "continue_final_message", "cannot be used with a grammar, which covers a whole text"
             )
-        if answer is not None or chat.tool_choice == "required" or any(tool.strict for tool in tools):
-            builder = LarkBuilder(self._tokenizer.added_tokens.values())
-            self._check_names(tools)
-            grammar = AnswerGrammar(self.output, builder, self._opaque_ids).build(chat, tools, opening, answer)
+        needs_call = chat.tool_choice == "required"
+        is_narrowed = chat.tool_choice != "none" and len(tools) < len(chat.tools)
+        if answer is not None or needs_call or is_narrowed or any(tool.strict for tool in tools):
+            shape = AnswerShape(opening, answer, tools, needs_call, chat.parallel_tool_calls)
+            grammar = self._grammar(_Keyed(hashlib.sha256(repr(shape).encode()).digest(), shape))
         markers, shown_ids = self._markers(bool(tools), grammar is not None)
         schemas = {tool.name: tool.parameters or {} for tool in tools}
         rules = AnswerRules(markers, opening, schemas, chat.parallel_tool_calls, has_answer_grammar=answer is not None)
         is_fresh = answer is None and not chat.continue_final_message
         return AnswerPlan(rules, shown_ids, grammar, is_fresh, _reasoning_limit(chat), self._closing_ids)
+
+    def _make_grammar(self, keyed: _Keyed) -> LarkSource:
+        self._check_names(keyed.shape.tools)
+        builder = LarkBuilder(self._tokenizer.added_tokens.values())
+        return AnswerGrammar(self.output, builder, self._opaque_ids).build(keyed.shape)
 
     def _rendered(self, variables: dict[str, Any]) -> str:
         try:
@@ -115,15 +131,16 @@ class ChatCodec:
             problem = f"was refused by the model's chat template: {self._tokenizer.guard.reveal(str(error))}"
             raise InvalidRequestError("messages", problem) from error
 
-    def _opening(self, tail: str) -> Opening:
+    def opening_of(self, prompt: str) -> Opening:
+        tail = prompt[-_TAIL_CHARACTERS:].rstrip()
         text_open, reasoning = self.output.text.open.strip(), self.output.reasoning
         if text_open and tail.endswith(text_open):
             return Opening.IN_TEXT
-        if reasoning is None or tail.endswith(reasoning.close.strip()):
+        if reasoning is None or (tail.endswith(reasoning.close.strip()) and not self.output.closes_every_turn):
             return Opening.AFTER_REASONING
         return Opening.IN_REASONING if tail.endswith(reasoning.open.strip()) else Opening.UNDECIDED
 
-    def _check_names(self, tools: list[FunctionTool]) -> None:
+    def _check_names(self, tools: Sequence[FunctionTool]) -> None:
         """A call that the grammar forces has to be one that the parser reads."""
         [opening, *_] = self._markers(True, True)[0].calls
         for tool in tools:

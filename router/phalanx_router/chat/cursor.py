@@ -63,6 +63,12 @@ class Cursor:
         yield from self.pass_on(run, pieces.append)
         return "".join(pieces)
 
+    def drop_cut(self, patterns: Sequence[Pattern]) -> bool:
+        """Whether the text was cut before or inside one of these. If so, the start of it is dropped."""
+        if is_cut := self.was_cut and any(each.unfinished.match(self.unread.lstrip()) for each in patterns):
+            self.take(len(self.unread))
+        return is_cut
+
     def peek(self, patterns: Sequence[Pattern], after_space: bool = False) -> Reading[Found | None]:
         """The longest match here, the first among equals. One that names an unknown tool does not count."""
         while patterns:

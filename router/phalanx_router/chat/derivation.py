@@ -14,6 +14,7 @@ from phalanx_router.chat.types import ChatMessage
 _HOLES = dict.fromkeys(NAMES, NAME) | dict.fromkeys(IDS, ID) | dict.fromkeys(KEYS, KEY)
 _SENTINEL = re.compile("|".join(_HOLES))
 _ONE = {KEYS[0]: VALUES[0]}
+_CDATA = Markers("<![CDATA[", "]]>")
 _NUMBER = 7654321
 _TYPED = {"integer": _NUMBER, "number": _NUMBER + 0.5, "boolean": True, "array": [_NUMBER], "object": {"a": 1}}
 _LITERAL = re.compile(
@@ -48,6 +49,7 @@ def derive_format(samples: Samples, reasoning: Markers | None, default_calls: Ca
     samples.set_reasoning(reasoning)
     written = samples.written
     opening, has_text, closing = written(ChatMessage("assistant", TEXT)).partition(TEXT)
+    closing += samples.guessed_end  # a grammar has to let the model write it
     text = Markers(*(part if has_text and part.strip() else "" for part in (opening, closing)))
     if reasoning and text.open:
         reasoning = reasoning._replace(close=reasoning.close.removesuffix(text.open))
@@ -59,14 +61,19 @@ def derive_format(samples: Samples, reasoning: Markers | None, default_calls: Ca
         whole = _with_holes(written(calling(*arguments)))
         return whole.removeprefix(text.open + before_calls) if text.open and before_calls else whole
 
-    after_text = _with_holes(written(calling(_ONE, text=TEXT))).partition(TEXT)[2]
+    before_text, _, after_text = _with_holes(written(calling(_ONE, text=TEXT))).partition(TEXT)
+    framing = (before_text,) if text.open and NAME in after_text and before_text != text.open else ()
     if NAME in after_text:
         lead = written_calls(_ONE).partition(NAME)[0]
         lead = "" if text.open and lead.startswith(text.open) else lead.lstrip()
         before_calls = after_text.partition(NAME)[0].removesuffix(lead)
         before_calls = before_calls if before_calls.strip() else ""
     return OutputFormat(
-        _derive_calls(written_calls, samples.has_parallel_calls) or default_calls, reasoning, text, before_calls
+        _derive_calls(written_calls, samples.has_parallel_calls) or default_calls,
+        reasoning,
+        text,
+        before_calls,
+        framing=framing,
     )
 
 
@@ -118,6 +125,8 @@ def _derive_tags(written: Callable[..., str], before: str, after: str) -> TagArg
         opening, closing = prefix + opening, closing.removesuffix(prefix)
     tags = TagArguments(opening + KEY + after_key, closing)
 
+    if _CDATA.open in written({KEYS[0]: "<&>\n"}):
+        tags = replace(tags, escape=_CDATA)
     values = {kind: written({KEYS[0]: value}).partition(opening + KEY)[2] for kind, value in _TYPED.items()}
     if item := pattern(tags.opening).whole.match(written({KEYS[0]: _TYPED["array"]}).partition(tags.opening)[2]):
         tags = replace(tags, item_key=item["key"])

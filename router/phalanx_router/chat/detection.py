@@ -75,7 +75,7 @@ def detect_format(
                 "the model's format for tool calls is unknown, so they may come back as text; see --tool-call-parser"
             )
     others = (*output.other_calls, *filter(None, [declared.calls]), *COMMON_CALLS)
-    return replace(output, other_calls=others), warnings
+    return replace(output, other_calls=others, closes_every_turn=samples.closes_every_turn), warnings
 
 
 def _parses_back(output: OutputFormat, samples: Samples) -> bool:

@@ -58,6 +58,7 @@ class TagArguments:
     closing: str
     typed_openings: Mapping[str, str] = field(default_factory=dict)  # by JSON type, where it differs from a string's
     item_key: str = ""  # if lists and objects are written as tags too, the key of a list's items
+    escape: Markers | None = None  # may stand around a string
 
     def opening_of(self, json_type: str) -> str:
         return self.typed_openings.get(json_type, self.opening)
@@ -95,6 +96,7 @@ class OutputFormat:
     reasoning: Markers | None = None
     text: Markers = NO_MARKERS
     before_calls: str = ""  # ends a text that calls follow
+    closes_every_turn: bool = False  # reasoning.close also ends the user's turn, so it says nothing of a prompt
     # These are read if the model writes them of its own accord, and a grammar does not offer them.
     other_calls: tuple[CallFormat, ...] = ()
     framing: tuple[str, ...] = ()  # stands between the parts of an answer, and means nothing

@@ -138,18 +138,24 @@ def _result_as_text(message: Entry) -> Entry:
 
 
 def _one_call_a_turn(messages: list[Entry]) -> Iterator[Entry]:
-    """Each call goes right before its result. One that has none goes before the next turn."""
-    waiting: dict[str, Entry] = {}
+    """Each call goes right before its result."""
+    turns: list[list[Entry]] = []  # a message, and the results that follow it
     for message in messages:
-        if message["role"] != "tool":
-            yield from waiting.values()
-            waiting = {}
-        if calls := message.get("tool_calls"):
-            yield {**message, "tool_calls": calls[:1]}
-            waiting = {call["id"]: {"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]}
+        if message["role"] == "tool" and turns:
+            turns[-1].append(message)
         else:
-            yield from filter(None, [waiting.pop(message.get("tool_call_id", ""), None), message])
-    yield from waiting.values()
+            turns.append([message])
+    for message, *results in turns:
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2:
+            yield from (message, *results)
+            continue
+        positions = {result["tool_call_id"]: position for position, result in reversed([*enumerate(results)])}
+        answers = [positions.pop(call["id"], None) for call in calls]
+        for index, (call, position) in enumerate(zip(calls, answers, strict=True)):
+            yield {**({"role": "assistant", "content": ""} if index else message), "tool_calls": [call]}
+            yield from [] if position is None else [results[position]]
+        yield from (results[position] for position in sorted({*range(len(results))} - {*answers}))
 
 
 def _with_system_placed(messages: list[Entry], place: str) -> list[Entry]:

@@ -12,10 +12,10 @@ from phalanx_router.chat.patterns import HOLE, ID, INDEX, KEY
 from phalanx_router.text.grammars import LarkBuilder, literal
 
 ANY_TEXT = "/(?s:.*)/"
-SPACE = "/[ \\n]{0,4}/"
+SPACE = "/[ \\n]{1,4}/"
 
 _HOLES = {ID: "/[a-zA-Z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/", KEY: "/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/"}
-_JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|[^",:{}\[\]]+|.', re.DOTALL)
+_JSON_LEXEME = re.compile(r'(?:\{|, )"[^"]*": |"[^"]*"|\$\{\w+\}|\w+|.', re.DOTALL)
 
 
 class Lexemes:
@@ -38,9 +38,15 @@ class Lexemes:
                 symbols.append(self.builder.terminal(joined))
         return " ".join(symbols)
 
-    def spell_beside_json(self, text: str) -> str:
+    def spell_after_space(self, text: str, fill: Mapping[str, str] = {}) -> str:
+        """No lexeme may be empty, so before a token the space is optional, and before text it is a part of that."""
+        if self._tokens.match(text):
+            return f"{self.builder.terminal(SPACE)}? {self.spell(text, fill)}"
+        return self.spell(text, fill, after=f"{SPACE}?")
+
+    def spell_beside_json(self, text: str, fill: Mapping[str, str]) -> str:
         """For a text that begins as JSON does. A longer lexeme would hide JSON's own."""
-        return " ".join(self.spell(piece) for piece in _JSON_LEXEME.findall(text))
+        return " ".join(self.spell(piece, fill) for piece in _JSON_LEXEME.findall(text))
 
     def without(self, markers: Sequence[str], terminal: str = ANY_TEXT, starts: Sequence[str] = ()) -> str:
         """A terminal for the texts that contain none of the markers, and begin with none of `starts`."""

@@ -35,6 +35,7 @@ def read_literal(cursor: Cursor, opened: str, raw_quote: str, sink: Sink) -> Rea
         is_raw = yield from cursor.match(raw)
         sign = "" if is_raw else cursor.unread[:1]
         if not is_raw and sign in ("", "<"):  # the model has gone on to a closing tag
+            cursor.drop_cut(raw)
             return False
         if sign and sign in ")]}":
             closer = "}" if brackets.pop() == "{" else "]"

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from phalanx_router.chat.formats import CallFormat, LiteralArguments, OutputFormat
-from phalanx_router.chat.patterns import NAME, TAG, Pattern, atoms, pattern
+from phalanx_router.chat.patterns import ID, NAME, TAG, Pattern, atoms, pattern
 
 _ENVELOPE = re.compile(r'([^{$]*?)\[?\s*\{\s*"[^{]*\$\{name\}.*', re.DOTALL)
 
@@ -34,13 +34,16 @@ class CallMarkers:
             rests = [first[len("".join(parts[:index])) :] for index, atom in enumerate(parts) if atom[0] in "<{"]
             openings += [rest for rest in rests if rest[0] == "<" and not calls.only_at_start]
             sequels += [gap + rest for rest in {first, *rests} for gap in ("", ", ", "; ")]
-            closers = [atom for atom in atoms(calls.last.replace('"${id}"', "")) if not atom.isspace()]
+            closers = [atom for atom in atoms(calls.last) if not atom.isspace()]
+            if ID in closers:  # without its quotes it would match any word
+                closers[closers.index(ID) - 1 : closers.index(ID) + 2] = [f'"{ID}"']
             if envelope := _ENVELOPE.fullmatch(first):
                 lead = envelope[1]
+                sequels += ["{", ", {", "; {"]
                 envelopes = [lead + "{", lead + "["] if lead.strip() else ["{"] if calls.only_at_start else []
         ends = [calls.last.rstrip(), *filter(TAG.fullmatch, closers), *closers[:1], *sequels[:1]]
-        groups = (openings, sequels, closers, ends, envelopes)
-        return CallMarkers(calls, *([pattern(text, exact) for text in dict.fromkeys(each) if text] for each in groups))
+        groups = (dict.fromkeys(openings), dict.fromkeys(sequels), closers, dict.fromkeys(ends), envelopes)
+        return CallMarkers(calls, *([pattern(text, exact) for text in each if text] for each in groups))
 
 
 class FormatMarkers:
@@ -53,7 +56,7 @@ class FormatMarkers:
 
         opening, closing = output.reasoning or ("", "")
         self.reasoning_open, self.reasoning_close = patterns(opening), patterns(closing)
-        self.text_open = patterns(output.text.open)
+        self.text_open = [pattern(output.text.open.lstrip(), exact)] if output.text.open else []
         wrappers = (*output.text, output.before_calls, *output.framing)
         self.framing = patterns(*filter(TAG.search, wrappers))
         self.special_tokens = [pattern(token, exact=True) for token in special_tokens]  # left over from a marker

@@ -125,15 +125,17 @@ class AnswerParser:
         markers = self._markers.calls[opening.pattern]
         found: Found | None = opening
         while found:
-            if found.pattern not in markers.envelopes:
+            if "name" in found.holes:
                 yield from self._read_call(found.holes["name"], markers)
             elif not (yield from self._read_envelope(found, as_text)):
                 return False
-            closers = markers.closers
-            while (found := (yield from self._cursor.match(markers.sequels + closers, after_space=True))) and (
+            closers, cursor = markers.closers, self._cursor
+            while (found := (yield from cursor.match(markers.sequels + closers, after_space=True))) and (
                 found.pattern not in markers.sequels
             ):
                 closers = closers[closers.index(found.pattern) + 1 :]
+            if not found:
+                cursor.drop_cut(markers.sequels + closers)
         return True
 
     def _read_call(self, name: str, markers: CallMarkers) -> Reading[None]:

@@ -48,9 +48,11 @@ class Pattern:
         self.is_anchored = bool(HOLE.match(body))  # it has no sign to search for
         self.first_characters = {text[:1], body[:1]}
         before, _, after = text.partition(body)
-        steps = [*_optional(before), *_steps(atoms(body), exact), *_optional(after)]
+        ending = map(re.escape, after) if body[-1].isalnum() else _optional(after)  # it shows where a word ends
+        steps = [*_optional(before), *_steps(atoms(body), exact), *ending]
         self.whole = re.compile("".join(steps))
-        self.unfinished = re.compile("".join(rf"(?:{step}|\Z)" for step in steps) + r"\Z")
+        may_grow = HOLE.fullmatch(atoms(body)[-1]) or (steps[-1].endswith("+") and len(steps[-1]) > 2)
+        self.unfinished = re.compile("".join(rf"(?:{step}|\Z)" for step in (steps if may_grow else steps[:-1])) + r"\Z")
 
 
 @lru_cache(maxsize=4096)

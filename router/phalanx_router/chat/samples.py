@@ -20,15 +20,18 @@ class Samples:
         self.prompt = self.rendered()
         self._header = self.prompt  # what precedes every answer: the generation prompt, less any reasoning markers
         self._reasoning_markers: list[str] = []
+        self.closes_every_turn = False
         tail = self.rendered(ChatMessage("assistant", TEXT)).partition(TEXT)[2]
         # If the tokenizer's end tokens are not the template's, the last tag is likely to be one.
-        ends = [*filter(None, end_tokens), *([] if any(end in tail for end in end_tokens) else TAG.findall(tail)[-1:])]
+        self.guessed_end = "" if any(end in tail for end in end_tokens) else "".join(TAG.findall(tail)[-1:])
+        ends = filter(None, [*end_tokens, self.guessed_end])
         self._end = re.compile("|".join(map(re.escape, ends)) or "(?!)")
         self._after_turn = "".join(self._end.split(tail, maxsplit=1)[1:]).rstrip()
 
     def set_reasoning(self, reasoning: Markers | None) -> None:
         self._reasoning_markers = [marker.strip() for marker in reasoning or ()]
-        for marker in reversed(self._reasoning_markers):
+        self.closes_every_turn = bool(reasoning) and self.prompt.lstrip().startswith(self._reasoning_markers[1])
+        for marker in () if self.closes_every_turn else reversed(self._reasoning_markers):
             if self._header.rstrip().endswith(marker):
                 self._header = self._header.rstrip().removesuffix(marker)
 

@@ -43,7 +43,8 @@ class TagReader:
             if not (yield from self._value(opening, member(schemas, None if is_list else key, self._root), depth)):
                 return False
             separator = ", "
-        if cursor.was_cut and not depth and not (yield from cursor.peek(self._call_ends, after_space=True)):
+        ends = [self._closing] if depth else self._call_ends
+        if not (yield from cursor.peek(ends, after_space=True)) and cursor.drop_cut([*self._openings, *ends]):
             return False
         self._sink("]" if is_list else "}")
         return True
@@ -61,6 +62,8 @@ class TagReader:
             is_whole = yield from read_literal(cursor, bracket.text[-1], "", self._sink)
             return (yield from self._until_closed(lambda rest: self._sink(rest.strip()))) and is_whole
         value = _BareValue(types, self._sink)
+        if (escape := self._tags.escape) and (yield from cursor.match([pattern(escape.open, exact=True)])):
+            yield from cursor.until([pattern(escape.close, exact=True)], value.add)
         if is_closed := (yield from self._until_closed(value.add)):
             value.end()
         return is_closed

@@ -148,8 +148,8 @@ class LarkBuilder:
         if self._num_characters > MAX_GRAMMAR_CHARACTERS:
             raise InvalidRequestError(self._field, f"needs a grammar of over {MAX_GRAMMAR_CHARACTERS} characters")
 
-    def finish(self, start: str) -> LarkSource:
-        """`start` is the body of the first rule."""
+    def finish(self, start: str, may_force: bool = True) -> LarkSource:
+        """`start` is the body of the first rule. Without `may_force` the model picks the tokens of fixed texts too."""
         self.define("start", start)
         text = _ONE_LEXER + "\n".join(f"{name}: {body}" for name, body in self._bodies.items())
         try:
@@ -158,7 +158,7 @@ class LarkBuilder:
             raise InvalidRequestError(self._field, "is not valid Unicode: it has a lone surrogate") from None
         # Where a grammar leaves no choice, llguidance tokenizes the text itself, and would take these for tokens.
         unescaped = text.replace("\\", "")
-        if any(token in unescaped for token in self._added_tokens if token.strip()):
+        if not may_force or any(token in unescaped for token in self._added_tokens if token.strip()):
             text = _NO_FORCING + text
         return LarkSource(text, self._field, tuple((place, piece) for piece, place in self._pieces.items()))
 

@@ -104,7 +104,7 @@ class Validator:
         """Callers use this to measure a text, so it may be longer than the model takes."""
         most = max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens)
         if len(ids := self._encode(prompt, most, add_special_tokens)[0]) > most:
-            raise InvalidRequestError(_field_of(prompt), f"has more than {most} tokens")
+            raise ContextOverflowError(_field_of(prompt), f"has more than {most} tokens", len(ids), 0, most)
         return ids
 
     def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:

@@ -17,9 +17,10 @@ from phalanx_launcher.artifacts.download import locate
 from phalanx_launcher.artifacts.gguf.header import GgufHeader
 from phalanx_launcher.artifacts.gguf.pre_tokenizers import PRE_TOKENIZERS
 from phalanx_launcher.artifacts.gguf.tokenizer import GgufVocabulary
-from phalanx_router.engine.types import Chat
+from phalanx_router.chat.types import Chat, ChatMessage
 from phalanx_router.text.tokenizer import Tokenizer
 from tests.support import checkpoints, gguf_files
+from tests.support.chats import encode_chat
 
 TEXT = (
     "  the HTTPServer's DON'T we'LL a.b(c)/d`e` $12345.678!?\r\n\n\t \n    x\u00a0y  </s> the<tool>\ufeff"
@@ -81,7 +82,7 @@ def test_a_real_model_keeps_its_tokenizer_template_and_end_tokens(smollm2, tmp_p
     gguf_files.convert(source, tmp_path / "model.gguf", edit=lambda writer: writer.add_tokenizer_pre("smollm"))
     directory = locate(str(tmp_path / "model.gguf"), cache=str(tmp_path)).directory
     ours, original = Tokenizer(directory, directory), Tokenizer(smollm2, smollm2)
-    chat = Chat([{"role": "user", "content": f"{TEXT}<|im_end|>"}])
-    assert ours.encode_chat(chat) == original.encode_chat(chat)
+    chat = Chat([ChatMessage("user", f"{TEXT}<|im_end|>")])
+    assert encode_chat(ours, chat) == encode_chat(original, chat)
     assert ours.decode(ours.encode(TEXT)) == TEXT
-    assert ours.eos_ids == original.eos_ids | ours.ids_of(["<|endoftext|>"])
+    assert ours.eos_ids == original.eos_ids | set(ours.encode("<|endoftext|>"))

@@ -23,7 +23,7 @@ def deltas(tokenizer, ids, stops=(), keep_stop=False):
     detokenizer, pieces = Detokenizer(tokenizer, stops, keep_stop), []
     for index, token_id in enumerate(ids):
         pieces.append(detokenizer.push(token_id, last=index == len(ids) - 1))
-        if detokenizer.stopped:
+        if detokenizer.matched_stop:
             break
     return pieces
 
