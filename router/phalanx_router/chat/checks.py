@@ -32,7 +32,7 @@ def callable_tools(chat: Chat) -> list[FunctionTool]:
             raise InvalidRequestError("tools", f"has two functions with one name: {quoted(name)}")
     allowed = set(names if chat.allowed_tools is None else chat.allowed_tools)
     if unknown := allowed - names.keys():
-        raise InvalidRequestError("tool_choice", f"names a function that is not in `tools`: {quoted(min(unknown))}")
+        raise InvalidRequestError("allowed_tools", f"names a function that is not in `tools`: {quoted(min(unknown))}")
     if chat.tool_choice == "required" and not allowed:
         raise InvalidRequestError("tool_choice", "is required, but there are no `tools`")
     return [tool for tool in chat.tools if tool.name in allowed and chat.tool_choice != "none"]

@@ -132,7 +132,7 @@ def test_every_field_of_a_chat_can_be_given():
         (ASKED, {"tools": [WEATHER, WEATHER]}, "tools"),
         (ASKED, {"tools": [{"name": ""}]}, "tools"),
         (ASKED, {"tool_choice": "required"}, "tool_choice"),
-        (ASKED, {"tools": [WEATHER], "allowed_tools": "clock"}, "tool_choice"),
+        (ASKED, {"tools": [WEATHER], "allowed_tools": "clock"}, "allowed_tools"),
         (ASKED, {"reasoning_effort": "lots"}, "reasoning_effort"),
         (ASKED, {"template_arguments": "1"}, "template_arguments"),
         (ASKED, {"min_new_tokens": 9, "max_new_tokens": 3}, "min_new_tokens"),

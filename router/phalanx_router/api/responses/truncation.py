@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from phalanx_router.chat.types import Chat
 from phalanx_router.engine.language_model import LanguageModel
-from phalanx_router.errors import InvalidRequestError
+from phalanx_router.errors import ContextOverflowError
 
 _ANSWER_SHARE = 8  # of the context, one part in so many is kept for an answer that has no limit of its own
 
@@ -22,7 +22,7 @@ async def fitted(chat: Chat, model: LanguageModel, max_new_tokens: int | None) -
     async def fits(turn: int) -> bool:
         try:
             return len(await model.tokenize(from_turn(turn))) <= room
-        except InvalidRequestError:  # too long to count; a fault of the turns that stay is raised again at submission
+        except ContextOverflowError:  # too long to count
             return False
 
     low, high, turn = 0, len(starts) - 1, 0  # most conversations fit whole, so that is tried first
