@@ -112,6 +112,26 @@ def test_logit_bias_penalties_and_extensions_take_effect(sdk, tokenizer):
     assert complete(extra_body={"repetition_penalty": 5}).choices[0].text != greedy
 
 
+def test_vllms_fields_take_effect(sdk, tokenizer):
+    def complete(prompt=PROMPT, temperature=0, **fields):
+        request = {"model": SMOLLM2, "prompt": prompt, "max_tokens": 12, "temperature": temperature}
+        return sdk.completions.create(**request, extra_body=fields)
+
+    (end,), greedy = tokenizer.encode("<|im_end|>").ids, complete().choices[0].text
+    assert complete(temperature=2, top_p=0).choices[0].text == greedy
+    assert complete(logit_bias={str(end): 100}, min_tokens=5).usage.completion_tokens == 6
+    cut = complete(f"Forget this.\n{PROMPT}", truncate_prompt_tokens=len(tokenizer.encode(PROMPT)))
+    assert cut.choices[0].text == greedy
+    for grammar in ('start: " " ("Oslo" | "Paris") "!"', 'root ::= " " ("Oslo" | "Paris") "!"'):
+        assert complete(guided_grammar=grammar).choices[0].text == " Paris!"
+
+
+def test_a_final_message_is_continued(sdk):
+    messages = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
+    reply = sdk.chat.completions.create(**GREEDY, messages=messages, extra_body={"continue_final_message": True})
+    assert reply.choices[0].message.content.startswith(" Paris")
+
+
 def test_chat_takes_text_or_content_parts(sdk):
     parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
     plain, parted = (
