@@ -17,12 +17,12 @@ from phalanx_launcher.config import devices
 from phalanx_launcher.config.settings import Settings
 from phalanx_launcher.supervision import ray_cluster
 from phalanx_launcher.telemetry import traces
+from phalanx_router.chat.template import ChatTemplate
 from phalanx_router.engine.limits import resolve_limits
 from phalanx_router.options import LanguageModelOptions, RouterOptions, model_names
 from phalanx_router.serving.auth import gather_keys
 from phalanx_router.serving.ports import check_ports
 from phalanx_router.serving.tls import load_tls
-from phalanx_router.chat.template import ChatTemplate
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.quantization.methods.detection import rounding_for
