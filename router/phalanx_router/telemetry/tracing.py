@@ -7,8 +7,8 @@ from typing import Any
 
 from opentelemetry import trace
 
-from phalanx_router.engine.output_processor import Choice
 from phalanx_router.chat.types import Chat
+from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.types import GenerationInput, Timings, Usage
 from phalanx_router.errors import OK
 from phalanx_router.telemetry import metrics
