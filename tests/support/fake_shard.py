@@ -187,6 +187,7 @@ async def fake_router(
     num_replicas=1,
     model_ids=("fake",),
     context_tokens=1024,
+    port=0,
     **settings,
 ):
     """Each model has shards of its own. `shards` lists them by model, replica and rank."""
@@ -218,7 +219,7 @@ async def fake_router(
 
         paths = ([f"{sockets}/{model_id}-{replica}-0" for replica in range(num_replicas)] for model_id in model_ids)
         served = tuple(options(LanguageModelOptions, master_shard_uds_path=each, **settings) for each in paths)
-        chosen = options(RouterOptions, port=0, grpc_port=0, language_models=served, **settings)
+        chosen = options(RouterOptions, port=port, grpc_port=0, language_models=served, **settings)
         registry, supervision = Registry(), PromptSupervision()
         ports = vars(await stack.enter_async_context(listening(registry, chosen)))
         models = [LanguageModel(each, chosen, registry, supervision) for each in served]

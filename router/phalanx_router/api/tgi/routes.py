@@ -115,7 +115,7 @@ async def tokenize_inputs(registry: Registry, given: bytes) -> Response:
 
 @router.get("/info")
 async def info(raw_request: Request) -> Response:
-    """TGI's description of the model and its limits, and the fields of the gRPC Info reply."""
+    """TGI's description of the model and its limits, the gRPC Info reply's fields, and its sampling defaults."""
     model = registry_of(raw_request).find(GENERATE)
     theirs = {
         "model_sha": model.info.revision or None,
@@ -128,4 +128,6 @@ async def info(raw_request: Request) -> Response:
         "sha": None,
         "docker_label": None,
     }
-    return json_response(asdict(model.info) | theirs)
+    defaults = {**model.defaults.settings, "max_new_tokens": model.defaults.max_new_tokens}
+    recommended = {name: value for name, value in defaults.items() if value is not None}
+    return json_response(asdict(model.info) | theirs | {"generation_defaults": recommended})
