@@ -19,10 +19,10 @@ def _digest(path):
 
 
 @contextmanager
-def serving(url, directories, summary_commit=COMMIT):
+def serving(url, directories, summary_commit=COMMIT, token=None):
     """`directories` is by Hub id. Yields its URL, and a list of each request's sender and path.
 
-    A model's summary names `summary_commit`, while files exist only at main and COMMIT.
+    A model's summary names `summary_commit`, while files exist only at main and COMMIT. With a `token`, all is private.
     """
     requests = []
 
@@ -32,7 +32,9 @@ def serving(url, directories, summary_commit=COMMIT):
             requests.append((self.client_address[0], path))
             model_id, kind, revision, name = _PATH.fullmatch(path).groups()
             directory = directories[model_id]
-            if revision not in (None, "main", COMMIT):
+            if token and self.headers["Authorization"] != f"Bearer {token}":
+                self.send_error(401)
+            elif revision not in (None, "main", COMMIT):
                 self.send_error(404)
             elif model_id == STALLED and kind == "resolve" and name.endswith(".safetensors"):
                 self.rfile.read()  # until the caller hangs up

@@ -21,6 +21,7 @@ from phalanx_launcher.artifacts.gguf.architectures import find_architecture
 logger = logging.getLogger(__name__)
 
 _HUB_SECONDS = 10
+_MODEL_CARD = "README.md"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -33,7 +34,7 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    "README.md",
+    _MODEL_CARD,
     WEIGHT_INDEX,
 ]
 
@@ -73,8 +74,8 @@ class ModelSource:
         for name in names:
             if self.commit and not (self.directory / name).exists():
                 # One by one in this thread, where a signal can stop it.
-                with _explained(self.model_id, self.commit), suppress(errors.RemoteEntryNotFoundError):
-                    hf_hub_download(self.model_id, name, revision=self.commit, cache_dir=self.cache)
+                with _explained(self.model_id, self.commit, name), suppress(errors.RemoteEntryNotFoundError):
+                    hf_hub_download(self.model_id, name, revision=self.commit, cache_dir=self.cache, token=_token())
             if not (self.directory / name).exists():
                 raise FatalError(f"{self.model_id} has no {name}; Phalanx reads only safetensors and GGUF files")
 
@@ -138,21 +139,26 @@ def _from_hub(
     gguf_among: Callable[[Collection[str]], list[str]],
 ) -> tuple[Path, list[str]]:
     """The snapshot's directory, and the GGUF files in it that are the model, if any."""
-    snapshot = partial(snapshot_download, repository, cache_dir=cache)
-    download = partial(hf_hub_download, repository, cache_dir=cache)
+    snapshot = partial(snapshot_download, repository, cache_dir=cache, token=_token())
+    download = partial(hf_hub_download, repository, cache_dir=cache, token=_token())
     with _explained(repository, revision):
         try:
             # Asked first because only this call takes a time limit.
-            info = model_info(repository, revision=revision, timeout=_HUB_SECONDS)
+            info = model_info(repository, revision=revision, timeout=_HUB_SECONDS, token=_token())
         except Exception as error:
+            cached = partial(snapshot, revision=revision, local_files_only=True)
             try:
-                cached = partial(snapshot, revision=revision, local_files_only=True)
                 directory = Path(cached(allow_patterns=[]))
-                if not (chosen := gguf_among(_names_in(directory))):
-                    cached(allow_patterns=list(files))
             except errors.LocalEntryNotFoundError:
                 raise error from None
+            chosen = gguf_among(_names_in(directory))
+            # As with a directory, whatever cannot do without a file says so when it reads it.
+            wanted = [] if chosen else [name for name in files if name != _MODEL_CARD]
+            if not chosen and not any((directory / name).exists() for name in wanted):
+                raise
             logger.info(f"using the cached {repository}, since the Hub was not reached")
+            if missing := ", ".join(_not_downloaded(cached, wanted)):
+                logger.warning(f"the cached {repository} lacks {missing}; answers may differ from the whole model's")
             return directory, chosen
         if chosen := gguf_among([each.rfilename for each in info.siblings or ()]):
             selection.refuse_by_name(chosen[0])
@@ -168,6 +174,20 @@ def _from_hub(
             with suppress(errors.RemoteEntryNotFoundError):
                 revision = Path(download(files[0], revision=revision)).parent.name
             return Path(snapshot(revision=revision, allow_patterns=list(files))), []
+
+
+def _not_downloaded(cached: Callable[..., object], patterns: Sequence[str]) -> Iterator[str]:
+    """The cache has a list of the repository's files, so one that the repository does not have is not missed."""
+    for pattern in patterns:
+        try:
+            cached(allow_patterns=[pattern])
+        except errors.LocalEntryNotFoundError:
+            yield pattern
+
+
+def _token() -> str | None:
+    """TGI's variable. None leaves it to the library, which reads HF_TOKEN and the file of `hf auth login`."""
+    return None if os.environ.get("HF_TOKEN") else os.environ.get("HF_API_TOKEN", "").strip() or None
 
 
 def _described(source: ModelSource, names: Sequence[str]) -> ModelSource:
@@ -194,7 +214,7 @@ def _names_in(directory: Path) -> list[str]:
 
 
 @contextmanager
-def _explained(model_id: str, revision: str | None) -> Iterator[None]:
+def _explained(model_id: str, revision: str | None, file: str = "") -> Iterator[None]:
     access = "If it is private or gated, ask for access and set HF_TOKEN"
     try:
         yield
@@ -210,4 +230,5 @@ def _explained(model_id: str, revision: str | None) -> Iterator[None]:
         raise FatalError(f"{model_id} is neither a directory nor a model on the Hub. {access}") from error
     except Exception as error:  # the library lets its HTTP client's errors through
         reason = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
-        raise FatalError(f"{model_id} is not a directory or in the cache, and downloading failed: {reason}") from error
+        absent = f"{file} of {model_id} is not" if file else f"{model_id} is not a directory or"
+        raise FatalError(f"{absent} in the cache, and downloading failed: {reason}") from error
