@@ -1,9 +1,14 @@
-"""Triton's cache directory, which is chosen once in a process."""
+"""The caches of compiled kernels: damaged, full, and not writable."""
 
+import errno
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+from phalanx_shard.kernels.cpu.compile_cache import KernelCache
 
 PROGRAM = """
 import phalanx_shard.kernels.cuda
@@ -28,3 +33,76 @@ def test_an_unwritable_cache_is_replaced_by_a_private_one(tmp_path):
     private.chmod(0o777)
     other = cache_used(tmp_path, tmp_path / "file/cache")
     assert other != private and other.parent == tmp_path
+
+
+def test_triton_misses_a_file_or_a_group_that_is_damaged(tmp_path, monkeypatch):
+    from phalanx_shard.kernels.cuda.compile_cache import CheckedCacheManager, triton
+
+    monkeypatch.setitem(vars(triton.knobs.cache), "dir", str(tmp_path))
+    manager = CheckedCacheManager("key")
+    for damage in (lambda path: path.write_bytes(b"co"), Path.unlink):
+        group = {name: manager.put(b"code", name) for name in ("kernel.cubin", "kernel.json")}
+        manager.put_group("kernel.json", group)
+        assert (manager.get_group("kernel.json"), manager.get_file("kernel.cubin")) == (group, group["kernel.cubin"])
+        damage(Path(group["kernel.cubin"]))
+        assert (manager.get_group("kernel.json"), manager.get_file("kernel.cubin")) == (None, None)
+
+
+def test_triton_moves_on_when_its_disk_is_full(tmp_path, monkeypatch, caplog):
+    from phalanx_shard.kernels.cuda.compile_cache import CheckedCacheManager, triton
+
+    monkeypatch.setitem(vars(triton.knobs.cache), "dir", str(tmp_path / "full"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    fill_up(monkeypatch, tmp_path / "full")
+    assert Path(CheckedCacheManager("key").put(b"code", "kernel.cubin")).read_bytes() == b"code"
+    assert f"cannot write to '{tmp_path}/full/key' (No space left on device)" in caplog.text
+
+
+def fill_up(monkeypatch, directory):
+    """Both libraries write a file under another name, and then rename it."""
+
+    def replace(source, target, healthy=os.replace):
+        if Path(target).is_relative_to(directory):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        healthy(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+
+
+def double(x):
+    return 2 * x
+
+
+def triple(x):
+    return 3 * x
+
+
+def loads_from(cache, function=double):
+    compiled = cache.compile(function, "int64(int64)")
+    assert compiled.ctypes(7) == function(7)
+    return bool(compiled.cache_hits)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-9] + b"?" + data[-8:]])
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc", "*"])
+def test_a_damaged_cpu_kernel_is_compiled_again_and_saved(tmp_path, caplog, pattern, damage):
+    assert [loads_from(KernelCache(tmp_path)) for _ in range(2)] == [False, True]
+    for path in filter(Path.is_file, tmp_path.rglob(pattern)):
+        path.write_bytes(damage(path.read_bytes()))
+    assert [loads_from(KernelCache(tmp_path)) for _ in range(2)] == [False, True]
+    [warning] = caplog.messages
+    assert warning.startswith(str(tmp_path)) and "is damaged" in warning
+
+
+def test_a_full_disk_is_one_warning_and_what_is_on_it_is_still_used(tmp_path, monkeypatch, caplog):
+    loads_from(cache := KernelCache(tmp_path))
+    fill_up(monkeypatch, tmp_path)
+    assert [loads_from(cache, function) for function in (triple, triple, double)] == [False, False, True]
+    [warning] = caplog.messages
+    assert f"cannot write to {tmp_path}" in warning and "No space left" in warning
+
+
+def test_a_cpu_cache_that_cannot_be_made_is_a_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert not loads_from(KernelCache(tmp_path / "file/cache"))
+    assert f"cannot write to {tmp_path}/file/cache" in caplog.text

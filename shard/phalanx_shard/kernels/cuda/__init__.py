@@ -10,4 +10,4 @@ Triton 3.9's interpreter cannot `&` a scalar condition with a vector of them, so
 
 from phalanx_shard.kernels.cuda import compile_cache
 
-compile_cache.ensure_writable()
+compile_cache.install()
