@@ -12,7 +12,10 @@ OK, CANCELLED = "ok", "cancelled"  # the outcomes that are no fault
 
 
 class RequestError(Exception):
+    """Its message is logged, so it must not quote the request. Only an InvalidRequestError may, and is redacted."""
+
     outcome = "failed"  # its label in metrics, logs and spans
+    is_logged = False  # by the request that it ended
 
 
 class InvalidRequestError(RequestError):

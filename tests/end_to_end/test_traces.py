@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 from collections import Counter
 
@@ -39,31 +40,33 @@ def test_one_connected_trace_from_the_router_and_both_shards(tiny_llama, how):
                 stranger.generate(SECRET)
             with pytest.raises(PhalanxError, match="NOT_FOUND"):
                 server.client.generate("hi", model=SECRET)
-            assert httpx.get(f"{server.url}/{SECRET}", headers=server.headers).status_code == 404
-            assert SECRET not in server.metrics_text()
+            assert httpx.get(f"{server.url}/nowhere?key={SECRET}", headers=server.headers).status_code == 404
+            assert not re.search(f"{SECRET}|nowhere", server.metrics_text())
             server.popen.terminate()
             assert server.wait() == 0
 
     spans = {span.id: span for span in collector.spans if span.trace == TRACE}
 
     def path(span):
-        return span.name if span.parent == CALLER else f"{path(spans[span.parent])}/{span.name}"
+        return "request" if span.parent == CALLER else f"{path(spans[span.parent])}/{span.name.split()[0]}"
 
     assert Counter(map(path, spans.values())) == {
         **dict.fromkeys(["request", "request/validate", "request/queue"], 1),
         **{f"request/{phase}{rest}": 1 for phase in ("prefill", "decode") for rest in ("", "/batch")},
         **{f"request/{phase}/batch/forward": 2 for phase in ("prefill", "decode")},
+        "request/decode/gap": 3,
     }
     forwards = {(s.service, s.attributes["phalanx.shard.rank"]) for s in spans.values() if s.name == "forward"}
     assert forwards == {("phalanx.shard", 0), ("phalanx.shard", 1)}
     assert all(span.links == [span.parent] for span in spans.values() if span.name == "batch")
-    served, refused, *_ = (span for span in collector.spans if span.name == "request")
+    served, refused, *_ = (span for span in collector.spans if "phalanx.outcome" in span.attributes)
     assert served.attributes["gen_ai.usage.output_tokens"] == 40
     assert served.attributes["gen_ai.operation.name"] == "text_completion"
     assert (refused.parent, refused.attributes["error.type"]) == ("", "invalid")
 
     logged = server.records("request ended")[0]
     assert (logged["request_id"], logged["trace_id"]) == (reply.summary.request_id, TRACE)
+    assert server.records("unknown route")[0]["route"] == "GET /nowhere"
     assert SECRET not in server.log
     assert SECRET.encode() not in collector.raw
 

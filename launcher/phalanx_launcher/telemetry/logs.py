@@ -22,8 +22,14 @@ class _Formatter(logging.Formatter):
         if self._as_json:
             line = {"time": time, "level": record.levelname, "process": self._process, "message": record.getMessage()}
             return json.dumps(line | fields | ({"traceback": traceback} if traceback else {}), default=str)
-        pairs = "".join(f" {key}={value}" for key, value in fields.items())
+        pairs = "".join(f" {key}={_as_text(value)}" for key, value in fields.items())
         return f"{time} {record.levelname:7} {self._process}: {record.getMessage()}{pairs}\n{traceback}".rstrip()
+
+
+def _as_text(value: object) -> str:
+    """Quoted as in logfmt where it could otherwise be read as several fields, or as another line."""
+    text = str(value)
+    return json.dumps(text) if not text.isprintable() or any(mark in text for mark in ' "=') else text
 
 
 def configure(process: str, level: str, as_json: bool) -> None:

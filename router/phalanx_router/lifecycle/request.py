@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,11 +13,11 @@ from opentelemetry import context, propagate, trace
 from phalanx_router.errors import CANCELLED, OK, RequestError
 from phalanx_router.lifecycle.served_model import ServedModel
 from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry.caller_id import caller_id_field
+from phalanx_router.telemetry.refusals import explain
 
 logger = logging.getLogger("phalanx_router.request")
 tracer = trace.get_tracer("phalanx.router")
-
-_STATUS_OF_OUTCOME = {OK: trace.StatusCode.OK, CANCELLED: trace.StatusCode.UNSET}
 
 
 class ActiveRequest(ABC):
@@ -33,7 +33,9 @@ class ActiveRequest(ABC):
         self._error: RequestError | None = None
         metrics.REQUESTS_RECEIVED.labels(api).inc()
         metrics.REQUESTS_IN_FLIGHT.inc()
-        attributes = {"gen_ai.provider.name": "phalanx", "gen_ai.response.id": self.id, "phalanx.api": api}
+        self._labels = {"request_id": self.id, **caller_id_field(headers), "api": api}
+        attributes = {f"phalanx.{name}": value for name, value in self._labels.items()}
+        attributes |= {"gen_ai.provider.name": "phalanx", "gen_ai.response.id": self.id}
         parent = propagate.extract(headers, context.Context())
         self._span = tracer.start_span("request", parent, trace.SpanKind.SERVER, attributes)
 
@@ -53,8 +55,27 @@ class ActiveRequest(ABC):
         for model in self._held:
             model.count_request(self._api, outcome, seconds)
             model.release()
-        self._record(outcome, seconds, log_fields)
+        explanation = explain(error, self._known_names()) if isinstance(error, Exception) else {}
+        if self.has_stalled:
+            explanation = {"reason": "the caller stopped reading"}
+        if isinstance(error, RequestError):
+            error.is_logged = True
+        self._record(outcome, seconds, explanation, log_fields)
         self._error = None  # its traceback leads back here, and the cycle would wait for a full collection
+
+    def name_operation(self, operation: str, model: str) -> None:
+        """Names the span as the GenAI conventions do. `model` is one that the server has, never a caller's word."""
+        self._span.update_name(f"{operation} {model}")
+        self._span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.request.model": model})
+
+    def reply_id(self, prefix: str) -> str:
+        """The id for a reply whose protocol gives ids a prefix. The span can then be found by it."""
+        self._span.set_attribute("gen_ai.response.id", prefix + self.id)
+        return prefix + self.id
+
+    def annotate(self, attributes: Mapping[str, str | int]) -> None:
+        """For span attributes that only a protocol knows. None may be the caller's text."""
+        self._span.set_attributes(attributes)
 
     def on_error(self, error: RequestError) -> None:
         """Fail the request from outside its task. The first error counts."""
@@ -71,6 +92,10 @@ class ActiveRequest(ABC):
     def _is_answered(self, was_interrupted: bool) -> bool:
         return not was_interrupted
 
+    def _known_names(self) -> Collection[str]:
+        """Names that the model defines, which a log line may therefore give as the field of a refusal."""
+        return ()
+
     def _seconds(self) -> float:
         return time.monotonic() - self._arrived_at
 
@@ -80,16 +105,16 @@ class ActiveRequest(ABC):
             model.hold()
             self._held.append(model)
 
-    def _record(self, outcome: str, seconds: float, log_fields: Mapping[str, Any]) -> None:
+    def _record(self, outcome: str, seconds: float, explanation: dict[str, str], log_fields: Mapping[str, Any]) -> None:
         metrics.REQUESTS_ENDED.labels(self._api, outcome).inc()
         metrics.REQUESTS_IN_FLIGHT.dec()
         self._span.set_attribute("phalanx.outcome", outcome)
-        if outcome not in _STATUS_OF_OUTCOME:
+        if outcome not in (OK, CANCELLED):  # the conventions leave the status unset otherwise
             self._span.set_attribute("error.type", outcome)
-        self._span.set_status(_STATUS_OF_OUTCOME.get(outcome, trace.StatusCode.ERROR))
+            self._span.set_status(trace.StatusCode.ERROR, " ".join(explanation.values()))
         self._span.end()
 
-        fields = {"request_id": self.id, "api": self._api, "outcome": outcome, **log_fields}
+        fields = {**self._labels, "outcome": outcome, **explanation, **log_fields}
         if trace_id := self._span.get_span_context().trace_id:
             fields["trace_id"] = trace.format_trace_id(trace_id)
         level = self._log_level_if_ok if outcome == OK else logging.INFO

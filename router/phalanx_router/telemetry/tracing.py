@@ -9,12 +9,22 @@ from opentelemetry import trace
 
 from phalanx_router.chat.types import Chat
 from phalanx_router.engine.output_processor import Choice
-from phalanx_router.engine.types import GenerationInput, Timings, Usage
+from phalanx_router.engine.types import FinishReason, GenerationInput, JsonSchema, Timings, Usage
 from phalanx_router.errors import OK
 from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry.decode_trace import DecodeTrace, WaitCause
 from phalanx_router.telemetry.model_metrics import ModelMetrics
 
 tracer = trace.get_tracer("phalanx.router")
+
+# In the words of the GenAI conventions, which have "error" for a choice that failed or was cancelled.
+_CONVENTIONAL_REASONS = {
+    FinishReason.LENGTH: "length",
+    FinishReason.EOS_TOKEN: "stop",
+    FinishReason.STOP_SEQUENCE: "stop",
+    FinishReason.TOOL_CALLS: "tool_call",
+    None: "error",
+}
 
 
 class RequestTrace:
@@ -28,7 +38,9 @@ class RequestTrace:
         self.phase: str | None = None
         self.phase_span: trace.Span = trace.INVALID_SPAN
         self.replay_span: trace.Span | None = None
+        self.decode = DecodeTrace() if span.is_recording() else None
         self._phase_started = 0.0
+        self._first_token_seconds: float | None = None
         self.enter("validate")
 
     def enter_queue(self, model_metrics: ModelMetrics) -> None:
@@ -40,22 +52,31 @@ class RequestTrace:
         now = time.perf_counter()
         if self.phase is not None:
             setattr(self.timings, self.phase, now - self._phase_started)
+            if self.decode is not None:
+                self.decode.end(is_finished=True)
             self.phase_span.end()
         if phase is not None:
             self.phase_span = tracer.start_span(phase, trace.set_span_in_context(self._span))
         if phase == "decode":
+            if self.decode is not None:
+                self.decode.begin(self.phase_span)
+            self._first_token_seconds = self.timings.total
             self._metrics(metrics.FIRST_TOKEN_SECONDS).observe(self.timings.total)
             self._span.set_attribute("gen_ai.response.time_to_first_chunk", self.timings.total)
         self.phase, self._phase_started = phase, now
 
-    def note(self, event: str) -> None:
-        self._span.add_event(event)
+    def note_preemption(self) -> None:
+        self._span.add_event("preempted")
+        if self.decode is not None:
+            self.decode.on_left_batch(WaitCause.PREEMPTED)
 
     def begin_replay(self, cause: str) -> None:
         """The span lasts until the request's next token, through however many failures."""
         if self.replay_span is None:
             self.replay_span = tracer.start_span("replay", trace.set_span_in_context(self._span))
         self.replay_span.set_attribute("phalanx.replay.cause", cause)
+        if self.decode is not None:
+            self.decode.on_left_batch(WaitCause.RECOVERY)
 
     def end_replay(self) -> None:
         if self.replay_span is not None:
@@ -67,33 +88,46 @@ class RequestTrace:
             return
         sampling = choices[0].valid.sampling
         attributes: dict[str, Any] = {
-            "operation.name": "chat" if isinstance(request.prompts[0], Chat) else "text_completion",
-            "request.model": model,
             "response.model": model,
             "request.max_tokens": choices[0].valid.max_new_tokens,
             "request.choice.count": len(choices),
             "request.stream": request.stream,
         }
+        if isinstance(request.grammar, JsonSchema):
+            attributes["output.type"] = "json"
+        if isinstance(chat := request.prompts[0], Chat) and chat.reasoning_effort:
+            attributes["request.reasoning.level"] = chat.reasoning_effort
         if sampling.temperature:  # OTLP's integers are signed
             attributes["request.seed"] = sampling.seed if sampling.seed < 2**63 else sampling.seed - 2**64
         self._span.set_attributes({f"gen_ai.{name}": value for name, value in attributes.items()})
         # A caller's top_k has no upper limit, and the one that is applied fits an attribute.
         self._span.set_attributes(replace(request.sampling, top_k=sampling.top_k).span_attributes())
 
-    def end(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> None:
+    def end(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> dict[str, Any]:
+        """Returns fields for the request's log line."""
         self.end_replay()
+        if self.decode is not None:
+            self.decode.end(is_finished=False)
         self.enter(None)
-        if choices:
-            self._count(outcome, usage, choices)
-        reasons = [choice.finish_reason.value for choice in choices if choice.finish_reason]
+        if not choices:
+            return {}
+        self._count(outcome, usage, choices)
+        reasons = [choice.finish_reason.value if choice.finish_reason else "error" for choice in choices]
         self._span.set_attributes(
             {
-                "gen_ai.response.finish_reasons": reasons,
+                "gen_ai.response.finish_reasons": [_CONVENTIONAL_REASONS[each.finish_reason] for each in choices],
+                "phalanx.finish_reasons": reasons,
                 "gen_ai.usage.input_tokens": usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
             }
         )
+        if usage.reasoning_tokens:
+            self._span.set_attribute("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens)
+        fields: dict[str, Any] = {"queue_seconds": round(self.timings.queue, 4)}
+        if self._first_token_seconds is not None:
+            fields["ttft_seconds"] = round(self._first_token_seconds, 4)
+        return fields | {"finish_reason": ",".join(dict.fromkeys(reasons))}
 
     def _count(self, outcome: str, usage: Usage, choices: Sequence[Choice]) -> None:
         self._metrics(metrics.INPUT_TOKENS).inc(usage.input_tokens)

@@ -82,6 +82,9 @@ class TensorRequest(ActiveRequest):
         for job in self._jobs:
             job.fail(error)
 
+    def _known_names(self) -> Collection[str]:
+        return self.version.signature.inputs if self._held else ()
+
     def _leave_queue(self) -> None:
         for job in self._jobs:  # the others of a gathering in which one failed
             job.result.cancel()

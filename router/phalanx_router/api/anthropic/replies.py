@@ -129,7 +129,7 @@ def _input(arguments: str, was_cut: bool) -> Json:
 
 def _opening(request: GenerationRequest) -> Json:
     return {
-        "id": f"msg_{request.id}",
+        "id": request.reply_id("msg_"),
         "type": "message",
         "role": "assistant",
         "model": request.model_name,

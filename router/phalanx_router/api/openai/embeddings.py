@@ -22,11 +22,19 @@ async def embed(exchange: TensorExchange) -> Response:
     body = await exchange.read(EmbeddingBody)
     model = _choose_model(exchange.registry, body.model)
     version = exchange.request.use(exchange.registry, model.name)
+    exchange.request.name_operation("embeddings", version.name)
     if version.embedder is None:
         why = model.problem or f"{version.label} was loaded without `embedding` in its config"
         raise UnavailableError(f"{version.name} is not ready to embed: {why}")
     tokens, vectors = await version.embedder.embed(
         exchange.request.infer, version.max_batch_rows, body.inputs, body.dimensions
+    )
+    exchange.request.annotate(
+        {
+            "gen_ai.response.model": version.name,
+            "gen_ai.embeddings.dimension.count": vectors.shape[1],
+            "gen_ai.usage.input_tokens": sum(len(each.ids) for each in tokens),
+        }
     )
     content = await asyncio.to_thread(_reply, version.name, tokens, vectors, body.encoding_format)
     return Response(content, media_type="application/json")
