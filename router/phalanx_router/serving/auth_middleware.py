@@ -25,8 +25,12 @@ class HttpAuthMiddleware:
             return
         metrics.UNAUTHENTICATED.labels("http").inc()
         response = json_response(self._protocols.errors_of_path(raw_request).no_key(REFUSAL), 401)
-        for challenge in ("Bearer", 'Basic realm="Phalanx: any name, and an API key as the password"'):
-            response.headers.append("www-authenticate", challenge)
+        response.headers.append("www-authenticate", "Bearer")
+        # Basic brings up a browser's sign-in box. A page that sends this header asks for the key by itself.
+        if "x-api-key" not in raw_request.headers:
+            response.headers.append(
+                "www-authenticate", 'Basic realm="Phalanx: any name, and an API key as the password"'
+            )
         await response(scope, receive, send)
 
 

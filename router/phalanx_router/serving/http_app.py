@@ -60,11 +60,13 @@ def _authenticated_app(
         title="Phalanx",
         version=__version__,
         openapi_url=openapi_url,
+        docs_url=None,  # the playground's package has that page
         redoc_url=None,
         exception_handlers={RequestError: _refuse, HTTPException: _no_such_route},
         telemetry=_NO_TELEMETRY,
     )
     app.state.registry, app.state.protocols, app.state.dialect = registry, PROTOCOLS, None
+    app.state.home_page = next((protocol.home_page for protocol in routed if protocol.home_page), None)
     for protocol in routed:
         app.include_router(protocol.router)
     if keys:

@@ -11,6 +11,7 @@ import httpx
 import pytest
 import trustme
 from click.testing import CliRunner
+from fastapi.routing import iter_route_contexts
 from grpc_reflection.v1alpha import reflection_pb2
 
 from phalanx import AsyncClient, PhalanxError
@@ -30,6 +31,8 @@ from tests.support.fake_shard import fake_router
 from tests.support.options import options
 
 DIALECTS_PROBES = ["/v1/health", "/v2/health/live", "/v2/health/ready"]
+MODULES = ["answer", "api", "conversation", "dom", "key", "main", "settings", "status", "storage", "tokens"]
+PLAYGROUND = ["/playground", "/playground/style.css", *(f"/playground/{name}.js" for name in MODULES)]
 WRONG = [None, "Bearer", "Bearer ", "Bearer firs", "Bearer first2", "first", "Basic !!", "Basic Og=="]
 
 
@@ -42,11 +45,11 @@ async def guarded(tokenizer_directory):
 
 def http_routes():
     app = new_app(Registry(), ApiKeys([]), RouterOptions())
-    described = {(method.upper(), path) for path, methods in app.openapi()["paths"].items() for method in methods}
-    return described | {("GET", app.docs_url), ("GET", app.openapi_url), ("GET", "/"), ("GET", "/not/a/route")}
+    routed = {(method, route.path_format) for route in iter_route_contexts(app.routes) for method in route.methods}
+    return routed | {("GET", path) for path in ("/not/a/route", "/playground/__init__.py")}
 
 
-async def test_only_the_probes_are_open_over_http(guarded):
+async def test_only_the_probes_and_the_playgrounds_files_are_open_over_http(guarded):
     opened = set()
     for port in ("port", "prometheus_port"):
         async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{guarded.ports[port]}") as http:
@@ -60,7 +63,7 @@ async def test_only_the_probes_are_open_over_http(guarded):
     assert opened == {
         *(("GET", path, 200) for path in ("/", "/health", "/livez", "/ping", "/readyz")),
         # The port for metrics has no other protocol's routes.
-        *(("GET", path, status) for path in DIALECTS_PROBES for status in (200, 404)),
+        *(("GET", path, status) for path in (*DIALECTS_PROBES, *PLAYGROUND) for status in (200, 404)),
     }
 
 
@@ -102,7 +105,7 @@ def test_a_key_may_be_in_either_header(headers, caller):
 async def test_browsers_can_log_in_but_other_sites_cannot_use_that(guarded):
     async def status(site):
         headers = {"sec-fetch-site": site}
-        return (await guarded.http.get("/playground", auth=("anyone", "second"), headers=headers)).status_code
+        return (await guarded.http.get("/docs", auth=("anyone", "second"), headers=headers)).status_code
 
     assert [await status(site) for site in ("none", "same-origin", "cross-site")] == [200, 200, 401]
     async with httpx.AsyncClient(base_url=guarded.http.base_url, headers={"origin": "https://a.example"}) as http:

@@ -50,6 +50,7 @@ class ApiProtocol:
     tokenize_handlers: Mapping[str, TokenizeHandler] = field(default_factory=dict)  # /tokenize, likewise
     model_fields: Callable[[Registry, str], Json] = lambda registry, name: {}  # GET /v1/models/NAME
     root_reply: Json | None = None  # GET /, if --dialect names it
+    home_page: str | None = None  # where GET / sends a person with a browser
 
 
 class Protocols(Collector):

@@ -1,6 +1,7 @@
 """The HTTP liveness and readiness probes, and /metrics."""
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
 from prometheus_client import generate_latest
 
 from phalanx_router.api.common.http import json_response, registry_of
@@ -33,10 +34,22 @@ async def ping(raw_request: Request) -> Response:
 
 @router.get("/", include_in_schema=False)
 async def root(raw_request: Request) -> Response:
+    if (page := raw_request.app.state.home_page) and _is_navigation(raw_request):
+        return RedirectResponse(f".{page}")  # relative, for a proxy that adds a prefix
     for protocol in protocols_of(raw_request):
         if protocol.name == raw_request.app.state.dialect and protocol.root_reply is not None:
             return json_response(protocol.root_reply)
     return await readyz(raw_request)
+
+
+def _is_navigation(raw_request: Request) -> bool:
+    """Accept alone would not tell, since Java's client and some uptime monitors also ask for HTML.
+
+    A browser sends Sec-Fetch-Mode only over TLS or to loopback, and the other header over plain HTTP too.
+    """
+    headers = raw_request.headers
+    is_browser = headers.get("sec-fetch-mode") == "navigate" or "upgrade-insecure-requests" in headers
+    return is_browser and "text/html" in headers.get("accept", "")
 
 
 @router.get("/metrics", response_class=Response)
