@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from phalanx import __version__
 from phalanx_router.api.common.http import json_response
+from phalanx_router.api.common.intake import Intake
 from phalanx_router.api.common.protocol import ApiProtocol
 from phalanx_router.errors import RequestError
 from phalanx_router.lifecycle.registry import Registry
@@ -19,6 +20,8 @@ from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys
 from phalanx_router.serving.auth_middleware import HttpAuthMiddleware
 from phalanx_router.serving.protocols import PROTOCOLS
+from phalanx_router.telemetry import refusals
+from phalanx_router.telemetry.caller_id import CallerIdMiddleware
 from phalanx_router.tensor_models.repository import Repository
 
 _NO_TELEMETRY: Any = {
@@ -38,7 +41,7 @@ def new_monitoring_app(registry: Registry, keys: ApiKeys) -> FastAPI:
 def new_app(registry: Registry, keys: ApiKeys, options: RouterOptions, repository: Repository | None = None) -> FastAPI:
     app = _authenticated_app(registry, keys, PROTOCOLS, openapi_url="/api-doc/openapi.json")
     app.state.payload_limit, app.state.dialect = options.payload_limit, options.dialect
-    app.state.repository = repository
+    app.state.repository, app.state.intake = repository, Intake(options)
     app.state.keys, app.state.response_store_bytes = keys, options.response_store_bytes
     app.openapi = lambda: _openapi(app)  # type: ignore[method-assign]
     # Added last, so that it is outside the check of keys: a browser's preflight carries no key.
@@ -71,14 +74,19 @@ def _authenticated_app(
         app.include_router(protocol.router)
     if keys:
         app.add_middleware(HttpAuthMiddleware, keys=keys, protocols=PROTOCOLS)
+    app.add_middleware(CallerIdMiddleware)
     return app
 
 
 async def _refuse(raw_request: Request, error: RequestError) -> Response:
+    if not error.is_logged:
+        refusals.OTHER_REFUSALS.write(raw_request.headers, raw_request.scope["route"].path, error)
     return PROTOCOLS.of_route(raw_request).errors.response(error)
 
 
 async def _no_such_route(raw_request: Request, error: HTTPException) -> Response:
+    path = raw_request.scope["path"]  # without the query, which may hold a key
+    refusals.UNKNOWN_ROUTES.write(raw_request.headers, f"{raw_request.method} {path}", status=error.status_code)
     body = PROTOCOLS.errors_of_path(raw_request).no_route(error.detail)
     return json_response(body, error.status_code, error.headers)
 

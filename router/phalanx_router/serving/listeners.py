@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 
 import grpc
 import uvicorn
@@ -12,18 +13,27 @@ from grpc_reflection.v1alpha import reflection
 from uvicorn.protocols.http import httptools_impl
 
 from phalanx.internal.control import Ports
+from phalanx.internal.tasks import running
+from phalanx_router.api.common.intake import Intake
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys
 from phalanx_router.serving.auth_middleware import GrpcAuthInterceptor
+from phalanx_router.serving.descriptors import make_room_for_connections
+from phalanx_router.serving.grpc_bounds import GrpcBoundsInterceptor
+from phalanx_router.serving.grpc_connections import GrpcConnections
 from phalanx_router.serving.http_app import new_app, new_monitoring_app
+from phalanx_router.serving.http_connections import IDLE_SECONDS, HttpConnections
+from phalanx_router.serving.http_protocol import BoundedHttpProtocol
 from phalanx_router.serving.ports import bind, host_and_port
 from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.serving.tls import Tls, load_tls
+from phalanx_router.telemetry.refusals import UnknownMethodLogger
 from phalanx_router.tensor_models.repository import Repository
 
 # By the time the listeners stop, every request has its answer or its error, and only has to be written out.
 _FAREWELL_SECONDS = 1
+_LEAST_PING_MILLISECONDS = 100
 
 # The SageMaker SDK looks for these words. From Python 3.13 on, uvicorn would say "Unprocessable Content".
 # ASGI has no field for a reason phrase and uvicorn has no setting, so this edits its table. A test watches it.
@@ -37,14 +47,17 @@ async def listening(
     """Yields the port that each listener got."""
     keys, tls = ApiKeys(options.api_key), load_tls(options)
     app = new_app(registry, keys, options, repository)
+    intake: Intake = app.state.intake
+    limit = make_room_for_connections(options.max_connections)
+    connections = HttpConnections(limit)
     listeners = {
-        "port": _http(app, bind(options.hostname, options.port, "--port"), tls),
-        "grpc_port": _grpc(registry, keys, tls, options),
+        "port": _http(app, bind(options.hostname, options.port, "--port"), tls, connections, intake),
+        "grpc_port": _grpc(registry, keys, tls, options, GrpcConnections(limit, connections), intake),
     }
     if options.prometheus_port is not None:
         listener = bind(options.hostname, options.prometheus_port, "--prometheus-port")
-        listeners["prometheus_port"] = _http(new_monitoring_app(registry, keys), listener, tls)
-    async with AsyncExitStack() as stack:
+        listeners["prometheus_port"] = _http(new_monitoring_app(registry, keys), listener, tls, connections, intake)
+    async with running(connections.sweep()), AsyncExitStack() as stack:
         yield Ports(**{name: await stack.enter_async_context(each) for name, each in listeners.items()})
 
 
@@ -60,7 +73,9 @@ class _HttpServer(uvicorn.Server):
 
 
 @asynccontextmanager
-async def _http(app: FastAPI, listener: socket.socket, tls: Tls | None) -> AsyncIterator[int]:
+async def _http(
+    app: FastAPI, listener: socket.socket, tls: Tls | None, connections: HttpConnections, intake: Intake
+) -> AsyncIterator[int]:
     config = uvicorn.Config(
         app,
         http="httptools",
@@ -70,27 +85,36 @@ async def _http(app: FastAPI, listener: socket.socket, tls: Tls | None) -> Async
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        # Longer than clients and load balancers keep an idle connection, or they would reuse one as it closes.
-        timeout_keep_alive=650,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=_FAREWELL_SECONDS,
     )
     # Connections inherit this. Without it, a body waits 40 ms behind its headers on loops that do not set it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config.load()
-    config.ssl = None if tls is None else tls.context
     server = _HttpServer(config)
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve(sockets=[]))
+    new_protocol = partial(BoundedHttpProtocol, server, connections, intake)
     try:
-        yield listener.getsockname()[1]
+        async with running(connections.accept(listener, new_protocol, None if tls is None else tls.context)):
+            yield listener.getsockname()[1]
     finally:
+        listener.close()
         server.should_exit = True
         await serving
 
 
 @asynccontextmanager
-async def _grpc(registry: Registry, keys: ApiKeys, tls: Tls | None, options: RouterOptions) -> AsyncIterator[int]:
+async def _grpc(
+    registry: Registry,
+    keys: ApiKeys,
+    tls: Tls | None,
+    options: RouterOptions,
+    connections: GrpcConnections,
+    intake: Intake,
+) -> AsyncIterator[int]:
+    bounds = GrpcBoundsInterceptor(options, intake, connections)
     server = grpc.aio.server(
-        interceptors=[GrpcAuthInterceptor(keys, PROTOCOLS)] if keys else [],
+        interceptors=[GrpcAuthInterceptor(keys, PROTOCOLS), bounds] if keys else [bounds],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
             ("grpc.max_receive_message_length", options.payload_limit),  # once inflated
@@ -99,6 +123,12 @@ async def _grpc(registry: Registry, keys: ApiKeys, tls: Tls | None, options: Rou
             # gRPC cancels calls at random once a thousand await their handler. Refusing is the router's job.
             ("grpc.server.max_pending_requests", 1 << 20),
             ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+            ("grpc.max_allowed_incoming_connections", connections.limit),
+            # Or gRPC would widen each call's window to megabytes, and fill it before the call is read or refused.
+            ("grpc.http2.bdp_probe", 0),
+            # For callers' keepalive. By default, a few pings within 5 quiet minutes end the connection.
+            ("grpc.http2.min_ping_interval_without_data_ms", _LEAST_PING_MILLISECONDS),
+            ("grpc.keepalive_permit_without_calls", 1),
         ],
     )
     services = PROTOCOLS.grpc_services(registry, options)
@@ -108,6 +138,7 @@ async def _grpc(registry: Registry, keys: ApiKeys, tls: Tls | None, options: Rou
             protocol.add_servicer(server, registry, services)
     reflected = [name for protocol in PROTOCOLS for name in protocol.reflected_services]
     reflection.enable_server_reflection([*reflected, reflection.SERVICE_NAME], server)
+    server.add_generic_rpc_handlers([UnknownMethodLogger()])
     # gRPC would not say why it cannot bind.
     bind(options.hostname, options.grpc_port, "--grpc-port").close()
     address = host_and_port(options.hostname, options.grpc_port)
@@ -119,6 +150,7 @@ async def _grpc(registry: Registry, keys: ApiKeys, tls: Tls | None, options: Rou
         port = server.add_secure_port(address, credentials)
     await server.start()
     try:
-        yield port
+        async with running(connections.sweep(port)):
+            yield port
     finally:
         await server.stop(_FAREWELL_SECONDS)

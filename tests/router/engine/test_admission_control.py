@@ -113,7 +113,7 @@ async def test_a_reader_that_stalls_is_cancelled_and_holds_nobody_up(router, mon
 
 
 async def test_a_body_that_never_ends_is_refused(router, monkeypatch):
-    monkeypatch.setattr("phalanx_router.api.common.http._BODY_SECONDS", 0.05)
+    monkeypatch.setattr("phalanx_router.api.common.http.RECEIVE_SECONDS", 0.05)
     reader, writer = await asyncio.open_connection("127.0.0.1", router.ports["port"])
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
     assert b" 400 " in await reader.readuntil(b"did not arrive")

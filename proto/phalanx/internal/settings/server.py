@@ -10,11 +10,11 @@ from phalanx.internal.settings.declaration import (
     ALL,
     ROUTER,
     SERVE,
-    SERVING,
     CorsOrigin,
     LogLevel,
     Natural,
     Port,
+    Positive,
     PositiveSeconds,
     Seconds,
     Section,
@@ -26,6 +26,10 @@ from phalanx.internal.settings.declaration import (
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     """Ports, access, the cluster and the restart budget. These hold the API keys, so they go to no worker."""
+
+    config: str | None = setting(None, Section.FILE, ALL,
+        "A YAML file of settings, with the names of flags as its keys. It wins over variables, and flags win over it.",
+        unset="none", environment="PHALANX_CONFIG")
 
     hostname: str = setting("127.0.0.1", Section.LISTENING, ROUTER,
         "The address to listen on; 0.0.0.0 is all of them.", environment="PHALANX_HOSTNAME")
@@ -44,7 +48,7 @@ class ServerSettings:
 
     api_key: tuple[str, ...] = setting((), Section.ACCESS, ROUTER,
         "A key that callers must send as a bearer token, for all but the probes. May be repeated.",
-        unset="none, and anyone may call")
+        unset="none, and anyone may call", other_variables=("VLLM_API_KEY",))
     api_key_file: Path | None = setting(None, Section.ACCESS, ROUTER,
         "A file with more keys, one per line; # starts a comment line.", unset="none")
     tls_cert: Path | None = setting(None, Section.ACCESS, ROUTER,
@@ -59,6 +63,13 @@ class ServerSettings:
 
     payload_limit: Annotated[int, click.IntRange(1, 2**31 - 1)] = setting(4 << 20, Section.LIMITS, ROUTER,
         "The most bytes in a request, and in its tensors. With --model-repository the default is 32 MiB.")
+    max_connections: Positive = setting(4096, Section.LIMITS, ROUTER,
+        "The most open HTTP connections, and as many for gRPC. Idle ones are closed to make room.")
+    max_receiving_bytes: Positive | None = setting(None, Section.LIMITS, ROUTER,
+        "The most bytes of requests that are still arriving. Beyond it, large and slow ones are refused.",
+        unset="32 times --payload-limit, and at least 128 MiB")
+    max_unread_bytes: Positive = setting(256 << 20, Section.LIMITS, ROUTER,
+        "The most bytes of replies that wait to be read. Beyond it, slow readers lose their connections.")
     response_store_bytes: Natural = setting(256 << 20, Section.LIMITS, ROUTER,
         "Memory for the responses that /v1/responses stores, split evenly between the API keys; 0 stores none.")
 
@@ -82,8 +93,8 @@ class TelemetrySettings:
 
     log_level: LogLevel = setting("info", Section.TELEMETRY, ALL, "The least severe messages that are logged.")
     json_output: bool = setting(False, Section.TELEMETRY, ALL, "Log one JSON object per line.")
-    otlp_endpoint: str | None = setting(None, Section.TELEMETRY, SERVING,
+    otlp_endpoint: str | None = setting(None, Section.TELEMETRY, ALL,
         "Export traces here: by HTTP if it ends in /v1/traces or its port is 4318, otherwise by gRPC.",
         unset="OTEL_EXPORTER_OTLP_ENDPOINT, or no export")
-    otlp_service_name: str | None = setting(None, Section.TELEMETRY, SERVING,
+    otlp_service_name: str | None = setting(None, Section.TELEMETRY, ALL,
         "The service that spans are from.", unset="OTEL_SERVICE_NAME, or phalanx.router and phalanx.shard")

@@ -8,12 +8,14 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from phalanx_router.api.common.http import Body, json_response, parse, read_bytes, registry_of
+from phalanx_router.api.common.intake import REPLY_SOURCE_BYTES
 from phalanx_router.api.common.protocol import ApiProtocol, protocols_of
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import CallerLeftError, RequestError
 from phalanx_router.tensor_models.request import TensorRequest
 
 _Request = TypeVar("_Request", bound=GenerationRequest | TensorRequest)
+_BYTES_PER_TOKEN, _BYTES_PER_ALTERNATIVE = 100, 8
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -68,6 +70,7 @@ class BaseExchange(Response, Generic[_Request]):
             await send({"type": "http.response.body", "body": last})
         elif response is not None:
             response.headers["x-request-id"] = self.request.id
+            scope[REPLY_SOURCE_BYTES] = self._count_kept_bytes()
             await response(scope, receive, send)
 
     async def read(self, kind: type[Body]) -> Body:
@@ -93,6 +96,10 @@ class BaseExchange(Response, Generic[_Request]):
     async def keep_alive(self) -> None:
         await self.write([b": keep-alive\n\n"])
 
+    def _count_kept_bytes(self) -> int:
+        """Roughly. A reply that is written in pieces keeps its request, which has left admission control by then."""
+        return len(self._body or b"")
+
     async def _watch_for_disconnect(self) -> None:
         await self.raw_request.receive()  # the body has been read, so nothing else can come
         self.request.on_error(CallerLeftError())
@@ -100,6 +107,13 @@ class BaseExchange(Response, Generic[_Request]):
 
 class Exchange(BaseExchange[GenerationRequest]):
     _open_request = GenerationRequest
+
+    def _count_kept_bytes(self) -> int:
+        return super()._count_kept_bytes() + sum(
+            (len(choice.valid.prompt_ids) + choice.num_output_tokens)
+            * (_BYTES_PER_TOKEN + _BYTES_PER_ALTERNATIVE * choice.valid.sampling.top_logprobs)
+            for choice in self.request.choices
+        )
 
 
 class TensorExchange(BaseExchange[TensorRequest]):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import Message
@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from phalanx_router import errors
 from phalanx_router.api.common.grpc_parsing import parse
 from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.telemetry.refusals import OTHER_REFUSALS
 from phalanx_router.tensor_models.request import TensorRequest
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -46,11 +47,17 @@ def method(
                 return await handler((await parse(message_type, each) async for each in content), context)
             return await handler(await parse(message_type, content), context)
         except errors.RequestError as error:
-            status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
-            is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
-            await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
+            if not error.is_logged:
+                OTHER_REFUSALS.write(headers_of(context), message_type.DESCRIPTOR.full_name, error)
+            await abort(context, error, statuses)
 
-    return kind(handle, None, lambda reply: reply.SerializeToString())
+    return kind(handle, None, lambda reply: reply if isinstance(reply, bytes) else reply.SerializeToString())
+
+
+async def abort(context: Context, error: errors.RequestError, statuses: Statuses = STATUS_OF_ERROR) -> NoReturn:
+    status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
+    is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
+    await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())
 
 
 @contextmanager
@@ -70,7 +77,7 @@ def tensor_request(api: str, context: Context) -> TensorRequest:
     return TensorRequest(api, headers_of(context), context.time_remaining())
 
 
-async def write(context: Context, reply: Message) -> None:
+async def write(context: Context, reply: Message | bytes) -> None:
     try:
         await context.write(reply)
     except grpc.aio.InternalError as error:  # the caller left, and gRPC has yet to cancel this task

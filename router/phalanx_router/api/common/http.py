@@ -12,10 +12,12 @@ import pydantic_core
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
+from phalanx_router.api.common.intake import RECEIVE_SECONDS, REFUSAL, Intake
 from phalanx_router.errors import (
     RETRY_AFTER_SECONDS,
     CallerLeftError,
     InvalidRequestError,
+    OverloadedError,
     TooLargeError,
     quoted,
 )
@@ -24,7 +26,6 @@ from phalanx_router.lifecycle.registry import Registry
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 
-_BODY_SECONDS = 120
 # JSON is parsed in one call that holds the GIL, for a time that depends on these more than on its size.
 _MAX_JSON_MARKS = {b"[{:": 1 << 19, b",": 1 << 22}
 
@@ -58,18 +59,28 @@ async def read_body(raw_request: Request, kind: type[Body]) -> Body:
 
 async def read_bytes(raw_request: Request) -> bytes:
     limit: int = raw_request.app.state.payload_limit
-    body = bytearray()
+    intake: Intake = raw_request.app.state.intake
+    if int(raw_request.headers.get("content-length", 0)) > limit:
+        raise too_large(limit)
+    body, deadline = bytearray(), asyncio.timeout(RECEIVE_SECONDS)
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in raw_request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large(limit)
+        with intake.arrival(deadline) as claim:
+            async with deadline:
+                async for chunk in raw_request.stream():
+                    if len(body) + len(chunk) > limit:
+                        raise too_large(limit)
+                    body += chunk
+                    intake.receiving.resize(claim, len(body))
+                if refusal := raw_request.scope.get(REFUSAL):
+                    raise OverloadedError(refusal)
+                await intake.pacer.wait_to_parse(len(body))
+        return bytes(body)
     except TimeoutError:
-        raise InvalidRequestError("body", f"did not arrive within {_BODY_SECONDS} s") from None
+        raise InvalidRequestError("body", f"did not arrive within {RECEIVE_SECONDS:g} s") from None
     except ClientDisconnect as error:
         raise CallerLeftError from error
-    return bytes(body)
+    finally:
+        body.clear()  # an error's traceback keeps this frame
 
 
 def too_large(limit: int) -> TooLargeError:
