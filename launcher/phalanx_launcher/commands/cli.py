@@ -1,9 +1,10 @@
 """The `phalanx` command."""
 
 import logging
+import os
 import signal
 import sys
-from collections.abc import Mapping
+import tempfile
 from typing import Any
 
 import click
@@ -14,9 +15,11 @@ from phalanx.internal.settings.server import TelemetrySettings
 from phalanx_launcher.commands.bench.command import bench
 from phalanx_launcher.commands.sagemaker import sagemaker
 from phalanx_launcher.commands.terminal import chat, generate
-from phalanx_launcher.config import model_repository, tgi_flags
-from phalanx_launcher.config.flags import SettingsCommand, given_values
-from phalanx_launcher.config.settings import build
+from phalanx_launcher.config import model_repository
+from phalanx_launcher.config.flags import SettingsCommand
+from phalanx_launcher.config.settings import Given, build
+from phalanx_launcher.config.sources import Gathered, gather
+from phalanx_launcher.supervision import hangups
 from phalanx_launcher.telemetry import logs
 
 logger = logging.getLogger(__name__)
@@ -58,33 +61,34 @@ def main() -> None:
 
 
 @main.command(cls=SettingsCommand)
-def serve(**parsed: Any) -> None:
+def serve(**_: Any) -> None:
     """Download a model, and serve it with a router and its shards. Or serve a repository of tensor models.
 
     \b
     phalanx serve                            a small model, to try it out
     phalanx serve --model-id ORG/NAME        on all visible GPUs, or the CPU
     phalanx serve --model-repository DIR     ONNX and torch models
+    phalanx serve ORG/NAME -tp 2             as vLLM does, with its flags and its port 8000
     """
-    _launch("serve", parsed)
+    _launch("serve", gather(click.get_current_context()))
 
 
 @main.command(cls=SettingsCommand)
-def router(**parsed: Any) -> None:
+def router(**_: Any) -> None:
     """Run only the router, in front of shards that were started separately."""
-    _launch("router", parsed)
+    _launch("router", gather(click.get_current_context()))
 
 
 @main.command(cls=SettingsCommand)
-def shard(**parsed: Any) -> None:
+def shard(**_: Any) -> None:
     """Run only one shard."""
-    _launch("shard", parsed)
+    _launch("shard", gather(click.get_current_context()))
 
 
 @main.command(cls=SettingsCommand)
-def doctor(**parsed: Any) -> None:
-    """Report on this machine, say whether a model fits, and run the self-check."""
-    _launch("doctor", parsed)
+def doctor(**_: Any) -> None:
+    """Report on this machine, say whether a model fits, and run the self-check. It takes what `serve` does."""
+    _launch("doctor", gather(click.get_current_context()))
 
 
 main.add_command(generate)
@@ -93,15 +97,20 @@ main.add_command(bench)
 main.add_command(sagemaker)
 
 
-def _launch(command: str, parsed: Mapping[str, Any]) -> None:
+def _launch(command: str, gathered: Gathered) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if command == "serve":
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are shards to restart
-    given = given_values(click.get_current_context(), parsed)
+        hangups.watch()
+    given: Given = gathered.given
+    os.environ.update(gathered.environment)
     telemetry = build(TelemetrySettings, given)
     logs.configure("launcher" if command == "serve" else command, telemetry.log_level, telemetry.json_output)
     try:
-        tgi_flags.report(given)
+        for warning in gathered.warnings:
+            logger.warning(warning)
+        if gathered.refusals:
+            raise FatalError(". ".join(gathered.refusals))
+        _find_temporary_directory()
         if "model_store" in given:
             from phalanx_launcher.config import model_store
 
@@ -115,3 +124,13 @@ def _launch(command: str, parsed: Mapping[str, Any]) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         logger.info("stopped before it was ready")
+
+
+def _find_temporary_directory() -> None:
+    """Sockets go there. A container with a read-only file system still has a /dev/shm to write to."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError as error:
+        if not os.access("/dev/shm", os.W_OK):
+            raise FatalError("neither /tmp nor /dev/shm is writable; set TMPDIR to a directory that is") from error
+        os.environ["TMPDIR"] = "/dev/shm"

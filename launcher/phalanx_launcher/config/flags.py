@@ -1,25 +1,41 @@
 """The settings as command-line options, grouped help, and a page of the manual."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import click
 
 from phalanx.internal.settings.declaration import Section
-from phalanx_launcher.config import tgi_flags
-from phalanx_launcher.config.settings import SETTINGS, Given, Setting
+from phalanx_launcher.config import arguments, tgi_flags, vllm_flags
+from phalanx_launcher.config.foreign_flags import ForeignFlag
+from phalanx_launcher.config.settings import SETTINGS, Setting
+
+FOREIGN_FLAGS = tgi_flags.FLAGS | vllm_flags.FLAGS
+FLAG_ORDER = "phalanx.flag_order"  # in a context's `meta`: the options' names, as often as they were given
 
 _PREAMBLE = """# Settings
 
-Give a setting as a flag or as an environment variable. If both are given, the flag wins.
+Give a setting as an environment variable, in a YAML file, or as a flag. Of these, the later wins.
 
 ```sh
 MAX_BATCH_SIZE=64 phalanx serve --model-id openai-community/gpt2 --port 8080
+phalanx serve --config phalanx.yaml
 ```
 
-`phalanx serve` takes all of these, and `router`, `shard` and `doctor` take those that concern them. A variable that
-Kubernetes injects for a service (`tcp://...`) is ignored.
+```yaml
+model-id: openai-community/gpt2
+max-batch-size: 64
+json-output: true
+cors-allow-origin: [https://a.example, https://b.example]  # a flag that may be repeated
+```
+
+- `phalanx serve` and `doctor` take all of these, and `router` and `shard` take those that concern them.
+- Flags and keys may have underscores in place of hyphens, and may be [vLLM's](vllm.md) or [TGI's](tgi.md).
+- If a flag or a key is given twice, the last counts and a warning says so.
+- In the file, an unknown key is refused with the nearest right one, and `null` leaves a setting unset. Relative paths
+  start from the working directory.
+- A variable that Kubernetes injects for a service (`tcp://...`) is ignored.
+
 `make docs` writes this page from `proto/phalanx/internal/settings/`.
 """
 
@@ -50,14 +66,38 @@ class _SettingOption(click.Option):
         return ", ".join(setting.flags) + ("" if self.is_flag else f" {_placeholder_of(setting)}"), text
 
 
+def _foreign_option(name: str, flag: ForeignFlag) -> click.Option:
+    spelled = "--" + name.replace("_", "-")
+    if flag.takes == "switch" and not name.startswith("no_"):
+        spelled += f"/--no-{spelled[2:]}"
+    by_arity: dict[str, dict[str, Any]] = {
+        "switch": {"is_flag": True},
+        "optional": {"is_flag": False, "flag_value": "true"},
+        "values": {"multiple": True},
+    }
+    more = by_arity.get(flag.takes, {})
+    return click.Option([name, spelled, *flag.short.split()], envvar=tgi_flags.VARIABLES.get(name), **more)
+
+
+def all_options() -> list[click.Option]:
+    """Of every command, so that one file can serve a router and its shards."""
+    return [*map(_SettingOption, SETTINGS.values()), *(_foreign_option(*each) for each in FOREIGN_FLAGS.items())]
+
+
 class SettingsCommand(click.Command):
     """A command that takes every setting which names it."""
 
     def __init__(self, name: str, **attributes: Any) -> None:
         super().__init__(name, **attributes)
-        self.params += [_SettingOption(setting) for setting in SETTINGS.values() if name in setting.declared.commands]
-        if name == "serve":
-            self.params += tgi_flags.options()
+        self.params += [_SettingOption(setting) for setting in SETTINGS.values() if setting.is_for(name)]
+        if name in ("serve", "doctor"):
+            self.params += [_foreign_option(*each) for each in FOREIGN_FLAGS.items()]
+            self.params.append(click.Argument(["positional_model"], required=False, metavar="[MODEL]"))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        args, ctx.meta[FLAG_ORDER] = arguments.respell(args, options)
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [param for param in self.params if isinstance(param, _SettingOption)]
@@ -66,12 +106,6 @@ class SettingsCommand(click.Command):
                 with formatter.section(section.value):
                     formatter.write_dl([(flags, text.replace("-", _UNBROKEN)) for flags, text in records], col_max=28)
         formatter.buffer = [text.replace(_UNBROKEN, "-") for text in formatter.buffer]
-
-
-def given_values(context: click.Context, parsed: Mapping[str, Any]) -> Given:
-    """Those from a flag or a variable."""
-    default = click.core.ParameterSource.DEFAULT
-    return {name: value for name, value in parsed.items() if context.get_parameter_source(name) != default}
 
 
 def settings_as_markdown() -> str:
@@ -84,7 +118,7 @@ def settings_as_markdown() -> str:
             commands = setting.declared.commands
             only = "" if "serve" in commands else f" Only for `phalanx {commands[0]}`."
             values = f" One of {_values_of(setting)[:-2]}." if _values_of(setting) else ""
-            meaning = f"{setting.declared.help}{values}{only}"
+            meaning = f"{setting.declared.help}{values}{_spellings_of(setting)}{only}"
             lines.append(f"| {flags} | {_environment_of(setting)} | {_default_of(setting)} | {meaning} |")
         lines.append("")
     return "\n".join(lines)
@@ -98,6 +132,12 @@ def _placeholder_of(setting: Setting) -> str:
 
 def _values_of(setting: Setting) -> str:
     return ", ".join(setting.type.choices) + "; " if isinstance(setting.type, click.Choice) else ""
+
+
+def _spellings_of(setting: Setting) -> str:
+    spellings = setting.declared.spellings
+    names = {ours: [name for name in spellings if spellings[name] == ours] for ours in spellings.values()}
+    return "".join(f" For {ours}, also {', '.join(others)}." for ours, others in names.items())
 
 
 def _default_of(setting: Setting) -> str:

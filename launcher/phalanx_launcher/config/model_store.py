@@ -29,7 +29,6 @@ class _Meaning(NamedTuple):
     spellings: Mapping[str, str | None] = {}  # ours for theirs; None leaves the setting's default
 
 
-_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _MEANINGS = {
     "option.model_id": _Meaning("model_id"),
     "option.revision": _Meaning("revision"),
@@ -37,7 +36,7 @@ _MEANINGS = {
     "option.served_model_name": _Meaning("served_model_name"),
     "option.tokenizer": _Meaning("tokenizer_name"),
     "option.chat_template": _Meaning("chat_template"),
-    "option.dtype": _Meaning("dtype", _DTYPES),
+    "option.dtype": _Meaning("dtype"),
     "option.quantize": _Meaning("quantize"),
     "option.tensor_parallel_degree": _Meaning("num_shard", {"max": None, "0": None}),  # SM_NUM_GPUS is 0 on a CPU
     "option.gpu_memory_utilization": _Meaning("cuda_memory_fraction"),
@@ -148,7 +147,7 @@ def _converted(name: str, given: Property) -> Any:
     if not given.value.isprintable():  # in Java's syntax, C:\new has a line break
         raise FatalError(f"{given.origin} has a control character: {given.value!r}")
     try:
-        return SETTINGS[name].type.convert(given.value, None, None)
+        return SETTINGS[name].parse(given.value)
     except click.BadParameter as error:
         raise FatalError(f"{given.origin}: {error.message}") from error
 

@@ -1,6 +1,6 @@
 """From the values that a user gave, by name, to typed settings. `phalanx.internal.settings` declares them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from inspect import get_annotations
 from pathlib import Path
@@ -24,6 +24,15 @@ class Settings:
     repository: RepositorySettings | None = None
 
 
+class _Choice(click.Choice[str]):
+    def __init__(self, choices: Sequence[str], spellings: Mapping[str, str]) -> None:
+        super().__init__(choices, case_sensitive=False)
+        self._spellings = spellings
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(self._spellings.get(value.lower(), value), param, ctx)
+
+
 @dataclass(frozen=True)
 class Setting:
     """One field of a settings class, as the command line sees it."""
@@ -41,7 +50,17 @@ class Setting:
 
     @property
     def environment_names(self) -> list[str]:
-        return [self.declared.environment or self.name.upper(), *map(str.upper, self.declared.aliases)]
+        declared = self.declared
+        return [declared.environment or self.name.upper(), *map(str.upper, declared.aliases), *declared.other_variables]
+
+    def is_for(self, command: str) -> bool:
+        return ("serve" if command == "doctor" else command) in self.declared.commands
+
+    def parse(self, text: Any) -> Any:
+        """As its flag would. Raises click.BadParameter."""
+        if self.default == ():
+            return tuple(self.type.convert(each, None, None) for each in text)
+        return self.type.convert(text, None, None)
 
     @property
     def type(self) -> "click.ParamType[Any, Any]":
@@ -50,7 +69,7 @@ class Setting:
             parser: click.ParamType[Any, Any] = kind.__metadata__[0]
             return parser
         if get_origin(kind) is Literal:
-            return click.Choice(get_args(kind), case_sensitive=False)
+            return _Choice(get_args(kind), self.declared.spellings)
         return {bool: click.BOOL, str: click.STRING, Path: click.STRING}[kind]
 
     def typed(self, parsed: Any) -> Any:

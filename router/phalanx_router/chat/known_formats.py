@@ -37,6 +37,7 @@ CALL_FORMATS = {
     "granite": _within("<|tool_call|>", _JSON_LIST, ""),
     "phi4_mini_json": _within("functools", _JSON_LIST, ""),
     "pythonic": replace(_PYTHON_LIST, only_at_start=True),
+    "llama4_pythonic": _within("<|python_start|>", _PYTHON_LIST, "<|python_end|>"),
     "lfm2": _within("<|tool_call_start|>", _PYTHON_LIST, "<|tool_call_end|>"),
     "qwen3_coder": _repeated(
         "<tool_call>\n<function=${name}>",

@@ -8,7 +8,7 @@ from phalanx.internal.control import decode, encode
 from phalanx.internal.errors import FatalError
 from phalanx.internal.settings.models import RepositorySettings
 from phalanx_launcher.commands import cli
-from phalanx_launcher.config import devices, tgi_flags
+from phalanx_launcher.config import devices
 from phalanx_launcher.config.flags import settings_as_markdown
 from phalanx_launcher.config.settings import SETTINGS, build, of_one_model
 from phalanx_launcher.supervision.start_messages import Environment, StartMessage, StartRouter
@@ -20,12 +20,11 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
-def parse(monkeypatch):
-    def parse(*arguments, command="serve", **environment):
-        seen = {}
-        monkeypatch.setattr(cli, "_launch", lambda command, settings: seen.update(settings))
-        result = CliRunner().invoke(cli.main, [command, *arguments], env=environment)
-        return seen or result.output
+def parse(gathered):
+    def parse(*arguments, **more):
+        if isinstance(result := gathered(*arguments, **more), str):
+            return result
+        return {name: each.default for name, each in SETTINGS.items()} | result.given | {"warnings": result.warnings}
 
     return parse
 
@@ -48,12 +47,11 @@ def test_bad_values_name_their_flag(parse, arguments):
     assert f"Invalid value for '{arguments[0]}'" in parse(*arguments)
 
 
-def test_a_tgi_command_line_needs_only_the_programs_name_changed(parse, caplog):
+def test_a_tgi_command_line_needs_only_the_programs_name_changed(parse):
     line = "gpt2 -p 80 --sharded false --waiting-served-ratio 1.2 --cuda-graphs 0 --trust-remote-code --usage-stats off"
     values = parse(*line.split(), command="--model-id", LOG_LEVEL="warn,text_generation_router=debug", ENV="production")
     assert (values["model_id"], values["port"], values["log_level"]) == ("gpt2", 80, "warning")
-    tgi_flags.report(values)
-    named = {message.split()[0] for message in caplog.messages}
+    named = {message.split()[0] for message in values["warnings"]}
     assert named == {"--waiting-served-ratio", "--usage-stats"}
 
 
@@ -85,10 +83,10 @@ def test_every_setting_reaches_a_child_with_its_type(parse, tmp_path):
         "integer range": "7",
     }  # not UTF-8, as a path may be
     arguments = []
-    for each in (each for each in SETTINGS.values() if "serve" in each.declared.commands):
+    for each in (each for each in SETTINGS.values() if each.is_for("serve") and each.name != "config"):
         value = each.type.choices[-1] if each.type.name == "choice" else samples.get(each.type.name)
         arguments += [each.flags[0], *filter(None, ["*" if each.name == "cors_allow_origin" else value])]
-    given = parse(*arguments)
+    given = {name: value for name, value in parse(*arguments).items() if value is not None}
     settings = of_one_model(given)
     repository = RepositoryOptions(**vars(build(RepositorySettings, given)), private_directory=tmp_path)
     model = LanguageModelOptions(**vars(settings.language_models[0]))

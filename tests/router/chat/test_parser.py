@@ -102,6 +102,12 @@ def test_each_named_format_reads_enforces_and_streams_what_it_writes(model_of, n
             assert model.refused(plan, CALL_FORMATS[name].write([("add", {"count": "seven"})]))
 
 
+def test_glm47_is_glm45_without_line_breaks(model_of):
+    model, text = model_of("glm45"), "<tool_call>add<arg_key>count</arg_key><arg_value>7</arg_value></tool_call>"
+    tools = [FunctionTool("add", parameters={"properties": {"count": {"type": "integer"}}})]
+    assert model.parse(model.plan(tools), text) == ("", "", [("add", {"count": 7})])
+
+
 def test_the_flags_offer_the_named_formats():
     assert set(get_args(ToolCallParser)) == CALL_FORMATS.keys()
     assert set(get_args(ReasoningParser)) == {*REASONING_FORMATS, "none"}

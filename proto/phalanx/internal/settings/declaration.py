@@ -6,20 +6,21 @@ The annotation says how text becomes a value: `str`, `Path`, `bool`, a `Literal`
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Annotated, Any, Literal
 
 import click
 
-# The commands that take a setting.
-SERVE, ROUTER, SHARD = ("serve",), ("serve", "router"), ("serve", "shard", "doctor")
-SERVING, ALL = ("serve", "router", "shard"), ("serve", "router", "shard", "doctor")
+# The commands that take a setting. `doctor` takes what `serve` does.
+SERVE, ROUTER, SHARD, ALL = ("serve",), ("serve", "router"), ("serve", "shard"), ("serve", "router", "shard")
 
 
 class Section(Enum):
     """The headings of --help and of the manual's page, in order."""
 
+    FILE = "From a file"
     MODEL = "Model"
     SHARDS = "Shards"
     REPLICAS = "Replicas"
@@ -41,7 +42,9 @@ class Declaration:
     unset: str = ""  # what a default of None means
     aliases: tuple[str, ...] = ()
     environment: str = ""  # if the name in capitals is taken
+    other_variables: tuple[str, ...] = ()  # other servers'
     short: str = ""
+    spellings: Mapping[str, str] = field(default_factory=dict)  # other names for its choices
 
 
 def setting(default: Any, section: Section, commands: tuple[str, ...], help: str, **more: Any) -> Any:

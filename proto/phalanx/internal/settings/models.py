@@ -30,11 +30,21 @@ _MODEL_DRAFT_TOKENS = 8
 CacheDtype = Literal["auto", "float32", "float16", "int8", "fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"]
 ToolCallParser = Literal[
     "hermes", "llama3_json", "mistral", "granite", "phi4_mini_json", "pythonic", "lfm2", "qwen3_coder", "glm45",
-    "minimax_m2", "deepseek_v3", "deepseek_v31", "gemma4", "kimi_k2", "openai",
+    "minimax_m2", "deepseek_v3", "deepseek_v31", "gemma4", "kimi_k2", "openai", "llama4_pythonic",
 ]  # fmt: skip
 ReasoningParser = Literal[
     "none", "deepseek_r1", "qwen3", "mistral", "gemma4", "seed_oss", "cohere", "apertus", "openai_gptoss"
 ]
+# vLLM has a name for each family of models, and several families write one format.
+_TOOL_CALL_SPELLINGS = {
+    "qwen3_json": "hermes", "granite4": "hermes", "llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder",
+    "mimo": "qwen3_coder", "step3p5": "qwen3_coder", "glm47": "glm45",
+}  # fmt: skip
+_REASONING_SPELLINGS = dict.fromkeys(
+    ("deepseek_v3", "deepseek_v4", "glm45", "glm47", "holo2", "kimi_k2", "mimo", "minimax_m2", "nemotron_v3", "olmo3",
+     "step3", "step3p5"), "deepseek_r1",
+) | {"cohere_command3": "cohere", "cohere_command4": "cohere"}  # fmt: skip
+_DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
 # fmt: off
@@ -60,7 +70,7 @@ class LanguageModelSettings(ModelSettings):
     model_id: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", Section.MODEL, SHARD,
         "A model on the Hugging Face Hub, or a directory or s3:// prefix with config.json and safetensors weights. Or "
         "a GGUF file: its path, or one of those places with a tag, as in ORG/REPO:Q4_K_M.")
-    model_store: str | None = setting(None, Section.MODEL, ("serve", "doctor"),
+    model_store: str | None = setting(None, Section.MODEL, SERVE,
         "A directory with a model or a serving.properties, as in DJL Serving's and SageMaker's containers. Their "
         "variables are then read too.", unset="none", short="-s")
     revision: str | None = setting(None, Section.MODEL, SHARD,
@@ -74,16 +84,17 @@ class LanguageModelSettings(ModelSettings):
     chat_template: Path | None = setting(None, Section.MODEL, ROUTER,
         "A Jinja file to use as the chat template.", unset="the tokenizer's own")
     tool_call_parser: ToolCallParser | None = setting(None, Section.MODEL, ROUTER,
-        "The format that the model writes tool calls in.", unset="derived from the chat template")
+        "The format that the model writes tool calls in.", unset="derived from the chat template",
+        spellings=_TOOL_CALL_SPELLINGS)
     reasoning_parser: ReasoningParser | None = setting(None, Section.MODEL, ROUTER,
         "The format that the model writes its reasoning in; none leaves it in the text.",
-        unset="derived from the chat template")
+        unset="derived from the chat template", spellings=_REASONING_SPELLINGS)
     served_model_name: str | None = setting(None, Section.MODEL, ROUTER,
         "Names for the model besides its id, with commas between. Replies use the first.", unset="the model's id")
     huggingface_hub_cache: str | None = setting(None, Section.MODEL, ALL,
         "The directory that downloads are kept in.", unset="the Hugging Face cache")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = setting("auto", Section.MODEL, SHARD,
-        "The type that weights are held in; auto is the checkpoint's.")
+        "The type that weights are held in; auto is the checkpoint's.", spellings=_DTYPE_SPELLINGS)
     quantize: Literal["int8", "int4", "fp8", "gptq", "awq", "marlin", "compressed-tensors"] | None = setting(
         None, Section.MODEL, SHARD,
         "int8, int4 and fp8 round unquantized weights while loading. The others, from TGI, only check the checkpoint's "
@@ -104,7 +115,7 @@ class LanguageModelSettings(ModelSettings):
     disable_custom_kernels: bool = setting(False, Section.SHARDS, SHARD, "The same as --kernels reference.")
     batch_invariant: bool = setting(False, Section.SHARDS, SHARD,
         "Give a request the same tokens and logprobs, bit for bit, in any batch, or else refuse to start. A GPU then "
-        "uses slower kernels. A CPU's tuned kernels do this anyway.")
+        "uses slower kernels. A CPU's tuned kernels do this anyway.", other_variables=("VLLM_BATCH_INVARIANT",))
     cuda_memory_fraction: Annotated[float, Number(0, 1, min_open=True)] = setting(1.0, Section.SHARDS, SHARD,
         "The share of each GPU's memory that its shard may take.")
     cuda_graphs: Sizes | None = setting(None, Section.SHARDS, SHARD,
@@ -118,10 +129,11 @@ class LanguageModelSettings(ModelSettings):
     kv_cache_dtype: CacheDtype = setting("auto", Section.SHARDS, SHARD,
         "The type of cached keys and values. auto has the weights' width: float16 on a CPU, or the compute type if "
         "that is bfloat16. With float32 weights, --compute-dtype float32 or a CPU's reference kernels it is float32. "
-        "int8 has a scale for each token and head. The fp8 names of TGI and vLLM give int8, with a warning.")
+        "int8 has a scale for each token and head. The fp8 names of TGI and vLLM give int8, with a warning.",
+        spellings={"int8_per_token_head": "int8"})
     shard_threads: Positive | None = setting(None, Section.SHARDS, SHARD,
         "Compute threads per shard.", unset="the usable cores, shared evenly")
-    shard_uds_path: str | None = setting(None, Section.SHARDS, ("serve", "shard"),
+    shard_uds_path: str | None = setting(None, Section.SHARDS, SHARD,
         "Shard RANK listens on the Unix socket at this path plus -RANK.",
         unset="in a new private directory; `shard` requires it")
     master_shard_uds_path: tuple[Unsplit, ...] = setting((), Section.SHARDS, ("router",),

@@ -1,0 +1,84 @@
+"""Reading --config: a YAML mapping from the names of flags to their values."""
+
+import json
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import yaml
+
+from phalanx_launcher.config import vllm_flags
+
+_MOST_BYTES = 1 << 20
+_NULL = "tag:yaml.org,2002:null"
+_COMMA_SEPARATED = ("served_model_name", "cuda_graphs")
+
+
+class Entry(NamedTuple):
+    name: str  # the option's
+    value: Any  # as click would have parsed it
+    origin: str  # for messages
+
+
+def read(path: Path, options: Collection[click.Option]) -> Iterator[Entry]:
+    """Values are read as the text that was written, as a flag's is: YAML would make `off` false, and 1.10 into 1.1."""
+    keys = {flag[2:]: each for each in options for flag in (*each.opts, *each.secondary_opts) if flag.startswith("--")}
+    for key_node, node in _pairs(path):
+        written = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
+        key = written.removeprefix("--").replace("_", "-")
+        origin = f"{written[:60]} (line {key_node.start_mark.line + 1} of {path})"
+        if (option := keys.get(key)) is None:
+            nearest = get_close_matches(key.lower()[:60], keys, n=1, cutoff=0.4)
+            raise click.UsageError(f"{origin} is not a setting" + "".join(f"; did you mean {n}?" for n in nearest))
+        if option.name == "config":
+            raise click.UsageError(f"{origin}: one file cannot name another")
+        if node.tag == _NULL and not node.value:  # such as a key that a template has failed to fill in
+            raise click.UsageError(f"{origin} has no value; write null to leave it unset")
+        if node.tag == _NULL or node.value == []:
+            continue
+        try:
+            value = _value(option, node)
+        except click.BadParameter as error:
+            raise click.UsageError(f"{origin}: {error.message}") from error
+        yield Entry(option.name, not value if f"--{key}" in option.secondary_opts else value, origin)
+
+
+def _pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    try:
+        with path.expanduser().open("rb") as file:  # the library tells UTF-8 from UTF-16
+            if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+                raise click.UsageError(f"--config {path} is larger than {_MOST_BYTES >> 20} MiB")
+        root = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise click.UsageError(f"--config {path} is not valid YAML{line}: {problem}") from error
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise click.UsageError(f"cannot read --config {path} as YAML in UTF-8: {error}") from error
+    if root is None or root.tag == _NULL:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise click.UsageError(f"--config {path} must have lines such as `port: 8080`")
+    return list(root.value)
+
+
+def _value(option: click.Option, node: yaml.Node) -> Any:
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if option.multiple:
+        return tuple(option.type.convert(_text(option, each), None, None) for each in items)
+    is_list = option.name in _COMMA_SEPARATED
+    text = ",".join(_text(option, each) for each in items) if is_list else _text(option, node)
+    return option.type.convert(text, None, None)
+
+
+def _text(option: click.Option, node: yaml.Node) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    if option.name not in vllm_flags.FLAGS or option.is_flag:  # only vLLM's flags take JSON
+        raise click.BadParameter("it takes plain values" if option.multiple else "it takes one plain value")
+    try:
+        return json.dumps(yaml.constructor.SafeConstructor().construct_document(node), default=str)
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise click.BadParameter("it cannot be written as JSON") from error
