@@ -1,5 +1,6 @@
 """Blocking and async clients for the gRPC API. Replies are the messages of generation.proto."""
 
+import re
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -26,6 +27,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 class Client:
     """A prompt is text, token ids, or chat messages, among which may be the `message` of an earlier reply.
 
+    `address` is the gRPC port's, as HOST:PORT or as a URL, where https:// means TLS.
     One client may be shared between threads. For TLS, pass `grpc.ssl_channel_credentials(...)`.
     """
 
@@ -143,6 +145,9 @@ class AsyncClient:
 
 
 def _open(api: ModuleType, address: str, credentials: grpc.ChannelCredentials | None) -> Any:
+    if url := re.fullmatch(r"(?:http|grpc)(s?)://([^/]*?)(:\d+)?(?:/.*)?", address, re.IGNORECASE):
+        address = url[2] + (url[3] or (":443" if url[1] else ":80"))
+        credentials = credentials or (grpc.ssl_channel_credentials() if url[1] else None)
     is_local = address.startswith(("127.", "localhost:", "[::1]:"))
     # A long prompt's logprobs pass gRPC's default of 4 MiB.
     options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(not is_local))]

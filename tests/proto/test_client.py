@@ -3,9 +3,11 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from phalanx import Client, GenerateOptions
 from phalanx.v1 import generation_pb2 as pb
+from phalanx_launcher.commands.cli import main
 from tests.support.servers import PHALANX, wait_until
 
 
@@ -50,6 +52,15 @@ def test_the_generate_command(tiny_server):
     assert generate("-", "--raw", stdin="é".encode("utf-8-sig")).stdout.decode() == raw.text + "\n"
     refused = generate("é", "--top-p", "7")
     assert (refused.returncode, refused.stderr) == (1, b"Error: `top_p` must be from 0 to 1, not 7.0\n")
+
+
+def test_an_address_may_be_a_url_and_the_http_port_gets_a_hint(tiny_server):
+    def generate(address):
+        return CliRunner().invoke(main, ["generate", "hi", "--address", address, "--max-new-tokens", "3"])
+
+    assert generate(f"http://{tiny_server.address}/").stdout == generate(tiny_server.address).stdout != ""
+    for address in (tiny_server.url, tiny_server.url.removeprefix("http://"), f"https://{tiny_server.address}"):
+        assert "--address wants the server's --grpc-port" in generate(address).stderr
 
 
 def test_the_chat_command_keeps_the_conversation(tiny_server):

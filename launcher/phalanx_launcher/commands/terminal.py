@@ -14,13 +14,18 @@ from phalanx._requests import Conversation
 from phalanx.v1 import generation_pb2 as pb
 
 _DEFAULT_NEW_TOKENS = 512
+_WHICH_PORT = f"\n--address wants the server's --grpc-port, as in {DEFAULT_ADDRESS}, and not its HTTP port."
 # A model's output must not be able to drive the terminal.
 _CONTROL_CHARACTERS = {code: "\ufffd" for code in [*range(32), *range(127, 160)] if chr(code) not in "\n\t"}
 
 
 _SHARED_OPTIONS = [
     click.option(
-        "--address", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", help="The gRPC address."
+        "--address",
+        default=DEFAULT_ADDRESS,
+        show_default=True,
+        metavar="HOST:PORT",
+        help="The server's host and its --grpc-port. A URL will do, and https:// means --tls.",
     ),
     click.option("--api-key", envvar="PHALANX_API_KEY", show_envvar=True, help="One of the server's keys."),
     click.option("--tls", is_flag=True, help="Use TLS. Any of the next three implies it."),
@@ -114,7 +119,9 @@ def _connected(options: dict[str, Any]) -> Iterator[Client]:
             yield client
     except PhalanxError as error:
         where = f"the server at {address} is unavailable: " if error.code == grpc.StatusCode.UNAVAILABLE else ""
-        raise click.ClickException(where + error.message) from error
+        # The server's own statuses have no such wording: these are the library's, when no gRPC server has answered.
+        is_unreached = error.message.startswith(("failed to connect", "errors resolving", "DNS resolution failed"))
+        raise click.ClickException(where + error.message + _WHICH_PORT * is_unreached) from error
     except UnicodeError as error:
         raise click.ClickException(f"the text is not UTF-8: {error}") from error
 
