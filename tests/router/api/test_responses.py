@@ -204,6 +204,16 @@ def test_an_answer_that_is_cut_short_is_incomplete(api):
     assert [text_of(item) for item in api.create("")["output"]] == [""]
 
 
+@pytest.mark.parametrize("says", [call("add", a=123), call("run", input="rm 123")], ids=["function", "custom"])
+def test_a_call_that_a_stop_or_the_model_breaks_off_is_incomplete(api, says):
+    def status(says, **body):
+        [item] = api.create(says, tools=[ADD, RUN], **body)["output"]
+        return item["status"]
+
+    assert status(says, stop="23") == status(says.partition("23")[0]) == "incomplete"
+    assert status(says, stop="</tool_call>") == status(says) == "completed"
+
+
 def test_logprobs_are_those_of_the_messages_tokens(api):
     output = api.create("<think>\nHm\n</think>\n\né <b", include=["message.output_text.logprobs"])["output"]
     assert bytes(byte for each in output[1]["content"][0]["logprobs"] for byte in each["bytes"]).decode() == "é <b"

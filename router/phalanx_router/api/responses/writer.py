@@ -68,14 +68,16 @@ class ResponseWriter:
 
     def finish(self) -> Json:
         """Returns the whole response."""
-        if self._request.choices[0].finish_reason is FinishReason.LENGTH:
+        reason = self._request.choices[0].finish_reason
+        if reason is FinishReason.LENGTH:
             self._close_item("incomplete")
             response = self._response("incomplete", incomplete_details={"reason": "max_output_tokens"})
         else:
             # Agents take a response with neither text nor a call for a turn that is still to be answered.
             if not self._output and isinstance(self._open, ReasoningOutput | None):
                 self._open_item(MessageOutput())
-            self._close_item("completed")
+            is_call = isinstance(self._open, FunctionCallOutput | CustomCallOutput)
+            self._close_item("incomplete" if is_call and reason is not FinishReason.TOOL_CALLS else "completed")
             response = self._response("completed", completed_at=int(time.time()))
         self._emit(f"response.{response['status']}", response=response)
         return response
