@@ -182,9 +182,13 @@ def test_a_dot_in_a_custom_tools_grammar_matches_all_but_a_line_feed(api, syntax
     assert [text for text in texts if is_allowed(api, call("run", input=text), tools=tools)] == ["..é\r"]
 
 
-def test_a_recursive_grammar_is_shown_to_the_model(api):
-    tools = [RUN | {"format": {"type": "grammar", "syntax": "lark", "definition": "start: nested start | /x/"}}]
-    assert is_allowed(api, call("run", input="y"), tools=tools) and "start: nested start | /x/" in api.prompts[-1]
+def test_a_lark_grammar_is_shown_and_enforced_or_else_refused(api):
+    def tools(definition):
+        return [RUN | {"format": {"type": "grammar", "syntax": "lark", "definition": definition}}]
+
+    assert is_allowed(api, call("run", input="x"), tools=tools("start: /x/")) and "start: /x/" in api.prompts[-1]
+    error = api.post(tools=tools("start: /x/ start?")).json()["error"]
+    assert "the tool run, whose grammar cannot be enforced: the rule start is recursive" in error["message"]
 
 
 def test_text_format(api):

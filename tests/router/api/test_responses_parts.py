@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from phalanx.internal.grammars import GrammarError
 from phalanx_router.api.common.hosted_tools import IGNORED_TOOLS_HEADER, report_ignored_tools
 from phalanx_router.api.responses.custom_tools import InputDecoder
 from phalanx_router.api.responses.errors import NotStoredError
@@ -64,20 +65,39 @@ DEEP = "start: " + "(" * 5000 + '"a"' + ")" * 5000
 
 
 @pytest.mark.parametrize(
-    "lark",
+    ("lark", "problem"),
     [
-        *('start: "(" start ")" | "a"', 'start: "a"\n%ignore " "', 'start: A & B\nA: "a"\nB: "b"', "start: b"),
-        *('start: ("a"', 'start: "a', "", "| a", "?", 'start: "a"~', "start: /a/x", DOUBLING, DEEP),
+        ('start: x\nx: "(" x ")" | "a"', "the rule x is recursive"),
+        ('start: "a"\n%ignore " "', 'the line `%ignore " "` is not supported'),
+        ("start: A\n%import common.A", "the line `%import common.A`"),
+        ("start: A\n%import common (INT, A)", "the line `%import common"),
+        ('start: A & B\nA: "a"\nB: "b"', "`&` is not supported there"),
+        ("start: b", "`b` is not defined"),
+        ('start: ("a"', "the rule start has an unclosed bracket"),
+        ('start: "a', 'an unclosed "'),
+        (r'start: "\q"', "the rule start has an escape"),
+        ("", "`start` is not defined"),
+        ("| a", "the line"),
+        ("?", "the line"),
+        ('start: "a"~', "counts"),
+        ('start: "a"{}', "counts"),
+        ("start: /a/x", "`/a/x` is not supported"),
+        (DOUBLING, "more than 16384 characters as a regex"),
+        (DEEP, "nested too deeply"),
+        (" " * 20_000, "more than 16384 characters"),
     ],
-    ids=lambda lark: lark[:20],
+    ids=lambda text: text[:20],
 )
-def test_a_lark_grammar_that_no_regex_is_made_of(lark):
-    assert lark_to_regex(lark) is None
+def test_a_lark_grammar_that_no_regex_is_made_of(lark, problem):
+    with pytest.raises(GrammarError, match=problem):
+        lark_to_regex(lark)
 
 
-def test_unclosed_strings_take_linear_time():
+@pytest.mark.parametrize("mark", '"/')
+def test_unclosed_strings_take_linear_time(mark):
     began = time.process_time()
-    assert [lark_to_regex("start: " + mark + f"\\{mark}" * 8000) for mark in '"/'] == [None, None]
+    with pytest.raises(GrammarError, match="unclosed"):
+        lark_to_regex("start: " + mark + f"\\{mark}" * 8000)
     assert time.process_time() - began < 0.5
 
 

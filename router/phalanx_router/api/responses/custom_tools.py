@@ -6,10 +6,12 @@ from contextlib import suppress
 
 import pydantic_core
 
+from phalanx.internal.grammars import GrammarError
 from phalanx_router.api.common.http import Json
 from phalanx_router.api.responses.lark_regex import as_schema_pattern, lark_to_regex
 from phalanx_router.api.responses.tool_fields import CustomToolParam, GrammarFormat
 from phalanx_router.chat.types import FunctionTool
+from phalanx_router.text.grammars import Place
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _MAX_OPENING_CHARACTERS = 64
@@ -20,15 +22,16 @@ _STRING_PIECE = re.compile(rf'[^"\\]+|"|\\({_HIGH_SURROGATE}\\u{_HEX}{{4}}|u{_HE
 
 def as_function(name: str, tool: CustomToolParam) -> FunctionTool:
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
-    pattern = None
     if isinstance(grammar := tool.format, GrammarFormat):
-        pattern = (as_schema_pattern if grammar.syntax == "regex" else lark_to_regex)(grammar.definition)
+        try:
+            pattern = (as_schema_pattern if grammar.syntax == "regex" else lark_to_regex)(grammar.definition)
+        except GrammarError as error:
+            raise Place(name).error(f"cannot be enforced: {error}") from None
         if grammar.syntax == "lark":
             text["description"] += f" It must match this Lark grammar:\n{grammar.definition}"
-        if pattern is not None:
-            text["pattern"] = f"^(?:{pattern})$"
+        text["pattern"] = f"^(?:{pattern})$"
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    return FunctionTool(name, tool.description, parameters, strict=None if pattern is None else True)
+    return FunctionTool(name, tool.description, parameters, strict=True if "pattern" in text else None)
 
 
 def arguments_of(text: str) -> str:

@@ -4,6 +4,9 @@ import json
 import re
 from collections import deque
 
+from phalanx.internal.grammars import GrammarError
+from phalanx_router.errors import quoted
+
 MAX_REGEX_CHARACTERS = 1 << 14
 _MAX_LARK_CHARACTERS = 1 << 14
 
@@ -37,14 +40,13 @@ _COMMON = {
 }
 
 
-def lark_to_regex(source: str) -> str | None:
-    """None if the grammar is recursive or too long, or has anything else that is not read here, such as %ignore."""
+def lark_to_regex(source: str) -> str:
     if len(source) > _MAX_LARK_CHARACTERS:
-        return None
+        raise GrammarError(f"it has more than {_MAX_LARK_CHARACTERS} characters")
     try:
         return _Translator(source).named("start")
-    except (ValueError, LookupError, RecursionError):
-        return None
+    except RecursionError:
+        raise GrammarError("it is nested too deeply") from None
 
 
 def as_schema_pattern(regex: str) -> str:
@@ -58,14 +60,15 @@ class _Translator:
     def __init__(self, source: str) -> None:
         self._bodies: dict[str, list[str]] = {}
         self._regexes: dict[str, str] = {}
+        self._begun: set[str] = set()
         lines: list[list[str]] = [[]]
         for token in (match[0] for match in _TOKEN.finditer(source) if not match["skip"]):
             if token in ('"', "/"):  # at once, since looking for the end of each would take quadratic time
-                raise ValueError("unclosed")
+                raise GrammarError(f"it has an unclosed {token}")
             if token == "\n":
                 lines += [[]] if lines[-1] else []
                 continue
-            if token == "|" and not lines[-1]:  # it continues the last definition
+            if token == "|" and not lines[-1] and len(lines) > 1:  # it continues the last definition
                 lines.pop()
             lines[-1].append(token)
         for line in filter(None, lines):
@@ -73,28 +76,37 @@ class _Translator:
 
     def _define(self, line: list[str]) -> None:
         match line:
-            case ["%import", path] if path.startswith("common."):
-                name = path.removeprefix("common.")
+            case ["%import", path] if (name := path.removeprefix("common.")) in _COMMON:
                 self._regexes[name] = _COMMON[name]
-            case ["%import", "common", "(", *names, ")"]:
+            case ["%import", "common", "(", *names, ")"] if _COMMON.keys() >= {*names[::2]}:
                 self._regexes |= {name: _COMMON[name] for name in names[::2]}
             case [name, ":", *body] if name.isidentifier() and name not in self._bodies:
                 self._bodies[name] = body
             case _:
-                raise ValueError(line)
+                raise GrammarError(f"the line `{quoted(' '.join(line))}` is not supported")
 
     def named(self, name: str) -> str:
-        if name not in self._regexes:
-            # A body is taken out while it is read, so a recursive rule is not found.
-            self._regexes[name] = self._group(deque([*self._bodies.pop(name), "\n"]), "\n")
+        if name in self._regexes:
+            return self._regexes[name]
+        if name not in self._bodies:
+            raise GrammarError(f"`{quoted(name)}` is {'not defined' if name.isidentifier() else 'not supported there'}")
+        if name in self._begun:
+            raise GrammarError(f"the rule {quoted(name)} is recursive; repeat with * or + instead")
+        self._begun.add(name)
+        try:
+            self._regexes[name] = self._group(deque([*self._bodies[name], "\n"]), "\n")
+        except ValueError as error:
+            raise GrammarError(f"the rule {quoted(name)} has {error}") from None
         return self._regexes[name]
 
     def _group(self, tokens: deque[str], closing: str) -> str:
         regex = ""
         while (token := tokens.popleft()) != closing:
+            if token == "\n":
+                raise ValueError("an unclosed bracket")
             regex += token if token == "|" else self._atom(token, tokens) + _repetition(tokens)
             if len(regex) > MAX_REGEX_CHARACTERS:
-                raise ValueError("too long")
+                raise ValueError(f"more than {MAX_REGEX_CHARACTERS} characters as a regex")
         return regex
 
     def _atom(self, token: str, tokens: deque[str]) -> str:
@@ -116,11 +128,16 @@ def _repetition(tokens: deque[str]) -> str:
         return tokens.popleft()
     if tokens[0][0] in "~{":
         counts = re.sub(r"[~{} ]", "", tokens.popleft()).replace("..", ",")
+        if not counts:
+            raise ValueError("a repetition without counts")
         return f"{{{'0' if counts[0] == ',' else ''}{counts}}}"
     return ""
 
 
 def _literal(string: str) -> str:
     """Only the escapes that Python's, Rust's and JavaScript's regexes share."""
-    text = re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", json.loads(string, strict=False))
+    try:
+        text = re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", json.loads(string, strict=False))
+    except ValueError:
+        raise ValueError(f"an escape that JSON does not, in {quoted(string)}") from None
     return text.replace("\n", r"\n").replace("\r", r"\r").replace("\t", r"\t")
