@@ -223,6 +223,14 @@ def test_logprobs_are_those_of_the_messages_tokens(api):
     assert bytes(byte for each in output[1]["content"][0]["logprobs"] for byte in each["bytes"]).decode() == "é <b"
 
 
+def test_a_continued_message_is_one_text_in_later_prompts(api):
+    last = api.create("Hello", max_output_tokens=3)
+    for says in ("lo th", "ere"):
+        last = api.create(says, input=[], previous_response_id=last["id"], continue_final_message=True)
+    api.create(previous_response_id=last["id"])
+    assert "assistant\nHello there<|im_end|>" in api.prompts[-1]
+
+
 def test_overflow_and_truncation(api):
     turns = [{"role": role, "content": f"{n}{role} " * 100} for n in range(9) for role in ("user", "assistant")][:-1]
     history = [{"role": "developer", "content": "Rules."}, *turns]

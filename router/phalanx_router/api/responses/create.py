@@ -74,7 +74,7 @@ async def create(exchange: Exchange) -> Response | None:
             writer.take_events()
     response = writer.finish()
     if body.store:  # before the last event, which a client may answer at once
-        await _store(exchange, response, translation.history)
+        await _store(exchange, response, translation.history, body.continue_final_message)
     if not body.stream:
         return json_response(response, headers=headers)
     await _send_events(exchange, writer)
@@ -138,12 +138,12 @@ async def _send_events(exchange: Exchange, writer: ResponseWriter) -> None:
     await exchange.write(event(each, each["type"]) for each in writer.take_events())
 
 
-async def _store(exchange: Exchange, response: Json, history: History) -> None:
+async def _store(exchange: Exchange, response: Json, history: History, is_continuation: bool) -> None:
     """The reply's `store` is false if the response and its predecessors are too large to keep."""
 
     def serialized() -> StoredResponse:
         outputs = {item["id"]: pydantic_core.to_json(item) for item in response["output"]}
         inputs, reply = history.inputs_to_store(exchange.request.id), pydantic_core.to_json(response)
-        return StoredResponse(response["id"], response["previous_response_id"], reply, inputs, outputs)
+        return StoredResponse(response["id"], response["previous_response_id"], reply, inputs, outputs, is_continuation)
 
     response["store"] = store_of(exchange.raw_request).add(await asyncio.to_thread(serialized), history.chain)

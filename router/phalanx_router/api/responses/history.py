@@ -42,8 +42,17 @@ class History:
             raise InvalidRequestError("input", f"refers to more than {payload_limit} bytes of items (--payload-limit)")
 
     def items(self) -> list[Item]:
-        earlier = (item for each in self.chain for item in (*each.inputs.values(), *each.outputs.values()))
-        return [_parsed(item) for item in (*earlier, *self._given)]
+        items: list[Item] = []
+        for stored in self.chain:
+            items += map(_parsed, stored.inputs.values())
+            outputs = [*map(_parsed, stored.outputs.values())]
+            match items[-1:] + outputs[:1]:
+                case [MessageItem() as begun, MessageItem() as rest] if stored.is_continuation:
+                    text = "\n".join(texts_of(begun.content)) + "".join(texts_of(rest.content))
+                    items[-1] = MessageItem(role=begun.role, content=text)
+                    del outputs[0]
+            items += outputs
+        return [*items, *map(_parsed, self._given)]
 
     def inputs_to_store(self, request_id: str) -> dict[str, bytes]:
         """An item keeps its id unless the conversation has that already, since lists are paged by id."""

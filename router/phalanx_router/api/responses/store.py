@@ -35,6 +35,7 @@ class StoredResponse:
     reply: bytes
     inputs: Mapping[str, bytes]
     outputs: Mapping[str, bytes]
+    is_continuation: bool = False  # its first text goes on with the message before it
     is_deleted: bool = False
 
     @cached_property
