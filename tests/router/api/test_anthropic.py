@@ -338,6 +338,7 @@ def test_tool_choice_and_thinking(fields, expected):
         ({"messages": [turn("user", result([{"type": "image"}]))]}, "`messages.0.content.0.tool_result.content.0` "),
         ({"messages": [turn("user", USE)]}, "`messages.0.content.0` is a tool_use block"),
         ({"messages": [ASKED, turn("assistant", USE)]}, "`messages` ends with `tool_use` blocks"),
+        ({"messages": [ASKED, turn("assistant", {"type": "thinking", "thinking": "Hm"})]}, "ends with a `thinking`"),
         ({"messages": [turn("user", result([text("")] * MAX_BLOCKS))]}, f"more than {MAX_BLOCKS} content blocks"),
         ({"tools": [WEATHER, WEATHER]}, "`tools` has two tools called weather"),
         ({"tools": [{"name": "weather"}]}, "`tools.0.input_schema` "),

@@ -212,6 +212,13 @@ def test_a_final_message_is_continued(api):
     assert reply["choices"][0]["message"]["content"] == "o." and api.prompts[-1].endswith("One, tw")
 
 
+@pytest.mark.parametrize("flag", ["prefix", "partial"])
+def test_a_final_message_can_itself_ask_to_be_continued(flag):
+    messages = [*HELLO, {"role": "assistant", "content": "One, tw", flag: True}]
+    assert translated(messages=messages).continue_final_message
+    assert not translated(messages=[*messages, *HELLO]).continue_final_message
+
+
 def test_hints_change_nothing(api):
     hints = {
         "user": "u",

@@ -41,6 +41,8 @@ def translate(body: CountTokensBody) -> tuple[Chat, list[str]]:
     if is_prefill and messages[-1].tool_calls:
         raise InvalidRequestError("messages", "ends with `tool_use` blocks, which need a `tool_result` each")
     if is_prefill and not messages[-1].text:  # there is nothing to continue
+        if messages[-1].reasoning:
+            raise InvalidRequestError("messages", "ends with a `thinking` block, which cannot be continued")
         messages, is_prefill = messages[:-1], False
     if isinstance(choice, NamedToolUse):
         tools.require(choice.name)

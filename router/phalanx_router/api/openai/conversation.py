@@ -132,6 +132,8 @@ class Message(BaseModel):
     thinking: str | None = None
     thinking_blocks: Annotated[list[MessagePart], FAIL_FAST] | None = None
     reasoning_details: Annotated[list[ReasoningDetail], FAIL_FAST] | None = None
+    prefix: bool | None = Field(default=None, description="Mistral's and DeepSeek's `continue_final_message`.")
+    partial: bool | None = Field(default=None, description="Kimi's and Qwen's name for `prefix`.")
     # Named so that they are refused. As unknown keys they would be left out of the prompt without a word.
     function_call: None = None
     audio: None = None
@@ -188,7 +190,8 @@ class ConversationFields(Fields):
 
     def chat(self) -> Chat:
         asks_for_a_new_turn = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
-        if self.continue_final_message and asks_for_a_new_turn:
+        is_continued = self.continue_final_message or any(last.prefix or last.partial for last in self.messages[-1:])
+        if is_continued and asks_for_a_new_turn:
             raise InvalidRequestError("continue_final_message", "cannot be true if `add_generation_prompt` is")
         return Chat(
             [message.translated() for message in self.messages],
@@ -197,7 +200,7 @@ class ConversationFields(Fields):
             reasoning_effort=self.reasoning_effort,
             max_reasoning_tokens=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
             add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
+            continue_final_message=is_continued,
             template_arguments=self.chat_template_kwargs,
         )
 

@@ -1,9 +1,9 @@
 """Input items. Clients send back the items that they got, with whatever they have added, so unknown fields pass."""
 
 import base64
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, Tag, TypeAdapter, field_validator
+from pydantic import BaseModel, Field, Tag, TypeAdapter, field_validator, model_validator
 
 from phalanx_router.api.common.fields import FAIL_FAST
 from phalanx_router.api.common.http import Json
@@ -65,6 +65,13 @@ class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: str | _Parts
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_calls(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (given.get("tool_calls") or given.get("function_call")):
+            raise ValueError("in this API a call is an item of its own, with the type function_call")
+        return given
 
     def _content(self) -> Json:
         kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
