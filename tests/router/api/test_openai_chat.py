@@ -226,6 +226,7 @@ def test_hints_change_nothing(api):
         "metadata": {"a": "b"},
         "store": True,
         "service_tier": "flex",
+        "stream_options": {"include_obfuscation": True},
         "prediction": {"type": "content", "content": "Bye."},
         "prompt_cache_key": "k",
         "prompt_cache_retention": "24h",

@@ -17,7 +17,7 @@ _MAX_EMBEDDING_INPUTS = 2048  # as at OpenAI
 class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = Field(default=False, description="Puts the usage so far in every chunk.")
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: Literal[False, True] = hint(False)
 
 
 class AddressedBody(Fields):
