@@ -199,6 +199,16 @@ def test_text_format(api):
     assert not is_allowed(api, "Hi", text={"format": {"type": "json_object"}})
 
 
+def test_an_echoed_schema_is_strict_json(api):
+    schema = {"default": float("inf")}
+    tool, text = ADD | {"parameters": schema}, {"format": {"type": "json_schema", "schema": schema}}
+    items = [{"type": "additional_tools", "tools": [tool | {"name": "more"}]}, {"role": "user", "content": "Hello"}]
+    api.create("1")
+    reply = api.http.post("/responses", content=json.dumps({"input": items, "tools": [tool], "text": text}))
+    listed = api.http.get(f"/responses/{reply.json()['id']}/input_items")
+    assert [each.text.count('"default":null') for each in (reply, listed)] == [2, 1]
+
+
 def test_an_answer_that_is_cut_short_is_incomplete(api):
     last = events_of(api.post("Hello there", max_output_tokens=3, stream=True))[-1]
     [item] = last["response"]["output"]

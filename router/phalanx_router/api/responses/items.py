@@ -54,7 +54,8 @@ class _Item(BaseModel):
 
     def listed(self, item_id: str) -> Json:
         """As it is stored, and as `input_items` lists it."""
-        return {**self.model_dump(exclude_none=True), **self._content(), "id": item_id, "status": "completed"}
+        given = self.model_dump(mode="json", exclude_none=True)
+        return {**given, **self._content(), "id": item_id, "status": "completed"}
 
     def _content(self) -> Json:
         return {}

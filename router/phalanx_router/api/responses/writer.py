@@ -161,8 +161,8 @@ def _head(request: GenerationRequest, body: ResponseBody) -> Json:
         "error": None,
         "incomplete_details": None,
         **body.model_dump(include=_ECHOED),
-        **body.model_dump(include={"text", "tool_choice"}, by_alias=True, exclude_none=True),
-        "tools": [tool.model_dump(exclude_none=True) for tool in tools],
+        **body.model_dump(mode="json", include={"text", "tool_choice"}, by_alias=True, exclude_none=True),
+        "tools": [tool.model_dump(mode="json", exclude_none=True) for tool in tools],  # which writes 1e999 as null
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "service_tier": "default",
