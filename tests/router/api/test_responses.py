@@ -197,6 +197,7 @@ def test_text_format(api):
     assert not is_allowed(api, '{"a": "1"}', text=text)
     assert is_allowed(api, call("add", a=1), text=text, tools=[ADD])
     assert not is_allowed(api, "Hi", text={"format": {"type": "json_object"}})
+    assert "`guided_regex` cannot be combined with `text.format`" in api.post(text=text, guided_regex="a").text
 
 
 def test_an_echoed_schema_is_strict_json(api):

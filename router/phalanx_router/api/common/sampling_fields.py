@@ -89,7 +89,7 @@ async def submit_sampled(
     """Queue the request that `body` and `fields` make. `names` says what the caller calls those fields."""
     grammars = _grammars(body)
     if own := fields.pop("grammar", None):
-        grammars["grammar"] = own
+        grammars[names.get("grammar", "grammar")] = own
     if len(grammars) > 1:
         first, second, *_ = grammars
         raise InvalidRequestError(first, f"cannot be combined with `{second}`, which also constrains the answer")

@@ -26,7 +26,6 @@ from phalanx_router.errors import InvalidRequestError, RequestError
 
 _FIELD_NAMES = {
     "allowed_tools": "tool_choice",
-    "grammar": "text.format",
     "messages": "input",
     "prompt": "input",
     "reasoning_effort": "reasoning.effort",
@@ -54,7 +53,7 @@ async def create(exchange: Exchange) -> Response | None:
             request,
             model,
             body,
-            {"max_new_tokens": "max_output_tokens"},
+            {"max_new_tokens": "max_output_tokens", "grammar": "text.format"},
             prompts=[translation.chat],
             adapter=adapter,
             grammar=body.text.format.translated(),
