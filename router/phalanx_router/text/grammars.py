@@ -119,6 +119,8 @@ class LarkBuilder:
                 # pydantic writes a model that holds itself as a reference to it.
                 schema = {**given.target.keywords, **{key: schema[key] for key in schema.keys() - {"$ref"}}}
                 given = Node(schema)
+            if given.keywords.get("type") in ("array", "boolean", "integer", "number", "string"):
+                raise given.error("type", "arguments are an object; make this one of its `properties`")
             keywords, named = given.keywords.keys(), given.keywords.get("properties", {})
             is_plain = not keywords or ("properties" in keywords and keywords <= _PLAIN_KEYWORDS)
             is_complete = is_plain and all(name in named for name in given.required)

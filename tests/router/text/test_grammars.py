@@ -45,6 +45,11 @@ def test_a_plain_list_of_parameters_is_complete():
     assert "none{}" in allowed and 'plain{"a": ""}' in allowed
 
 
+def test_parameters_that_are_no_object_are_refused():
+    with pytest.raises(InvalidRequestError, match="the tool total, whose schema at #/type cannot be enforced"):
+        calls(total={"type": "array", "items": STRING})
+
+
 def test_parameters_are_compiled_one_by_one():
     properties = {"size": {"$ref": "#/$defs/size"}, "next": {"anyOf": [{"$ref": "#/$defs/link"}, {"type": "null"}]}}
     definitions = {"size": {**STRING, "enum": ['5"', "6"]}, "link": {"type": "object", "properties": properties}}
