@@ -92,18 +92,17 @@ class LarkBuilder:
         self._tools: dict[int, _ToolSchema] = {}  # by the id of the schema, which each keeps alive
         self._tool: str | None = None  # the one being compiled
 
-    def answer(self, grammar: Grammar, tool: str | None = None) -> str:
-        """With `tool` the grammar is for that tool's input, and errors say so."""
-        with self._blaming(tool):
+    def answer(self, grammar: Grammar) -> str:
+        with self._blaming(None):
             if isinstance(grammar, JsonSchema):
                 return self._schemas.json(Node(_parsed(grammar.schema)))
             if isinstance(grammar, Regex):
                 body = f"/{regex_to_lark(grammar.pattern) or '(?:)'}/"
-                self._pieces.setdefault(f"start: {body}", Place(tool))
+                self._pieces.setdefault(f"start: {body}", Place())
                 return self.rule(body)
             if isinstance(grammar, LarkGrammar):
                 source = to_nested_lark(grammar.source)
-                self._pieces.setdefault(source, Place(tool))
+                self._pieces.setdefault(source, Place())
                 return self.rule(f"%lark {{\n{'' if ignores_text(source) else _ONE_LEXER}{source}\n}}")
             assert isinstance(grammar, OneOf)
             if not grammar.texts:

@@ -34,9 +34,9 @@ def calls(**schemas):
     return builder.finish(" | ".join(options))
 
 
-def nested(grammar, tool=None):
+def nested(grammar):
     builder = LarkBuilder(())
-    return builder.finish(f'"<" ({builder.answer(grammar, tool)} | {builder.answer(JsonSchema({"const": {}}))}) ">"')
+    return builder.finish(f'"<" ({builder.answer(grammar)} | {builder.answer(JsonSchema({"const": {}}))}) ">"')
 
 
 def test_a_plain_list_of_parameters_is_complete():
@@ -99,10 +99,10 @@ def test_a_copied_part_is_refused_at_its_own_place():
         builder.raw_string({**field}, schema)
 
 
-def test_a_trial_that_dies_names_the_tool(prepare):
+def test_a_trial_that_dies_refuses_only_its_grammar(prepare):
     chain = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(20000)) + 'r20000: "b"'
-    with pytest.raises(InvalidRequestError, match="has the tool patch, whose grammar is too costly"):
-        prepare(nested(LarkGrammar(chain), tool="patch"))
+    with pytest.raises(InvalidRequestError, match="`grammar` is too costly"):
+        prepare(nested(LarkGrammar(chain)))
     prepare(nested(Regex("a+")))
 
 
