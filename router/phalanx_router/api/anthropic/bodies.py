@@ -1,11 +1,12 @@
 """The request bodies of the Messages API."""
 
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, model_validator
 
 from phalanx_router.api.anthropic.blocks import Cacheable, ContentBlock, DeclaredTool, TextBlock
-from phalanx_router.api.common.fields import FAIL_FAST, Fields, Strings, check_count, hint
+from phalanx_router.api.common.fields import FAIL_FAST, Fields, Strings, check_count, hint, lists_in
 from phalanx_router.api.common.http import Json
 from phalanx_router.chat.types import MAX_MESSAGES, MAX_TOOLS
 
@@ -102,12 +103,11 @@ class CountTokensBody(Cacheable):
     @model_validator(mode="before")
     @classmethod
     def _count_parts(cls, given: Any) -> Any:
-        messages = _list_in(given, "messages")
+        messages = [*chain(*lists_in([given], "messages"))]
         check_count(len(messages), MAX_MESSAGES, "messages")
-        check_count(len(_list_in(given, "tools")), MAX_TOOLS, "tools")
-        blocks = [*_list_in(given, "system"), *(block for each in messages for block in _list_in(each, "content"))]
-        check_count(len(blocks), MAX_BLOCKS, "content blocks")
-        check_count(len(blocks) + sum(len(_list_in(each, "content")) for each in blocks), MAX_BLOCKS, "content blocks")
+        check_count(sum(map(len, lists_in([given], "tools"))), MAX_TOOLS, "tools")
+        blocks = [*chain(*lists_in([given], "system"), *lists_in(messages, "content"))]
+        check_count(len(blocks) + sum(map(len, lists_in(blocks[:MAX_BLOCKS], "content"))), MAX_BLOCKS, "content blocks")
         return given
 
 
@@ -123,8 +123,3 @@ class MessagesBody(CountTokensBody):
     service_tier: str | None = hint()
     inference_geo: str | None = hint()
     diagnostics: Any = hint()
-
-
-def _list_in(given: Any, key: str) -> list[Any]:
-    """Of a value that has not been validated yet."""
-    return found if isinstance(given, dict) and isinstance(found := given.get(key), list) else []

@@ -1,5 +1,6 @@
 """The base class and field types of JSON bodies that refuse unknown fields."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
@@ -20,6 +21,12 @@ def check_count(count: int, most: int, things: str) -> None:
     """Bodies are validated on the event loop, at microseconds per object or error, so these are counted first."""
     if count > most:
         raise ValueError(f"it has more than {most} {things}")
+
+
+def lists_in(objects: Iterable[Any], *keys: str) -> list[list[Any]]:
+    """The lists that these objects have under these keys, in JSON that has not been validated yet."""
+    values = (each.get(key) for each in objects if isinstance(each, dict) for key in keys)
+    return [value for value in values if isinstance(value, list)]
 
 
 class Fields(BaseModel):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from phalanx_router.api.common.fields import FAIL_FAST, Fields, check_count, hint
+from phalanx_router.api.common.fields import FAIL_FAST, Fields, check_count, hint, lists_in
 from phalanx_router.api.common.http import Json
 from phalanx_router.chat.types import (
     MAX_MESSAGES,
@@ -183,8 +183,8 @@ class ConversationFields(Fields):
     def _count_parts_and_calls(cls, given: Any) -> Any:
         if isinstance(given, list):
             count = 0
-            for items in _lists_in(given[:MAX_MESSAGES], _LISTS_OF_A_MESSAGE):
-                count += len(items) + sum(map(len, _lists_in(items[:MAX_MESSAGES], ("thinking",))))
+            for items in lists_in(given[:MAX_MESSAGES], *_LISTS_OF_A_MESSAGE):
+                count += len(items) + sum(map(len, lists_in(items[:MAX_MESSAGES], "thinking")))
                 check_count(count, MAX_MESSAGES, "content parts and tool calls")
         return given
 
@@ -212,9 +212,3 @@ class ConversationFields(Fields):
             names = [tool.function.name for tool in choice.allowed_tools.tools]
             return {**fields, "tool_choice": choice.allowed_tools.mode, "allowed_tools": names}
         return {**fields, "tool_choice": choice}
-
-
-def _lists_in(objects: list[Any], keys: tuple[str, ...]) -> Iterator[list[Any]]:
-    """Of JSON that has not been validated yet."""
-    values = (each.get(key) for each in objects if isinstance(each, dict) for key in keys)
-    return (value for value in values if isinstance(value, list))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from phalanx_router.api.common.fields import FAIL_FAST, MAX_FIELDS, Fields, check_count, hint
+from phalanx_router.api.common.fields import FAIL_FAST, MAX_FIELDS, Fields, check_count, hint, lists_in
 from phalanx_router.api.common.http import Json
 from phalanx_router.api.common.sampling_fields import SamplingFields
 from phalanx_router.api.responses.items import InputItem
@@ -108,16 +108,12 @@ class ResponseBody(SamplingFields):
     @field_validator("input", "tools", mode="before")
     @classmethod
     def _count_parts_and_tools(cls, given: Any) -> Any:
-        check_count(sum(map(len, _lists_at(given, "content", "summary", "output"))), _MAX_PARTS, "content parts")
-        inner = _lists_at(given, "tools")
-        innermost = (tools for each in inner for tools in _lists_at(each, "tools"))
+        objects = given[:MAX_MESSAGES] if isinstance(given, list) else []
+        check_count(sum(map(len, lists_in(objects, "content", "summary", "output"))), _MAX_PARTS, "content parts")
+        inner = lists_in(objects, "tools")
+        innermost = (tools for each in inner for tools in lists_in(each[:MAX_TOOLS], "tools"))
         check_count(sum(map(len, (*inner, *innermost))), 2 * MAX_TOOLS, "tools")
         return given
-
-
-def _lists_at(given: Any, *keys: str) -> list[list[Any]]:
-    objects = [each for each in given[:MAX_MESSAGES] if isinstance(each, dict)] if isinstance(given, list) else []
-    return [value for each in objects for key in keys if isinstance(value := each.get(key), list)]
 
 
 class ItemsQuery(Fields):
