@@ -30,7 +30,12 @@ def active(name):
 
 
 def test_the_declaration_and_the_protos_agree():
-    assert SPECS.keys() ^ set(pb.Sampling.DESCRIPTOR.fields_by_name) == {"top_logprobs", "grammar"}
+    assert SPECS.keys() ^ set(pb.Sampling.DESCRIPTOR.fields_by_name) == {
+        "top_logprobs",
+        "grammar",
+        "min_tokens",
+        "end_ids",
+    }
     assert SPECS.keys() >= set(generation_pb2.Sampling.DESCRIPTOR.fields_by_name)
 
 
@@ -89,4 +94,4 @@ async def test_the_span_has_those_with_an_attribute(router, monkeypatch):
 def test_outside_the_protocols_the_router_names_only_those_that_it_adjusts():
     root = Path(phalanx_router.__file__).parent
     source = "".join(path.read_text() for path in root.rglob("*.py") if not path.is_relative_to(root / "api"))
-    assert set(NUMBERS) & set(re.findall(r"\w+", source)) == {"temperature", "top_k", "seed"}
+    assert set(NUMBERS) & set(re.findall(r"\w+", source)) == {"temperature", "top_k", "top_p", "seed"}
