@@ -7,6 +7,7 @@ TEXT_GENERATION_VENV := .venv-text-generation
 OLDEST_TRITON := .venv-oldest-triton
 QUANTIZERS := .venv-quantizers
 CHAT_TEMPLATES := .venv-chat-templates
+PROMETHEUS := .venv-prometheus
 # PyPI's torch needs driver 580. For an older one, `make install TORCH_BACKEND=cu126` takes the build for CUDA 12.
 TORCH := $(if $(TORCH_BACKEND),$(VENV)/.torch-$(TORCH_BACKEND))
 # The machine that `make gpu-wheels` collects for.
@@ -16,7 +17,7 @@ GPU_ARCH ?= x86_64
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PROTOS := $(shell cd proto && find phalanx -name '*.proto')
 
-.PHONY: install serve test test-models test-clients test-cluster chaos lint docs record-release stubs
+.PHONY: install serve test test-models test-clients test-cluster test-monitoring chaos lint docs record-release stubs
 .PHONY: gpu-acceptance test-gpu bench-gpu gpu-wheels
 
 install: $(VENV)/.installed
@@ -38,6 +39,10 @@ test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
 # Needs root and iproute2, for hosts made of network namespaces.
 test-cluster: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/cluster $(ARGS)
+
+# The dashboard and the alert rules. Uses `prometheus` and `promtool` from the PATH, or else unpacks Debian's.
+test-monitoring: $(VENV)/.installed-dev $(if $(shell command -v promtool),,$(PROMETHEUS)/.installed)
+	PATH="$$PATH:$(CURDIR)/$(PROMETHEUS)/usr/bin" $(BIN)/pytest tests/monitoring $(ARGS)
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
@@ -111,6 +116,13 @@ $(QUANTIZERS)/.installed: Makefile | $(BIN)/pip
 $(CHAT_TEMPLATES)/.installed: Makefile | $(BIN)/pip
 	rm -rf $(@D)
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) trl==1.20.0 llama-cpp-python==0.3.38
+	@touch $@
+
+# Unpacked, since installing the package would start a server.
+$(PROMETHEUS)/.installed:
+	rm -rf $(@D) && mkdir $(@D)
+	cd $(@D) && apt-get download -qq prometheus $$(apt-cache --quiet pkgnames promtool)
+	cd $(@D) && for package in *.deb; do dpkg --extract $$package . && rm $$package; done
 	@touch $@
 
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constraints.txt
