@@ -1,5 +1,7 @@
 """A process that tries out grammars. The compiler's own limits do not bound its time, and a process can be stopped.
 
+Its first line is null once it is ready, or says why it cannot start.
+
 Each line of standard input is a JSON list of grammars: the pieces of one, and then the whole. It is answered by an
 empty line for each piece that passes, and then by the first fault or null. So a death too tells which was at fault.
 """
@@ -59,13 +61,24 @@ def _try(vocabulary: LLTokenizer, grammars: list[str]) -> None:
 
 
 def _serve(tokenizer_path: str, *eos_ids: str) -> None:
-    vocabulary = None
+    try:
+        tokenizer_json = read_tokenizer(Path(tokenizer_path))
+        json.loads(tokenizer_json)  # a file that is half written says nothing about the tokenizer
+    except (OSError, ValueError) as error:
+        print(json.dumps(f"cannot read {tokenizer_path}: {getattr(error, 'strerror', error)}"), flush=True)
+        return
+    vocabulary, unusable = None, None
+    try:
+        vocabulary = load_vocabulary(tokenizer_json, list(map(int, eos_ids)))
+    except GrammarError as error:
+        unusable = str(error)
+    print(json.dumps(None), flush=True)
     for line in sys.stdin:
-        fault = None
+        fault = unusable
+        signal.setitimer(signal.ITIMER_PROF, TRIAL_SECONDS)  # kills this process, even if the router has gone
         try:
-            vocabulary = vocabulary or load_vocabulary(read_tokenizer(Path(tokenizer_path)), list(map(int, eos_ids)))
-            signal.setitimer(signal.ITIMER_PROF, TRIAL_SECONDS)  # kills this process, even if the router has gone
-            _try(vocabulary, json.loads(line))
+            if vocabulary is not None:
+                _try(vocabulary, json.loads(line))
         except GrammarError as error:
             fault = str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
