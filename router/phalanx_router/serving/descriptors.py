@@ -7,7 +7,8 @@ from contextlib import suppress
 logger = logging.getLogger(__name__)
 
 _RESERVED = 256  # for shards, workers, grammar trials and files
-_KINDS_OF_CONNECTION = 2  # HTTP and gRPC
+GRPC_HEADROOM = 2  # gRPC's connections are shed only after they have been accepted
+_FILES_PER_CONNECTION = 1 + GRPC_HEADROOM  # HTTP and gRPC
 _FEWEST_CONNECTIONS = 16
 _MOST_USEFUL = 1 << 20  # the hard limit may be infinite, which no kernel grants
 
@@ -22,8 +23,8 @@ def make_room_for_connections(wanted: int) -> int:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
             soft = most
-    if (room := max(_FEWEST_CONNECTIONS, (soft - _RESERVED) // _KINDS_OF_CONNECTION)) < wanted:
-        needed = _RESERVED + _KINDS_OF_CONNECTION * wanted
+    if (room := max(_FEWEST_CONNECTIONS, (soft - _RESERVED) // _FILES_PER_CONNECTION)) < wanted:
+        needed = _RESERVED + _FILES_PER_CONNECTION * wanted
         logger.warning(
             f"--max-connections is lowered to {room}: {wanted} need {needed} open files, and the limit is {soft} "
             "(ulimit -Hn)"

@@ -19,7 +19,7 @@ from phalanx_router.serving.grpc_connections import GrpcConnections, peer_of
 MAX_REQUEST_STREAMS = 256
 # gRPC does not tell a message's size before it is whole. One that takes longer than this counts as the largest.
 _PROMPT_SECONDS = 0.1
-_PROMPT_TURNS = 4  # of the event loop, whose own stall must not make every message look slow
+_PROMPT_TICKS = 4
 _LEAST_REPLY_BYTES = 16 << 10  # about what a call holds beside its reply
 
 
@@ -49,12 +49,13 @@ class GrpcBoundsInterceptor(grpc.aio.ServerInterceptor):
                 self._check_streams(name, handler)
                 given = deserialized(contents) if handler.request_streaming else await self._receive(context)
             except errors.RequestError as error:
-                await abort(context, error)
+                await abort(context, name, error)
             result = behaviour(given if handler.request_streaming else deserialize(given), replies)
             if not inspect.isasyncgen(result):
                 return await result
             async for reply in result:
                 await replies.write(reply)
+            return None
 
         kinds = (grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler)
         return kinds[handler.response_streaming](handle, None, replies.serialize)
@@ -80,28 +81,37 @@ class GrpcBoundsInterceptor(grpc.aio.ServerInterceptor):
             raise errors.OverloadedError(f"the server is at its limit of {most} open streams of this method")
 
     async def _receive(self, context: Context) -> bytes:
-        loop, deadline = asyncio.get_running_loop(), asyncio.timeout(RECEIVE_SECONDS)
-
-        def wait(turns: int) -> None:
-            nonlocal timer
-            if turns:
-                timer = loop.call_later(_PROMPT_SECONDS / _PROMPT_TURNS, wait, turns - 1)
-            else:
-                self._intake.receiving.resize(claim, self._payload_limit)
-
-        timer = loop.call_later(_PROMPT_SECONDS / _PROMPT_TURNS, wait, _PROMPT_TURNS - 1)
+        deadline = asyncio.timeout(RECEIVE_SECONDS)
         try:
             with self._intake.arrival(deadline) as claim:
+                counting = _Countdown(lambda: self._intake.receiving.resize(claim, self._payload_limit))
                 async with deadline:
-                    content = await context.read()
+                    try:
+                        content = await context.read()
+                    finally:
+                        counting.cancel()
         except TimeoutError:
             raise errors.InvalidRequestError("request", f"did not arrive within {RECEIVE_SECONDS:g} s") from None
-        finally:
-            timer.cancel()
-            del wait  # it refers to itself
         if not isinstance(content, bytes):
             raise errors.InvalidRequestError("request", "is missing")
         return content
+
+
+class _Countdown:
+    """A timer in several ticks, so that one stall of the event loop does not make every message look slow."""
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        self._tick(_PROMPT_TICKS)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self, left: int) -> None:
+        if left:
+            self._timer = asyncio.get_running_loop().call_later(_PROMPT_SECONDS / _PROMPT_TICKS, self._tick, left - 1)
+        else:
+            self._on_end()
 
 
 class _Replies:

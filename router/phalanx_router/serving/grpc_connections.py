@@ -17,7 +17,6 @@ from urllib.parse import unquote
 from phalanx_router.api.common.intake import RepeatedWarning
 
 _SWEEP_SECONDS = 0.25
-_SHARE_KEPT = 3 / 4
 _FILES_PER_TURN = 128
 
 Peer = tuple[str, int]
@@ -40,8 +39,8 @@ class GrpcConnections:
         self._calls: Counter[Peer] = Counter()
         self._idle_since: dict[Peer, float] = {}  # only while there are many connections
         self._unwanted: set[Peer] = set()
-        near = f"the server is near its limit of {limit} gRPC connections (--max-connections)"
-        self._warn_of_shedding = RepeatedWarning(f"{near}, and closes those that have no call")
+        full = f"the server is at its limit of {limit} gRPC connections (--max-connections)"
+        self._warn_of_shedding = RepeatedWarning(f"{full}, and closes those that have no call")
 
     def begin_call(self, peer: Peer) -> None:
         self._calls[peer] += 1
@@ -57,13 +56,12 @@ class GrpcConnections:
         self._unwanted.add(peer)
 
     async def sweep(self, port: int) -> NoReturn:
-        kept = int(_SHARE_KEPT * self.limit)
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             files: list[str] = []
             with suppress(OSError):  # listing them takes one more
-                files = os.listdir("/dev/fd")
-            if not self._unwanted and len(files) - len(self._others) <= kept:
+                files = os.listdir("/dev/fd")  # noqa: PTH208 - a Path for each of thousands is too slow
+            if not self._unwanted and len(files) - len(self._others) <= self.limit:
                 self._idle_since.clear()
                 continue
             unwanted, self._unwanted = self._unwanted, set()
@@ -74,17 +72,19 @@ class GrpcConnections:
                         found[peer] = descriptor
                 if not count % _FILES_PER_TURN:
                     await asyncio.sleep(0)
-            for count, peer in enumerate([*unwanted & found.keys(), *self._longest_idle(found, kept)], start=1):
+            for count, peer in enumerate([*unwanted & found.keys(), *self._longest_idle(found)], start=1):
                 if peer in unwanted or peer not in self._calls:
                     _shut_down(found[peer], port, peer)
                 if not count % _FILES_PER_TURN:
                     await asyncio.sleep(0)
 
-    def _longest_idle(self, found: dict[Peer, int], kept: int) -> list[Peer]:
+    def _longest_idle(self, found: dict[Peer, int]) -> list[Peer]:
         """One that is seen for the first time is spared, since its first call may be on the way."""
         now, known = time.monotonic(), self._idle_since
         self._idle_since = {peer: known.get(peer, now) for peer in found if peer not in self._calls}
-        surplus = sorted(known.keys() & self._idle_since.keys(), key=known.__getitem__)[: max(0, len(found) - kept)]
+        surplus = sorted(known.keys() & self._idle_since.keys(), key=known.__getitem__)[
+            : max(0, len(found) - self.limit)
+        ]
         for _ in surplus:
             self._warn_of_shedding()
         return surplus

@@ -19,7 +19,7 @@ from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.auth import ApiKeys
 from phalanx_router.serving.auth_middleware import GrpcAuthInterceptor
-from phalanx_router.serving.descriptors import make_room_for_connections
+from phalanx_router.serving.descriptors import GRPC_HEADROOM, make_room_for_connections
 from phalanx_router.serving.grpc_bounds import GrpcBoundsInterceptor
 from phalanx_router.serving.grpc_connections import GrpcConnections
 from phalanx_router.serving.http_app import new_app, new_monitoring_app
@@ -123,7 +123,7 @@ async def _grpc(
             # gRPC cancels calls at random once a thousand await their handler. Refusing is the router's job.
             ("grpc.server.max_pending_requests", 1 << 20),
             ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
-            ("grpc.max_allowed_incoming_connections", connections.limit),
+            ("grpc.max_allowed_incoming_connections", GRPC_HEADROOM * connections.limit),
             # Or gRPC would widen each call's window to megabytes, and fill it before the call is read or refused.
             ("grpc.http2.bdp_probe", 0),
             # For callers' keepalive. By default, a few pings within 5 quiet minutes end the connection.

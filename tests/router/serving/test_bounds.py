@@ -193,22 +193,22 @@ async def test_grpc_connections_without_a_call_are_shed(tokenizer_directory, sen
         answer = asyncio.create_task(router.client.generate([5], max_new_tokens=1))
         await eventually(lambda: router.scheduler.running)
         endings = [asyncio.create_task(closed(await send(router, port="grpc_port"))) for _ in range(20)]
-        await eventually(lambda: count_done(endings) >= 15)
+        await eventually(lambda: count_done(endings) >= 13)
         router.shard.gate.set()
         assert len((await answer).tokens) == 1 and await router.is_healthy()
         assert "limit of 8 gRPC connections" in caplog.text
 
 
-@pytest.mark.parametrize(("hard", "connections"), [(9000, 4096), (1024, 384)])
+@pytest.mark.parametrize(("hard", "connections"), [(4096, 1024), (1024, 256)])
 def test_the_limit_on_open_files_is_raised_or_lowers_that_on_connections(hard, connections):
     program = f"""
 from resource import *
 from phalanx_router.serving.descriptors import make_room_for_connections
 setrlimit(RLIMIT_NOFILE, (1024, {hard}))
-print(make_room_for_connections(4096), getrlimit(RLIMIT_NOFILE)[0])"""
+print(make_room_for_connections(1024), getrlimit(RLIMIT_NOFILE)[0])"""
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout.split() == [str(connections), str(hard)]
-    assert ("ulimit -Hn" in result.stderr) == (connections < 4096)
+    assert ("ulimit -Hn" in result.stderr) == (connections < 1024)
 
 
 @pytest.mark.parametrize(("limit", "seconds", "dropped"), [(1, 60, 2), (1 << 30, 0.1, 3)], ids=["bytes", "time"])

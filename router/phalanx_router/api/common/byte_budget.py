@@ -1,4 +1,4 @@
-"""A bound on the bytes that wait for callers, whether still arriving or still unread, which evicts when it is passed."""
+"""A bound on the bytes that wait for callers, still arriving or still unread. Passing it evicts some."""
 
 import time
 from collections.abc import Callable
