@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from phalanx_router.chat.argument_grammar import ArgumentGrammar
+from phalanx_router.chat.argument_grammar import argument_grammar
 from phalanx_router.chat.formats import OutputFormat
 from phalanx_router.chat.lexemes import SPACE, Lexemes
 from phalanx_router.chat.markers import trigger_of
@@ -86,7 +86,7 @@ class AnswerGrammar:
 class _Calls:
     def __init__(self, output: OutputFormat, lexemes: Lexemes, wanted: AnswerShape) -> None:
         self._lexemes, self._format, self._several = lexemes, output.calls, wanted.allows_several_calls
-        arguments = ArgumentGrammar(lexemes, output.calls.arguments)
+        arguments = argument_grammar(lexemes, output.calls.arguments)
         self._arguments = {}
         for tool in wanted.tools:
             is_checked = tool.strict or wanted.needs_call

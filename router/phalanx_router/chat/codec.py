@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from phalanx_router.chat import checks
 from phalanx_router.chat.answer_grammar import AnswerGrammar, AnswerShape
@@ -18,6 +18,7 @@ from phalanx_router.chat.probing import Prober
 from phalanx_router.chat.template import ChatTemplate
 from phalanx_router.chat.thinking import ThinkingControls
 from phalanx_router.chat.types import Chat, FunctionTool
+from phalanx_router.chat.value_types import parameter_types
 from phalanx_router.engine.types import Grammar
 from phalanx_router.errors import InvalidRequestError, quoted
 from phalanx_router.text.grammars import LarkBuilder, LarkSource
@@ -25,7 +26,9 @@ from phalanx_router.text.tokenizer import Tokenizer
 
 _SWITCH_NAMES = ("enable_thinking", "thinking")  # as clients put them among the template's arguments
 _TAIL_CHARACTERS = 256
-_KEPT_GRAMMARS = 16
+_KEPT_TOOL_SETS = 16  # an agent sends the same tools at every step
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,15 @@ class AnswerPlan:
 
 
 @dataclass(frozen=True)
-class _Keyed:
+class _Keyed(Generic[_Value]):
+    """Lets a cache take a value that has schemas in it, which cannot be hashed."""
+
     digest: bytes
-    shape: AnswerShape = field(compare=False)
+    value: _Value = field(compare=False)
+
+
+def _keyed(value: _Value) -> _Keyed[_Value]:
+    return _Keyed(hashlib.sha256(repr(value).encode()).digest(), value)
 
 
 class ChatCodec:
@@ -54,7 +63,8 @@ class ChatCodec:
         ends = [tokenizer.token_text(token_id) for token_id in sorted(tokenizer.eos_ids)]
         self.output, self.warnings = detect_format(prober, self._thinking, ends, tokenizer.response_template, choice)
         self._markers = cache(self._make_markers)
-        self._grammar = lru_cache(_KEPT_GRAMMARS)(self._make_grammar)  # an agent sends the same tools at every step
+        self._grammar = lru_cache(_KEPT_TOOL_SETS)(self._make_grammar)
+        self._types = lru_cache(_KEPT_TOOL_SETS)(lambda keyed: parameter_types(keyed.value, self.output))
         self._closing_ids = tokenizer.guard.encode(self.output.reasoning.close) if self.output.reasoning else []
         # llguidance knows these only by their ids: special tokens, and added ones that look like tags.
         self._opaque_ids = {
@@ -109,17 +119,17 @@ class ChatCodec:
         is_narrowed = chat.tool_choice != "none" and len(tools) < len(chat.tools)
         if answer is not None or needs_call or is_narrowed or any(tool.strict for tool in tools):
             shape = AnswerShape(opening, answer, tools, needs_call, chat.parallel_tool_calls)
-            grammar = self._grammar(_Keyed(hashlib.sha256(repr(shape).encode()).digest(), shape))
+            grammar = self._grammar(_keyed(shape))
         markers, shown_ids = self._markers(bool(tools), grammar is not None)
-        schemas = {tool.name: tool.parameters or {} for tool in tools}
-        rules = AnswerRules(markers, opening, schemas, chat.parallel_tool_calls, has_answer_grammar=answer is not None)
+        types = self._types(_keyed(tools))
+        rules = AnswerRules(markers, opening, types, chat.parallel_tool_calls, has_answer_grammar=answer is not None)
         is_fresh = answer is None and not chat.continue_final_message
         return AnswerPlan(rules, shown_ids, grammar, is_fresh, _reasoning_limit(chat), self._closing_ids)
 
-    def _make_grammar(self, keyed: _Keyed) -> LarkSource:
-        self._check_names(keyed.shape.tools)
+    def _make_grammar(self, keyed: _Keyed[AnswerShape]) -> LarkSource:
+        self._check_names(keyed.value.tools)
         builder = LarkBuilder(self._tokenizer.added_tokens.values())
-        return AnswerGrammar(self.output, builder, self._opaque_ids).build(keyed.shape)
+        return AnswerGrammar(self.output, builder, self._opaque_ids).build(keyed.value)
 
     def _rendered(self, variables: dict[str, Any]) -> str:
         try:

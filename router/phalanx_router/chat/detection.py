@@ -10,11 +10,12 @@ from phalanx_router.chat.formats import OutputFormat
 from phalanx_router.chat.known_formats import CALL_FORMATS, CALL_SIGNS, COMMON_CALLS, HARMONY, REASONING_FORMATS
 from phalanx_router.chat.markers import FormatMarkers
 from phalanx_router.chat.parser import AnswerParser, AnswerRules
-from phalanx_router.chat.probing import KEYS, NAMES, THOUGHT, VALUES, Prober, calling
+from phalanx_router.chat.probing import KEYS, NAMES, THOUGHT, TOOLS, VALUES, Prober, calling
 from phalanx_router.chat.response_template import DeclaredFormat, read_response_template
 from phalanx_router.chat.samples import Samples
 from phalanx_router.chat.thinking import ThinkingControls
 from phalanx_router.chat.types import ChatMessage, answer_message
+from phalanx_router.chat.value_types import parameter_types
 
 _HERMES = CALL_FORMATS["hermes"]
 
@@ -80,8 +81,8 @@ def detect_format(
 
 def _parses_back(output: OutputFormat, samples: Samples) -> bool:
     arguments = [dict(zip(KEYS, VALUES, strict=True)), {KEYS[0]: "7"}][: 1 + samples.has_parallel_calls]
-    schema = {"properties": {key: {"type": "string"} for key in KEYS}}
-    rules = AnswerRules(FormatMarkers(output, [], with_calls=True, exact=False), tools=dict.fromkeys(NAMES, schema))
+    markers = FormatMarkers(output, [], with_calls=True, exact=False)
+    rules = AnswerRules(markers, tools=parameter_types(TOOLS, output))
     answer = answer_message(AnswerParser(rules).push(samples.written(calling(*arguments)), last=True))
     try:
         parsed = [(call.name, json.loads(call.arguments)) for call in answer.tool_calls]

@@ -14,7 +14,8 @@ from phalanx_router.text.grammars import LarkBuilder, literal
 ANY_TEXT = "/(?s:.*)/"
 SPACE = "/[ \\n]{1,4}/"
 
-_HOLES = {ID: "/[a-zA-Z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/", KEY: "/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/"}
+_IN_KEY = r"a-zA-Z0-9_$@.\-\x{C0}-\x{167F}\x{3001}-\x{D7FF}"  # no format gives these a meaning, and none is a space
+_HOLES = {ID: "/[a-zA-Z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/", KEY: rf"/[{_IN_KEY}][{_IN_KEY} \/]{{0,63}}/"}
 _JSON_LEXEME = re.compile(r'(?:\{|, )"[^"]*": |"[^"]*"|\$\{\w+\}|\w+|.', re.DOTALL)
 
 

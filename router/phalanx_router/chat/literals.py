@@ -103,7 +103,7 @@ def parse_literal(text: str) -> str | None:
         cursor.has_ended = start + _PIECE > len(text)
         next(reading, None)
     try:
-        json.loads(written := "".join(pieces))
+        json.loads(written := "".join(pieces), parse_constant=int)  # which refuses NaN and Infinity
     except (ValueError, RecursionError):
         return None
     return None if cursor.unread else written

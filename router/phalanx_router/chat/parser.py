@@ -3,7 +3,7 @@
 import json
 import secrets
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -14,7 +14,7 @@ from phalanx_router.chat.literals import read_literal
 from phalanx_router.chat.markers import CallMarkers, FormatMarkers
 from phalanx_router.chat.tags import TagReader
 from phalanx_router.chat.types import ArgumentsDelta, CallStart, ChatEvent, ReasoningDelta, TextDelta
-from phalanx_router.chat.value_types import Schema
+from phalanx_router.chat.value_types import ValueType
 
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 
@@ -32,7 +32,7 @@ class Opening(Enum):
 class AnswerRules:
     markers: FormatMarkers
     opening: Opening = Opening.UNDECIDED
-    tools: Mapping[str, Schema] = field(default_factory=dict)  # the parameters of each that may be called
+    tools: Mapping[str, ValueType] = field(default_factory=dict)  # the parameters of each that may be called
     allows_several_calls: bool = True
     has_answer_grammar: bool = False  # then the text is passed on as it is, and calls can only stand in its place
 
@@ -141,7 +141,7 @@ class AnswerParser:
     def _read_call(self, name: str, markers: CallMarkers) -> Reading[None]:
         cursor, inner, sink = self._cursor, markers.format.arguments, self._start_call(name)
         if isinstance(inner, TagArguments):
-            reading = TagReader(cursor, inner, markers.ends, self._rules.tools[name], sink, self._markers.exact).read()
+            reading = TagReader(cursor, inner, markers.ends, sink, self._markers.exact).read(self._rules.tools[name])
         else:
             reading = read_literal(cursor, "{", inner.quote, sink)
         self.has_whole_calls = yield from reading
@@ -191,7 +191,7 @@ class AnswerParser:
             self._events.append(kind(text))
 
 
-def _calls_in(envelope: str, tools: Mapping[str, Schema]) -> list[tuple[str, str]] | None:
+def _calls_in(envelope: str, tools: Container[str]) -> list[tuple[str, str]] | None:
     try:
         parsed = json.loads(envelope)
         calls = [_call_in(each) for each in (parsed if isinstance(parsed, list) else [parsed])]

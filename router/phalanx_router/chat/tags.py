@@ -9,7 +9,7 @@ from phalanx_router.chat.cursor import Cursor, Found, Reading, Sink
 from phalanx_router.chat.formats import TagArguments, dumps
 from phalanx_router.chat.literals import WORDS, escaped, parse_literal, read_literal
 from phalanx_router.chat.patterns import KEY, Pattern, pattern
-from phalanx_router.chat.value_types import ALL_TYPES, Schema, alternatives, member, types_of
+from phalanx_router.chat.value_types import ALL_TYPES, ValueType
 
 _MAX_DEPTH = 32
 _SCALAR = re.compile(r"\s{0,8}[\w.+-]{0,400}\s{0,8}")
@@ -19,28 +19,27 @@ _BRACKETS = {"{": "object", "[": "array"}
 
 class TagReader:
     def __init__(
-        self, cursor: Cursor, tags: TagArguments, call_ends: Sequence[Pattern], root: Schema, sink: Sink, exact: bool
+        self, cursor: Cursor, tags: TagArguments, call_ends: Sequence[Pattern], sink: Sink, exact: bool
     ) -> None:
         """`call_ends` are what may follow the last argument."""
-        self._cursor, self._tags, self._call_ends, self._root, self._sink = cursor, tags, call_ends, root, sink
-        self._exact = exact
+        self._cursor, self._tags, self._call_ends, self._sink, self._exact = cursor, tags, call_ends, sink, exact
         self._types: dict[Pattern, set[str]] = {}  # that each opening stands for
         for json_type in sorted(ALL_TYPES):
             self._types.setdefault(pattern(tags.opening_of(json_type).lstrip(), exact), set()).add(json_type)
         self._openings = list(self._types)
         self._closing = pattern(tags.closing, exact)
 
-    def read(self) -> Reading[bool]:
+    def read(self, parameters: ValueType) -> Reading[bool]:
         """Returns whether the arguments are whole."""
-        return (yield from self._members(alternatives(self._root, self._root), is_list=False, depth=0))
+        return (yield from self._members(parameters, is_list=False, depth=0))
 
-    def _members(self, schemas: list[Schema], is_list: bool, depth: int) -> Reading[bool]:
+    def _members(self, holder: ValueType, is_list: bool, depth: int) -> Reading[bool]:
         cursor, separator = self._cursor, ""
         self._sink("[" if is_list else "{")
         while opening := (yield from cursor.match(self._openings, after_space=True)):
             key = opening.holes["key"].strip()
             self._sink(separator if is_list else f"{separator}{dumps(key)}: ")
-            if not (yield from self._value(opening, member(schemas, None if is_list else key, self._root), depth)):
+            if not (yield from self._value(opening, holder.inner(None if is_list else key), depth)):
                 return False
             separator = ", "
         ends = [self._closing] if depth else self._call_ends
@@ -49,19 +48,18 @@ class TagReader:
         self._sink("]" if is_list else "}")
         return True
 
-    def _value(self, opening: Found, schemas: list[Schema], depth: int) -> Reading[bool]:
-        cursor, types = self._cursor, types_of(schemas)
-        types = types & self._types[opening.pattern] or types
+    def _value(self, opening: Found, expected: ValueType, depth: int) -> Reading[bool]:
+        cursor, types = self._cursor, expected.types & self._types[opening.pattern] or expected.types
         may_nest = self._tags.item_key and depth < _MAX_DEPTH and types != {"string"}
         if may_nest and (inner := (yield from cursor.peek(self._openings))):
             is_list = "object" not in types or ("array" in types and inner.holes["key"] == self._tags.item_key)
-            is_whole = yield from self._members(schemas, is_list, depth + 1)
+            is_whole = yield from self._members(expected, is_list, depth + 1)
             return is_whole and (yield from self._until_closed(lambda rest: None))
         brackets = [] if "string" in types else [pattern(sign) for sign in _BRACKETS]
         if bracket := (yield from cursor.match(brackets, after_space=True)):
             is_whole = yield from read_literal(cursor, bracket.text[-1], "", self._sink)
             return (yield from self._until_closed(lambda rest: self._sink(rest.strip()))) and is_whole
-        value = _BareValue(types, self._sink)
+        value = _BareValue(expected, types, self._sink)
         if (escape := self._tags.escape) and (yield from cursor.match([pattern(escape.open, exact=True)])):
             yield from cursor.until([pattern(escape.close, exact=True)], value.add)
         if is_closed := (yield from self._until_closed(value.add)):
@@ -87,8 +85,9 @@ class TagReader:
 class _BareValue:
     """Holds a value back while it may be something other than a string."""
 
-    def __init__(self, types: frozenset[str], sink: Sink) -> None:
-        self._types, self._sink = types, sink
+    def __init__(self, expected: ValueType, types: frozenset[str], sink: Sink) -> None:
+        """`types` are those of the expected ones that its opening tag allows."""
+        self._expected, self._types, self._sink = expected, types, sink
         self._held: list[str] | None = []
         self._is_bracketed = False
 
@@ -113,15 +112,19 @@ class _BareValue:
             self._sink((parse_literal(text) if self._is_bracketed else self._scalar(text.strip())) or dumps(text))
 
     def _scalar(self, text: str) -> str | None:
+        """Its JSON, unless it is best read as a string."""
         types, word = self._types, WORDS.get(text, text)
-        if not text and "string" not in types:
+        if not text and "string" not in types:  # where members are tags too, an empty list or object has none
             return "[]" if "array" in types else "{}" if "object" in types else None
-        if word in ("true", "false"):
-            return word if "boolean" in types else None
-        if word == "null":
-            return word if "null" in types or "string" not in types else None
-        if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text)):
+        if word not in WORDS.values() and not _NUMBER.fullmatch(word):
             return None
-        if "number" in types or ("integer" in types and isinstance(json.loads(text), int)):
-            return text
-        return None if "string" in types else str(int(number)) if number.is_integer() else text
+        value = json.loads(word)
+        if types == {"string"}:
+            return None
+        if "string" in types:
+            return word if self._expected.allows(value) else None
+        if isinstance(value, bool):
+            return word if "boolean" in types else None
+        if isinstance(value, float) and "number" not in types:
+            return str(int(value)) if value.is_integer() else word if math.isfinite(value) else None
+        return word

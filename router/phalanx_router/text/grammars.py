@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pydantic_core
@@ -14,7 +13,7 @@ from phalanx.internal.grammars import GrammarError
 from phalanx_router.engine.types import Grammar, JsonSchema, LarkGrammar, OneOf, Regex
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.text.json_schema.compiler import SchemaCompiler
-from phalanx_router.text.json_schema.nodes import Node, SchemaBudget, SchemaError, pointer_step
+from phalanx_router.text.json_schema.nodes import Node, SchemaBudget, SchemaError
 from phalanx_router.text.json_schema.terms import literal as literal
 from phalanx_router.text.lark_syntax import ignores_text, to_nested_lark
 
@@ -49,33 +48,6 @@ class LarkSource:
     pieces: tuple[tuple[Place, str], ...] = ()  # grammars to try first: a walk through the whole would miss them
 
 
-class _ToolSchema:
-    def __init__(self, name: str, schema: Mapping[str, Any]) -> None:
-        self.name, self._schema, self._root = name, schema, Node(schema)
-
-    def node_for(self, part: Mapping[str, Any] | bool) -> Node:
-        """A part may be a copy with some keywords left out. It is placed by the values that it shares."""
-        if part is self._schema:
-            return self._root
-        values = part.values() if isinstance(part, Mapping) else ()
-        pointers = [self._holders[id(value)] for value in values if id(value) in self._holders]
-        return Node(part, max(pointers, key=len, default="#"), self._root)
-
-    @cached_property
-    def _holders(self) -> dict[int, str]:
-        holders: dict[int, str] = {}
-        waiting: list[tuple[str, Any]] = [("#", self._schema)]
-        while waiting:
-            pointer, holder = waiting.pop()
-            for key, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
-                if is_nested := isinstance(value, Mapping | list):
-                    waiting.append((pointer + pointer_step(key), value))
-                # Python shares small values between unrelated places.
-                if is_nested or key == "pattern" or isinstance(value, float):
-                    holders[id(value)] = pointer
-        return holders
-
-
 class LarkBuilder:
     """Its methods add definitions and return their names, which begin with `r_` or `T_`."""
 
@@ -86,16 +58,15 @@ class LarkBuilder:
         self._num_characters = 0
         self._field = "grammar"
         self._budget = SchemaBudget()
-        self._schemas = SchemaCompiler(self, self._budget, self._try_out)
+        self.schemas = SchemaCompiler(self, self._budget, self._try_out)
         self._pieces: dict[str, Place] = {}
         self._tried: set[str] = set()
-        self._tools: dict[int, _ToolSchema] = {}  # by the id of the schema, which each keeps alive
         self._tool: str | None = None  # the one being compiled
 
     def answer(self, grammar: Grammar) -> str:
         with self._blaming(None):
             if isinstance(grammar, JsonSchema):
-                return self._schemas.json(Node(_parsed(grammar.schema)))
+                return self.schemas.json(Node(_parsed(grammar.schema)))
             if isinstance(grammar, Regex):
                 body = f"/{regex_to_lark(grammar.pattern) or '(?:)'}/"
                 self._pieces.setdefault(f"start: {body}", Place())
@@ -109,8 +80,12 @@ class LarkBuilder:
                 raise GrammarError("needs at least one choice")
             return self.rule(self.terminal(" | ".join(map(literal, grammar.texts))))
 
-    def tool_schema(self, tool: str, schema: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A plain list of parameters is taken to be complete, or a model would add some that the function lacks."""
+    @contextmanager
+    def parameters_of(self, tool: str, schema: Mapping[str, Any]) -> Iterator[Node]:
+        """Yields them for `schemas` to compile. What cannot be enforced is blamed on the tool.
+
+        A plain list of parameters is taken to be complete, or a model would add some that the function lacks.
+        """
         self._field = "tools"
         with self._blaming(tool):
             given = Node(schema)
@@ -123,19 +98,7 @@ class LarkBuilder:
             keywords, named = given.keywords.keys(), given.keywords.get("properties", {})
             is_plain = not keywords or ("properties" in keywords and keywords <= _PLAIN_KEYWORDS)
             is_complete = is_plain and all(name in named for name in given.required)
-            whole = {**given.keywords, "type": "object", **({"additionalProperties": False} if is_complete else {})}
-            self._tools[id(whole)] = _ToolSchema(tool, whole)
-        return whole
-
-    def json(self, schema: Mapping[str, Any] | bool, root: Mapping[str, Any] | None = None) -> str:
-        """JSON that fits a result of `tool_schema`, or a part of `root`, which is one."""
-        with self._located(schema, root) as node:
-            return self._schemas.json(node)
-
-    def raw_string(self, schema: Mapping[str, Any], root: Mapping[str, Any] | None = None) -> str:
-        """A terminal for the text of a string that fits the schema, with no quotes or escapes."""
-        with self._located(schema, root) as node:
-            return self._schemas.raw_string(node)
+            yield Node({**given.keywords, "type": "object", **({"additionalProperties": False} if is_complete else {})})
 
     def rule(self, body: str, lazy: bool = False) -> str:
         return self._name("r_", "[lazy]" if lazy else "", body)
@@ -169,12 +132,6 @@ class LarkBuilder:
             self._names[key] = f"{prefix}{len(self._names)}"
             self.define(self._names[key] + options, body)
         return self._names[key]
-
-    @contextmanager
-    def _located(self, schema: Mapping[str, Any] | bool, root: Mapping[str, Any] | None) -> Iterator[Node]:
-        tool = self._tools.get(id(schema if root is None else root))
-        with self._blaming(tool.name if tool else None):
-            yield tool.node_for(schema) if tool else Node(schema)
 
     @contextmanager
     def _blaming(self, tool: str | None) -> Iterator[None]:

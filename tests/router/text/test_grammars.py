@@ -9,6 +9,7 @@ from phalanx_router.engine.types import JsonSchema, LarkGrammar, Regex
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.text.grammar_checker import GrammarChecker
 from phalanx_router.text.grammars import LarkBuilder, literal
+from phalanx_router.text.json_schema.nodes import Node
 from tests.support.checkpoints import write_tokenizer
 from tests.support.grammar_walks import Language
 
@@ -30,7 +31,10 @@ def prepare(tmp_path_factory):
 
 def calls(**schemas):
     builder = LarkBuilder(())
-    options = [f"{literal(name)} {builder.json(builder.tool_schema(name, each))}" for name, each in schemas.items()]
+    options = []
+    for name, schema in schemas.items():
+        with builder.parameters_of(name, schema) as node:
+            options.append(f"{literal(name)} {builder.schemas.json(node)}")
     return builder.finish(" | ".join(options))
 
 
@@ -50,13 +54,17 @@ def test_parameters_that_are_no_object_are_refused():
         calls(total={"type": "array", "items": STRING})
 
 
+def raw_string(builder, node):
+    return builder.schemas.raw_string(builder.schemas.cases.of([node]), node.pointer)
+
+
 def test_parameters_are_compiled_one_by_one():
     properties = {"size": {"$ref": "#/$defs/size"}, "next": {"anyOf": [{"$ref": "#/$defs/link"}, {"type": "null"}]}}
     definitions = {"size": {**STRING, "enum": ['5"', "6"]}, "link": {"type": "object", "properties": properties}}
     builder = LarkBuilder(())
-    schema = builder.tool_schema("link", {"$ref": "#/$defs/link", "$defs": definitions})
-    size, following = schema["properties"].values()
-    allowed = Language(builder.finish(f'{builder.raw_string(size, schema)} ";" {builder.json(following, schema)}'))
+    with builder.parameters_of("link", {"$ref": "#/$defs/link", "$defs": definitions}) as node:
+        size, following = node.children("properties")
+        allowed = Language(builder.finish(f'{raw_string(builder, size)} ";" {builder.schemas.json(following)}'))
     assert '5";{"size": "5\\"", "next": null}' in allowed
     assert "7;null" not in allowed and '6;{"size": "7"}' not in allowed
 
@@ -72,7 +80,7 @@ def test_parameters_are_compiled_one_by_one():
 )
 def test_a_raw_string_fits_its_schema(schema, fitting, other):
     builder = LarkBuilder(())
-    allowed = Language(builder.finish(builder.raw_string({**STRING, **schema})))
+    allowed = Language(builder.finish(raw_string(builder, Node({**STRING, **schema}))))
     assert (fitting in allowed, other in allowed) == (True, False)
 
 
@@ -90,13 +98,6 @@ def test_a_refusal_names_the_tool_also_from_the_trial(prepare, part, message):
     for name in ("post_letter", "same_again"):
         with pytest.raises(InvalidRequestError, match=f"`tools` has the tool {name}, whose schema at {message}"):
             prepare(calls(before=healthy, **{name: {"properties": {"v": part}}}, after=healthy))
-
-
-def test_a_copied_part_is_refused_at_its_own_place():
-    builder, field = LarkBuilder(()), {**STRING, "pattern": "(?<!-)a"}
-    schema = builder.tool_schema("post", {"properties": {"to": {"anyOf": [{"type": "null"}, field]}}})
-    with pytest.raises(InvalidRequestError, match="the tool post, whose schema at #/properties/to/anyOf/1/pattern "):
-        builder.raw_string({**field}, schema)
 
 
 def test_a_trial_that_dies_refuses_only_its_grammar(prepare):

@@ -33,8 +33,8 @@ class SchemaCompiler:
     def __init__(self, output: LarkOutput, budget: SchemaBudget, try_out: Callable[[str, str], None]) -> None:
         """`try_out` is given a pointer and a rule's body, for each place that the trial process must check."""
         self._output, self._budget, self._try_out = output, budget, try_out
-        self._constraints = Constraints(budget)
-        self._cases = Cases(self._constraints, budget, loose=Cases(self._constraints, budget))
+        self.constraints = Constraints(budget)
+        self.cases = Cases(self.constraints, budget, loose=Cases(self.constraints, budget))
         self._rules = Rules(budget, output.define, try_out)
         self._in_json, self._raw = TermWriter(output.terminal, is_json=True), TermWriter(output.terminal, is_json=False)
         self._values: dict[tuple[Case, ...], Rule] = {}
@@ -42,36 +42,50 @@ class SchemaCompiler:
         self._unfilled: list[tuple[Rule, list[Case]]] = []
 
     def json(self, node: Node) -> str:
-        start = self._value([node], node.pointer)
-        while self._unfilled:
-            self._fill(*self._unfilled.pop())
-        return self._rules.write(start)
+        return self.json_of(self.cases.of([node]), node.pointer)
 
-    def raw_string(self, node: Node) -> str:
-        listed, free = self._strings([node])
+    def json_of(self, cases: list[Case], pointer: str) -> str:
+        return self._rules.write(self._filled(cases, pointer))
+
+    def fault_of(self, cases: list[Case], pointer: str) -> SchemaError | None:
+        """Why no value fits, if none does. It writes nothing."""
+        return self._rules.fault_of(self._filled(cases, pointer))
+
+    def raw_string(self, cases: list[Case], pointer: str) -> str | None:
+        """A terminal for the text of the strings that fit, if any do, with no quotes or escapes."""
+        listed, free = self._strings(cases)
         if (term := terms.either(*map(terms.text, listed), free)) is NOTHING:
-            raise SchemaError(node.pointer, "no string fits it")
+            return None
         name = self._output.terminal(self._raw.write(term))
         if _is_doubtful(free):
-            self._try_out(node.pointer, name)
+            self._try_out(pointer, name)
         return name
 
-    def _strings(self, nodes: list[Node]) -> tuple[list[str], Term]:
+    def _filled(self, cases: list[Case], pointer: str) -> Rule:
+        start = self._rule_of(cases, pointer)
+        while self._unfilled:
+            self._fill(*self._unfilled.pop())
+        return start
+
+    def _strings(self, cases: list[Case]) -> tuple[list[str], Term]:
         """The strings that fit: those that are listed, and the others."""
         listed, free = [], []
-        for case in self._cases.of(nodes):
-            if (constants := self._constraints.constants(case)) is not None:
+        for case in cases:
+            if (constants := self.constraints.constants(case)) is not None:
                 listed += [value for value in constants.values() if isinstance(value, str)]
             elif "string" in kinds_of(case):
-                free.append(self._constraints.strings(case))
+                free.append(self.constraints.strings(case))
         return listed, terms.either(*free)
 
     def _value(self, nodes: Iterable[Node], pointer: str) -> Rule:
         nodes = list(nodes)
-        key = tuple(cases := self._cases.of(nodes))
+        return self._rule_of(self.cases.of(nodes), nodes[0].pointer if nodes else pointer)
+
+    def _rule_of(self, cases: list[Case], pointer: str) -> Rule:
+        key = tuple(cases)
         self._budget.spend(len(cases), pointer)
         if key not in self._values or not cases:
-            self._values[key] = self._rules.new(nodes[0].pointer if nodes else pointer)
+            self._values[key] = self._rules.new(pointer)
             self._unfilled.append((self._values[key], cases))
         return self._values[key]
 
@@ -80,12 +94,12 @@ class SchemaCompiler:
         stepped: list[str] = []
         is_doubtful = False
         for case in cases:
-            if (constants := self._constraints.constants(case)) is not None:
+            if (constants := self.constraints.constants(case)) is not None:
                 scalars += map(literal, constants)
                 continue
             kinds = kinds_of(case)
             scalars += [literal(word) for kind, words in _WORDS.items() if kind in kinds for word in words]
-            if "string" in kinds and (strings := self._constraints.strings(case)) is not NOTHING:
+            if "string" in kinds and (strings := self.constraints.strings(case)) is not NOTHING:
                 scalars.append(rf'"\"" {self._in_json.write(strings)} "\""')
                 is_doubtful |= _is_doubtful(strings)
             if kinds & NUMBERS and not (numbers := NumberRange.of(case, "fraction" not in kinds)).is_empty:
@@ -134,8 +148,8 @@ class SchemaCompiler:
     def _fill_set(self, rule: Rule, case: Case, unique: Node) -> None:
         values: dict[str, object] = {}
         is_listed = not any(node.items[0] for node in case)
-        for each in self._cases.of(filter(None, (node.items[1] for node in case))):
-            if (constants := self._constraints.constants(each)) is None:
+        for each in self.cases.of(filter(None, (node.items[1] for node in case))):
+            if (constants := self.constraints.constants(each)) is None:
                 is_listed &= kinds_of(each) <= _WORDS.keys()
                 constants = {word: word for kind, words in _WORDS.items() if kind in kinds_of(each) for word in words}
             values |= constants
@@ -165,7 +179,7 @@ class SchemaCompiler:
         """
         required = required_of(case)
         limits = [node.child("propertyNames") for node in case if "propertyNames" in node.keywords]
-        allowed, free = self._strings(limits)
+        allowed, free = self._strings(self.cases.of(limits))
         names = dict.fromkeys([*(n for node in case for n in node.keywords.get("properties", ())), *required, *allowed])
         others = self._other_properties(case, names, free, rule.pointer)
         least, most = counts_of(case, "Properties")
@@ -173,8 +187,8 @@ class SchemaCompiler:
         by_count = {0: rule}  # the rule for what follows that many properties
         listed = set(allowed)
         for name in names:
-            is_allowed = not limits or name in listed or self._constraints.matches(free, name, limits[0])
-            nodes = self._constraints.of_property(case, name) if is_allowed else [limits[0].derive({"enum": []})]
+            is_allowed = not limits or name in listed or self.constraints.matches(free, name, limits[0])
+            nodes = self.constraints.of_property(case, name) if is_allowed else [limits[0].derive({"enum": []})]
             value = self._value(nodes, rule.pointer)
             following: dict[int, Rule] = {}
             for count, current in by_count.items():
@@ -197,7 +211,7 @@ class SchemaCompiler:
 
     def _other_properties(self, case: Case, names: Iterable[str], free: Term, pointer: str) -> list[Rule]:
         """A rule for one as the first property and a rule for one as a later property, if there can be any."""
-        kinds = [(term, self._value(nodes, pointer)) for term, nodes in self._by_pattern(case) if self._cases.of(nodes)]
+        kinds = [(term, self._value(nodes, pointer)) for term, nodes in self._by_pattern(case) if self.cases.of(nodes)]
         unlisted = terms.both(free, terms.complement(terms.either(*map(terms.text, names))))
         kinds = [(keys, value) for term, value in kinds if (keys := terms.both(unlisted, term)) is not NOTHING]
         rules = [self._rules.new(pointer) for _ in _OPENINGS] if kinds else []
@@ -214,7 +228,7 @@ class SchemaCompiler:
     def _by_pattern(self, case: Case) -> Iterator[tuple[Term, list[Node]]]:
         """Splits names by the patterns that they match. Where there are many, a name may match only one."""
         patterns = {
-            source: self._constraints.pattern(source, node, "patternProperties")
+            source: self.constraints.pattern(source, node, "patternProperties")
             for node in case
             for source in node.keywords.get("patternProperties", ())
         }

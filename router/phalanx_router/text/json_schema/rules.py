@@ -45,10 +45,13 @@ class Rules:
         self._budget.spend(4 + len(text) // 16, rule.pointer)
         rule.options.append((text, [symbol for symbol in symbols if isinstance(symbol, Rule)]))
 
-    def write(self, start: Rule) -> str:
+    def fault_of(self, rule: Rule) -> SchemaError | None:
         self._settle()
-        if not start.is_possible:
-            raise _explained(start)
+        return None if rule.is_possible else _explained(rule)
+
+    def write(self, start: Rule) -> str:
+        if fault := self.fault_of(start):
+            raise fault
         waiting, written = [start], []
         while waiting:
             if (rule := waiting.pop()).is_written:
