@@ -5,11 +5,12 @@ quotation would fail at the first one forgotten. So this keeps only what is know
 the router's own code and pydantic's message templates, and puts a mark in place of all the rest.
 """
 
+import inspect
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from pydantic_core._pydantic_core import list_all_errors
@@ -33,13 +34,13 @@ def redact_field(field: str, known_names: Collection[str] = ()) -> str:
     """Of `messages.2.content` all is kept. An unknown field's own name is not."""
     if field in known_names:
         return field
-    names, parts = literals().names, field.split(".", _MAX_FIELD_PARTS)
+    names, parts = _literals().names, field.split(".", _MAX_FIELD_PARTS)
     return ".".join(part if part in names or _INDEX.fullmatch(part) else "*" for part in parts)
 
 
 def redact_problem(problem: str) -> str:
     """`names 'my_tool', which is not in `tools`` becomes `names '...', which is not in `tools``."""
-    problem, phrases = problem[:_MAX_CHARACTERS], literals().phrases
+    problem, phrases = problem[:_MAX_CHARACTERS], _literals().phrases
     kept: list[str] = []
     start = 0
     while start < len(problem):
@@ -64,12 +65,11 @@ def _splits_a_word(text: str, place: int) -> bool:
 
 
 @cache
-def literals() -> _Literals:
-    """Reads the compiled code of the router's modules, so call it once they are imported and before it serves."""
+def _literals() -> _Literals:
     found = {text for error in list_all_errors() for text in _template_parts(error)}
     for name, module in list(sys.modules.items()):
-        if name.startswith(_OUR_MODULES) and (read_code := getattr(module.__loader__, "get_code", None)):
-            found.update(_strings_of(read_code(name)))
+        if name.startswith(_OUR_MODULES):
+            found.update(_strings_of(tuple(_definitions(module))))
     phrases: dict[str, list[tuple[str, bool]]] = {}
     for text in sorted(found, key=len, reverse=True):
         if " " in text and _KEY_CHARACTERS <= len(text) <= _MAX_CHARACTERS:
@@ -78,15 +78,39 @@ def literals() -> _Literals:
     return _Literals(frozenset(names), phrases)
 
 
+def _definitions(module: ModuleType) -> Iterator[object]:
+    """Its constants, functions, methods and names of fields. Not its variables, which may hold a caller's text."""
+    for name, value in vars(module).items():
+        if name.isupper():
+            yield value
+        elif isinstance(value, type) and value.__module__ == module.__name__:
+            yield from inspect.get_annotations(value)
+            yield from (each for key, each in vars(value).items() if not key.startswith("__") or callable(each))
+        elif inspect.isroutine(value) and getattr(value, "__module__", None) == module.__name__:
+            yield inspect.unwrap(value)
+
+
 def _template_parts(error: Any) -> Iterator[str]:
     for kind in ("message_template_python", "message_template_json"):
         yield from re.split(r"\{\w+\}", error.get(kind) or "")
 
 
-def _strings_of(constant: object) -> Iterator[str]:
-    """The parts of an f-string are constants too, and so are the names of a class's fields."""
-    if isinstance(constant, str):
-        yield constant
-    elif isinstance(constant, CodeType | tuple | frozenset):
-        for each in constant.co_consts if isinstance(constant, CodeType) else constant:
-            yield from _strings_of(each)
+def _strings_of(value: object) -> Iterator[str]:
+    """The parts of an f-string are among a function's constants."""
+    parts: Iterable[object] = ()
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, CodeType):
+        parts = value.co_consts
+    elif isinstance(value, dict):
+        parts = value.items()
+    elif isinstance(value, tuple | frozenset):
+        parts = value
+    elif isinstance(value, FunctionType):
+        parts = (value.__code__, getattr(value, "__wrapped__", None))
+    elif isinstance(value, classmethod | staticmethod):
+        parts = (value.__func__,)
+    elif isinstance(value, property):
+        parts = (value.fget,)
+    for part in parts:
+        yield from _strings_of(part)

@@ -291,3 +291,12 @@ async def test_a_model_is_unavailable_and_not_unknown_while_the_listeners_close(
         await router.repository.aclose()
         replies = [await post(router, "a"), await router.http.get("/v2/models/m/ready")]
         assert [reply.status_code for reply in replies] == [503, 503]
+
+
+async def test_the_span_follows_the_genai_conventions(serving, spans):
+    async with serving() as router:
+        await post(router, ["a b", "c"])
+        (span,) = await spans.requests(1)
+    assert (span.name, span.attributes["gen_ai.operation.name"]) == ("embeddings m", "embeddings")
+    assert span.attributes["gen_ai.usage.input_tokens"] == 7
+    assert span.attributes["gen_ai.embeddings.dimension.count"] == WIDTH

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.fake_shard import fake_router
+from tests.support.scripted import speak, write_byte_tokenizer
 
 MESSAGES = [{"role": "user", "content": "hi"}]
 BODIES = {
@@ -51,6 +52,17 @@ async def test_each_choice_has_a_finish_reason(router, spans, fields, reasons):
     router.say("hello there")
     await router.http.post("/v1/completions", json={"prompt": "hi", "n": 2, **fields})
     assert (await spans.requests(1))[0].attributes["gen_ai.response.finish_reasons"] == reasons
+
+
+async def test_a_tool_call_and_its_reasoning(tmp_path, spans):
+    async with fake_router(write_byte_tokenizer(tmp_path)) as router:
+        speak(router, lambda prompt: '<think>Hm.</think><tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>')
+        body = {"input": "hi", "tools": [{"type": "function", "name": "f"}], "reasoning": {"effort": "low"}}
+        usage = (await router.http.post("/v1/responses", json=body)).json()["usage"]
+    attributes = (await spans.requests(1))[0].attributes
+    assert attributes["gen_ai.response.finish_reasons"] == ("tool_call",)
+    assert attributes["gen_ai.request.reasoning.level"] == "low"
+    assert attributes["gen_ai.usage.reasoning.output_tokens"] == usage["output_tokens_details"]["reasoning_tokens"]
 
 
 async def test_a_failed_choice_has_the_reason_error(router, spans):

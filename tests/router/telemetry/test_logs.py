@@ -8,6 +8,8 @@ from phalanx import PhalanxError
 from phalanx_router.telemetry import refusals
 from phalanx_router.telemetry.redaction import redact_field, redact_problem
 from tests.support.fake_shard import eventually, fake_router, start, total
+from tests.support.tensor_models import write_scale
+from tests.support.tensor_router import tensor_router
 
 SECRET = "xyzzy"
 CHAT = {"messages": [{"role": "user", "content": SECRET}]}
@@ -53,6 +55,16 @@ def test_common_words_and_numbers_of_a_caller_are_left_out_too():
     assert redact_problem(said) == "..."
     assert redact_field(f"messages.3.content.{said}.41111111") == "messages.3.content.*.*"
     assert redact_field("my.tensor_7", known_names=["my.tensor_7"]) == "my.tensor_7"
+
+
+async def test_a_tensors_name_is_logged_only_if_the_model_has_it(tmp_path, lines):
+    write_scale(tmp_path / "m/1", 1)
+    async with tensor_router(tmp_path) as router:
+        for name in ("x", SECRET):
+            await router.http.post("/v1/models/m:predict", json={"inputs": {name: [[SECRET]]}})
+    known, unknown = lines("request ended")
+    assert (known["model"], known["field"], unknown["field"]) == ("m", "x", "inputs")
+    assert SECRET not in str([known, unknown])
 
 
 async def test_a_refusal_for_overload_names_the_limit(tokenizer_directory, lines):

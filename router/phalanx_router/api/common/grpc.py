@@ -47,14 +47,17 @@ def method(
                 return await handler((await parse(message_type, each) async for each in content), context)
             return await handler(await parse(message_type, content), context)
         except errors.RequestError as error:
-            if not error.is_logged:
-                OTHER_REFUSALS.write(headers_of(context), message_type.DESCRIPTOR.full_name, error)
-            await abort(context, error, statuses)
+            await abort(context, message_type.DESCRIPTOR.full_name, error, statuses)
 
     return kind(handle, None, lambda reply: reply if isinstance(reply, bytes) else reply.SerializeToString())
 
 
-async def abort(context: Context, error: errors.RequestError, statuses: Statuses = STATUS_OF_ERROR) -> NoReturn:
+async def abort(
+    context: Context, route: str, error: errors.RequestError, statuses: Statuses = STATUS_OF_ERROR
+) -> NoReturn:
+    """`route` is for the log: the method, or the type of its request."""
+    if not error.is_logged:
+        OTHER_REFUSALS.write(headers_of(context), route, error)
     status = errors.look_up(statuses, error, grpc.StatusCode.INTERNAL)
     is_passing = isinstance(error, errors.OverloadedError | errors.UnavailableError)
     await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS], _RETRY_AFTER if is_passing else ())

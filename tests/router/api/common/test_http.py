@@ -114,7 +114,8 @@ async def test_two_live_requests_may_bring_the_same_id(router):
     await eventually(lambda: len(router.scheduler.running) + len(router.scheduler.waiting) == 2)
     router.shard.gate.set()
     assert [reply.json()["usage"]["completion_tokens"] for reply in await replies] == [16, 16]
-    assert len({"a", *(reply.headers["x-request-id"] for reply in await replies)}) == 3
+    assert [reply.headers["x-request-id"] for reply in await replies] == ["a", "a"]
+    assert len({reply.json()["id"] for reply in await replies}) == 2
 
 
 async def test_health_and_streams_go_on_while_a_prompt_is_tokenized(router, monkeypatch):
