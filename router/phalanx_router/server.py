@@ -67,8 +67,6 @@ async def _report_when_started(
     await registry.wait_until_started()
     metrics.START_SECONDS.set(time.monotonic() - began)
     gc.freeze()  # or every full collection would walk all that was imported
-    # They still walk every queued request and every token so far, so they run a tenth as often as usual.
-    gc.set_threshold(*gc.get_threshold()[:2], 100)
     supervision.send(RouterServing(ports))
     welcome.announce(options, registry, ports)
     await forever()

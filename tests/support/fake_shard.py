@@ -118,6 +118,10 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
             self._advance(self.sequences[admission], count, result)
         return result
 
+    def _alternatives(self, sequence):
+        ids = range(len(SPECIALS), len(SPECIALS) + sequence.sampling.top_logprobs)
+        return [pb.Alternatives(token_ids=ids, logprobs=[-each / 4 for each in ids])] if ids else []
+
     def _advance(self, sequence, count, result):
         def slot(position):
             return sequence.blocks[position // TOKENS_PER_BLOCK], position % TOKENS_PER_BLOCK
@@ -125,7 +129,9 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         for position in range(sequence.computed_tokens, sequence.computed_tokens + count):
             self._cache[slot(position)] = sequence.token_ids[position]
             if sequence.prompt_logprobs and position + 1 < sequence.prompt_tokens:
-                result.prompt_logprobs[sequence.id].logprobs.append(self.logprob * (position + 1))
+                scored = result.prompt_logprobs[sequence.id]
+                scored.logprobs.append(self.logprob * (position + 1))
+                scored.alternatives.extend(self._alternatives(sequence))
         sequence.computed_tokens += count
         if sequence.token_ids[0] == self.poison:
             result.errors[sequence.id], result.finite = "the model's output was not finite", False
@@ -143,6 +149,8 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
             else:
                 token = next_token([self._cache[slot(position)] for position in range(sequence.computed_tokens)])
             sequence.token_ids.append(token)
+            for alternatives in self._alternatives(sequence):
+                result.alternatives[len(result.admissions)].CopyFrom(alternatives)
             result.admissions.append(sequence.id)
             result.token_ids.append(token)
             result.logprobs.append(self.logprob)

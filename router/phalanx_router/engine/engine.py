@@ -5,16 +5,11 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import NamedTuple, NoReturn
-
-from opentelemetry import trace
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import GRAMMAR_FAULT
-from phalanx_router.engine.output_processor import Choice, as_tokens
-from phalanx_router.engine.types import Token
+from phalanx_router.engine.output_processor import Choice
 from phalanx_router.errors import GenerationError, InvalidRequestError, RequestError, UnavailableError
 from phalanx_router.options import LanguageModelOptions
 from phalanx_router.replicas.liveness import Liveness
@@ -24,8 +19,7 @@ from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.scheduling.suspects import Suspects
 from phalanx_router.telemetry import metrics
 from phalanx_router.telemetry.model_metrics import ModelMetrics
-
-tracer = trace.get_tracer("phalanx.router")
+from phalanx_router.telemetry.step_trace import StepTrace
 
 # The first step may have to compile kernels and set up collectives.
 _FIRST_STEP_SECONDS = 600
@@ -38,7 +32,7 @@ _HEALTH_WAIT_SECONDS = 10
 class _Sent(NamedTuple):
     step_id: int
     plan: Plan
-    span: trace.Span
+    trace: StepTrace
     plan_seconds: float
 
 
@@ -68,8 +62,10 @@ class Engine:
         self._wake = asyncio.Event()
         self._sent: deque[_Sent] = deque()  # steps whose results have yet to come
         self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
+        self._verdict_deadline = 0.0  # one for all of them, so that a check that gives up early still sees a hang
         self.is_up = False
         self.share_waiting: Callable[[], None] = lambda: None  # which may add to its queue, or take from it
+        self.on_poisonous: Callable[[Choice], None] = lambda choice: None
         self._end_cause: str | None = None
 
     async def start(self) -> None:
@@ -103,17 +99,24 @@ class Engine:
         self._give_verdict(False)
         in_flight = [choice.sequence for sent in self._sent for choice in self._recipients(sent.plan).values()]
         while self._sent:
-            if (span := self._sent.popleft().span).is_recording():  # the failed step's has ended with the error
-                span.end()
+            self._sent.popleft().trace.abandon()
         guilty = self._suspects.blame(dict.fromkeys(in_flight), self.shards.replica) if is_crash else {}
         for sequence, crashes in guilty.items():
             self.metrics(metrics.POISONOUS_REQUESTS).inc()
+            self.on_poisonous(self._choices[sequence])
             problem = f"this request crashed the shards {len(crashes)} times, also when it ran alone: {cause}"
             self._fail(self._choices[sequence], GenerationError(problem))
         for sequence in self.scheduler.requeue_all():
-            self.metrics(metrics.REPLAYS).inc()
-            self._choices[sequence].listener.on_replay(cause)
+            self._note_replay(sequence, cause)
         return [replica for crashes in guilty.values() for replica in crashes]
+
+    def requeue_stalled(self, cause: str) -> int:
+        """Queue what may leave a step that has stalled, and return how many. The step's tokens would find nobody."""
+        sequences = self._suspects.let_go(self.scheduler.running)
+        for sequence in sequences:
+            self.scheduler.requeue(sequence)
+            self._note_replay(sequence, cause)
+        return len(sequences)
 
     def end(self, cause: str) -> None:
         """Fail every request that it holds, and all later ones."""
@@ -149,10 +152,12 @@ class Engine:
             return False
         if self._sent or not self.liveness.is_probe_due:
             return True
-        self._verdict = self._verdict or asyncio.get_running_loop().create_future()
+        if self._verdict is None:
+            self._verdict = asyncio.get_running_loop().create_future()
+            self._verdict_deadline = time.monotonic() + _HEALTH_WAIT_SECONDS
         self._wake.set()
         verdict = self._verdict
-        await asyncio.wait([verdict], timeout=_HEALTH_WAIT_SECONDS)
+        await asyncio.wait([verdict], timeout=self._verdict_deadline - time.monotonic())
         return verdict.done() and verdict.result()
 
     def _give_verdict(self, alive: bool) -> None:
@@ -175,18 +180,17 @@ class Engine:
         if not plan.work:
             return False
         command = self._encode(plan)
-        span = self._start_span(plan, command.step)
+        trace = StepTrace(self.shards.replica, plan, command.step, self._choices)
         self.shards.send(command)
-        self._sent.append(_Sent(command.step.id, plan, span, time.perf_counter() - started))
+        self._sent.append(_Sent(command.step.id, plan, trace, time.perf_counter() - started))
         return True
 
     async def _collect(self, keep: int = 0) -> None:
         """Wait for the steps that have been sent, but for the last so many, and hand out their tokens."""
         while len(self._sent) > keep:
-            step_id, plan, span, plan_seconds = self._sent[0]
+            step_id, plan, trace, plan_seconds = self._sent[0]
             started = time.perf_counter()
-            with trace.use_span(span, end_on_exit=True) if span.is_recording() else nullcontext():
-                result = await self.shards.receive(step_id, self._step_timeout)
+            result = await trace.wait_for(self.shards.receive(step_id, self._step_timeout))
             self._sent.popleft()
             received = time.perf_counter()
             recipients = self._recipients(plan)
@@ -224,36 +228,9 @@ class Engine:
         )
         return pb.Command(step=step)
 
-    def _start_span(self, plan: Plan, step: pb.Step) -> trace.Span:
-        """Trace a request's prefill steps and one decode step; a span per token would flood the viewer.
-
-        A span has one parent, so the batch is a child of its first request and is linked to and from the others.
-        """
-        spans = []
-        for work in plan.work:
-            choice = self._choices[work.sequence]
-            if choice.is_decode_traced or (not choice.deltas and work.first_token >= len(choice.valid.prompt_ids)):
-                continue  # running ahead, a decode step can be sent while the request is still in its prefill span
-            choice.is_decode_traced = bool(choice.deltas)
-            spans.append(choice.listener.on_scheduled())
-        parents = [span for span in dict.fromkeys(spans) if span.is_recording()]
-        if not parents:
-            return trace.INVALID_SPAN
-        attributes = {
-            "phalanx.batch.replica": self.shards.replica,
-            "phalanx.batch.step": step.id,
-            "phalanx.batch.sequences": len(plan.work),
-            "phalanx.batch.tokens": sum(step.token_counts),
-            "phalanx.batch.prefill_tokens": plan.prefill_tokens,
-        }
-        links = [trace.Link(parent.get_span_context()) for parent in parents]
-        span = tracer.start_span("batch", trace.set_span_in_context(parents[0]), attributes=attributes, links=links)
-        for parent in parents[1:]:
-            parent.add_link(span.get_span_context())
-        carrier: dict[str, str] = {}
-        TraceContextTextMapPropagator().inject(carrier, trace.set_span_in_context(span))
-        step.traceparent = carrier.get("traceparent", "")
-        return span
+    def _note_replay(self, sequence: Sequence, cause: str) -> None:
+        self.metrics(metrics.REPLAYS).inc()
+        self._choices[sequence].listener.on_replay(cause)
 
     def _fail(self, choice: Choice, error: RequestError) -> None:
         self.remove(choice)
@@ -269,11 +246,8 @@ class Engine:
         tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
         for index, (admission, token_id, logprob) in enumerate(tokens):
             if (choice := recipients.get(admission)) and choice.finish_reason is None:
-                others, before = (
-                    as_tokens(alternatives[index]) if index in alternatives else (),
-                    choice.num_output_tokens,
-                )
-                choice.add_token(Token(token_id, logprob, others))
+                before = choice.num_output_tokens
+                choice.add_token(token_id, logprob, alternatives.get(index))
                 emitted += choice.num_output_tokens - before
                 if choice.finish_reason is not None:
                     finished.append(choice)

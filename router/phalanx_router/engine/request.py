@@ -9,11 +9,13 @@ However the block is left, the request's choices leave the engine and exactly on
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from opentelemetry.trace import Span
 
+from phalanx_router.chat.types import Chat
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.types import Delta, GenerationInput, Timings, Usage
@@ -25,6 +27,7 @@ from phalanx_router.telemetry.tracing import RequestTrace
 STALL_SECONDS = 60.0
 MAX_UNREAD_TOKENS = 1 << 15
 KEEP_ALIVE_SECONDS = 5.0
+_DELTAS_AT_ONCE = 128  # with 20 alternatives each, they take about 10 ms to write
 
 
 class GenerationRequest(ActiveRequest):
@@ -35,10 +38,13 @@ class GenerationRequest(ActiveRequest):
         super().__init__(api, headers)
         self.choices: list[Choice] = []
         self._trace = RequestTrace(self._span)
+        self.decode_trace = self._trace.decode
+        self._log_names: dict[str, str] = {}
         self._headers = headers
         self._caller = self._permits = 0
         self._unfinished = 0
-        self._unread: list[Delta] = []
+        self._unread: deque[int] = deque()  # for each delta that has not been read, its choice
+        self._num_read: list[int] = []  # by choice
         self._changed = asyncio.Event()
         self._writing_since: float | None = None
         self._is_quiet = self._is_keep_alive_due = False
@@ -72,6 +78,7 @@ class GenerationRequest(ActiveRequest):
     async def submit(self, model: LanguageModel, request: GenerationInput) -> None:
         """Validate the request and queue it, or raise a RequestError."""
         self.model, self.model_name = model, request.adapter or model.info.model
+        self._name(request)
         caller = model.keys.caller(self._headers)
         assert caller is not None, "authentication lets nobody else through"
         self._caller = caller
@@ -86,7 +93,7 @@ class GenerationRequest(ActiveRequest):
         self.choices = [
             Choice(index, valid, request, caller, model.tokenizer, self) for index, valid in enumerate(valid_choices)
         ]
-        self._unfinished = len(self.choices)
+        self._unfinished, self._num_read = len(self.choices), [0] * len(self.choices)
         self._trace.describe(self.model_name, request, self.choices)
         self._trace.enter_queue(model.metrics)
         for choice in self.choices:
@@ -101,9 +108,10 @@ class GenerationRequest(ActiveRequest):
         self._tend_stream(asyncio.current_task())
         while self._unread or self._unfinished:
             if self._unread:
-                deltas, self._unread = self._unread, []
                 self._writing_since = time.monotonic()
-                yield deltas
+                yield [self._read_delta() for _ in range(min(len(self._unread), _DELTAS_AT_ONCE))]
+                if len(self._unread) >= _DELTAS_AT_ONCE:
+                    await self.model.throttle.next_turn()
             elif self._error is not None:
                 raise self._error
             elif self._is_keep_alive_due:
@@ -116,8 +124,12 @@ class GenerationRequest(ActiveRequest):
             self._writing_since, self._is_quiet, self._is_keep_alive_due = None, False, False
 
     async def finish(self) -> None:
-        async for _ in self.stream(keep_alive=lambda: asyncio.sleep(0)):
-            pass
+        """Wait for every choice, without reading its deltas."""
+        while self._unfinished:
+            if self._error is not None:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
 
     def ranked(self, prompt_index: int = 0) -> list[Choice]:
         """A prompt's finished choices, likeliest first."""
@@ -130,23 +142,23 @@ class GenerationRequest(ActiveRequest):
         return self._trace.phase_span
 
     def on_preempted(self) -> None:
-        self._trace.note("preempted")
+        self._trace.note_preemption()
 
     def on_replay(self, cause: str) -> None:
         self._trace.begin_replay(cause)
 
-    def on_delta(self, delta: Delta) -> None:
+    def on_delta(self, choice: Choice) -> None:
         if self._trace.replay_span is not None:
             self._trace.end_replay()
         if self._trace.phase == "prefill":
             self._trace.enter("decode")
-        if delta.finish_reason is not None:
+        if choice.finish_reason is not None:
             self._unfinished -= 1
             if not self._unfinished:
                 self._trace.enter(None)
-        if not self._unread:
+        if not self._unread or not self._unfinished:
             self.model.throttle.set_soon(self._changed)
-        self._unread.append(delta)
+        self._unread.append(choice.index)
 
     def on_error(self, error: RequestError) -> None:
         super().on_error(error)
@@ -165,12 +177,26 @@ class GenerationRequest(ActiveRequest):
                 timer.cancel()
         if self._permits:
             self.model.admission.release(self._caller, self._permits)
-        self._trace.end(outcome, usage := self.usage, self.choices)
+        log_fields = self._trace.end(outcome, usage := self.usage, self.choices)
         # Without these cycles the request is freed at once, and not at the next full collection.
         self._queue_timer = self._stream_timer = None
         for choice in self.choices:
             del choice.listener
-        return usage._asdict()
+        return self._log_names | usage._asdict() | log_fields
+
+    def _read_delta(self) -> Delta:
+        index = self._unread.popleft()
+        self._num_read[index] += 1
+        return self.choices[index].deltas[self._num_read[index] - 1]
+
+    def _name(self, request: GenerationInput) -> None:
+        """Before validation, so that a refusal has its model too. An adapter that is unknown is the caller's text."""
+        self._log_names = {"model": self.model.info.model}
+        if request.adapter in self.model.info.adapters:
+            self._log_names["adapter"] = request.adapter
+        is_chat = any(isinstance(prompt, Chat) for prompt in request.prompts[:1])
+        model = self._log_names.get("adapter", self.model.info.model)
+        self.name_operation("chat" if is_chat else "text_completion", model)
 
     def _end_waiting(self) -> None:
         if self._trace.phase == "queue":

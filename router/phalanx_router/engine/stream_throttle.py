@@ -23,6 +23,11 @@ class StreamThrottle:
             self._is_waking = True
             asyncio.get_running_loop().call_soon(self._wake_some)
 
+    async def next_turn(self) -> None:
+        """For a writer that has more to write."""
+        self.set_soon(event := asyncio.Event())
+        await event.wait()
+
     def _wake_some(self, busy_since: float | None = None) -> None:
         """Each call runs right after the writes that the last one woke."""
         loop, now = asyncio.get_running_loop(), time.perf_counter()

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -12,7 +13,7 @@ _PLACES_PER_PRIORITY = 256
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    token_ids: list[int]  # the prompt, then every token emitted so far
+    token_ids: MutableSequence[int]  # the prompt, then every token emitted so far
     max_tokens: int  # the length at which it ends, if it does not stop before
     reads_cache: bool = True
     max_draft_tokens: int = 0

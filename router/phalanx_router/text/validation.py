@@ -3,6 +3,7 @@
 import hashlib
 import math
 import secrets
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -33,7 +34,7 @@ class ValidatedChoice:
     """Everything that decides one answer."""
 
     prompt_index: int
-    prompt_ids: list[int]
+    prompt_ids: Sequence[int]
     sampling: pb.Sampling
     max_new_tokens: int
     end_ids: frozenset[int]
@@ -85,8 +86,8 @@ class Validator:
             sampling.end_ids.extend(sorted(each for each in end_ids if each < self._vocab_size))
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
-            prompt_ids, opening = self._encode(prompt, self._limits.max_input_tokens)
-            prompt_ids = self._fit(prompt_ids, request.truncate, _field_of(prompt))
+            ids, opening = self._encode(prompt, self._limits.max_input_tokens)
+            prompt_ids = array("i", self._fit(ids, request.truncate, _field_of(prompt)))
             max_new_tokens = self._check_room(len(prompt_ids), request)
             answer, grammar = self._plan_answer(prompt, opening, request)
             sampling.grammar = grammar.text if grammar else ""
@@ -110,6 +111,12 @@ class Validator:
     def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         self.tokenize(text)
         return self._tokenizer.encode_with_offsets(text)
+
+    def tokenize_chat_with_offsets(self, chat: Chat) -> tuple[str, list[tuple[int, tuple[int, int]]]]:
+        """The prompt's text, and its tokens."""
+        self.tokenize(chat)
+        assert self._chats is not None
+        return self._tokenizer.guard.encode_with_offsets(self._chats.render(chat)[0])
 
     def detokenize(self, ids: Sequence[int]) -> str:
         _check_range("token_ids length", len(ids), 0, max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens))

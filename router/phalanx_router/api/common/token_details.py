@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from phalanx_router.api.common.large_json import LongList
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Delta, Token
@@ -96,9 +97,9 @@ def _ending(choice: Choice) -> dict[str, Any]:
 def _details(choice: Choice, speller: TokenSpeller) -> dict[str, Any]:
     details = {
         **_ending(choice),
-        "prefill": [speller.plain(token) for token in choice.prompt_tokens],
-        "tokens": [speller.generated(delta) for delta in choice.deltas],
+        "prefill": LongList(lambda: map(speller.plain, choice.prompt_tokens)),
+        "tokens": LongList(lambda: map(speller.generated, choice.deltas)),
     }
     if choice.valid.sampling.top_logprobs:
-        details["top_tokens"] = [speller.alternatives(delta) for delta in choice.deltas]
+        details["top_tokens"] = LongList(lambda: map(speller.alternatives, choice.deltas))
     return details

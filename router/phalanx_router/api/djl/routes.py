@@ -1,6 +1,5 @@
 """DJL Serving's routes, and SageMaker's, which answer in the dialect that --dialect chooses."""
 
-import asyncio
 import re
 from functools import partial
 from itertools import count
@@ -10,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.http import event, json_response, registry_of, takes, telling_key
+from phalanx_router.api.common.large_json import large_json_response
 from phalanx_router.api.common.protocol import BodyHandler, protocols_of
 from phalanx_router.api.djl import framing, management, replies
 from phalanx_router.api.djl.bodies import LmiBody, submit
@@ -127,5 +127,5 @@ async def _generate(exchange: Exchange, model: LanguageModel, adapter: str) -> R
             )
         return None
     await request.finish()
-    results = await asyncio.to_thread(replies.results, request, body.prompts, *form)
-    return json_response(results if as_tgi or isinstance(body.inputs, list) else results[0])
+    results = replies.results(request, body.prompts, *form)
+    return await large_json_response(results if as_tgi or isinstance(body.inputs, list) else results[0], model.throttle)

@@ -1,5 +1,7 @@
 """A language model as tensors: the `text_input` and `text_output` convention of Triton's vLLM back end."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -101,7 +103,9 @@ def values_of(sent: Iterable[Sent]) -> dict[str, Any]:
         SIGNATURE.check_input(name, dtype, shape)
         return 1
 
-    arrays = decode(sent, declare)
+    # MLServer's codecs give a list of one value the shape [1, 1].
+    flat = (each._replace(shape=[1]) if each.content_type and list(each.shape) == [1, 1] else each for each in sent)
+    arrays = decode(flat, declare)
     SIGNATURE.check_complete(arrays)
     return {name: array.item() for name, array in arrays.items()}
 
@@ -116,6 +120,7 @@ class Generation:
         self._outputs = outputs or ["text_output", *extras]
         excludes_input = body.stream if body.exclude_input_in_output is None else body.exclude_input_in_output
         self._prefix = "" if excludes_input else body.text_input
+        self._unsent: defaultdict[int, list[str]] = defaultdict(list)  # by choice, a text for each token
         self._reasons: dict[int, FinishReason | None] = {}  # by choice, as far as its deltas have been given out
         self._logprobs: dict[int, float] = {}
 
@@ -137,37 +142,36 @@ class Generation:
         )
 
     async def whole(self) -> Arrays:
-        await self._request.finish()
-        return self.tensors([delta for choice in self._request.choices for delta in choice.deltas])
+        async for deltas in self._request.stream(keep_alive=lambda: asyncio.sleep(0)):
+            self._add(deltas)
+        return self._tensors()
 
     async def stream(
         self, send: Callable[[Arrays], Awaitable[None]], keep_alive: Callable[[], Awaitable[None]]
     ) -> None:
         """A request that is not streamed has one response, at its end."""
-        held: list[Delta] = []
         async for deltas in self._request.stream(keep_alive):
-            held += deltas
+            self._add(deltas)
             if self._body.stream or self._request.is_drained:
-                await send(self.tensors(held))
-                held = []
+                await send(self._tensors())
 
-    def tensors(self, deltas: Sequence[Delta]) -> Arrays:
-        """The next response, which adds these deltas to the earlier ones."""
-        choices = range(len(self._request.choices))
-        texts, counts = [[self._prefix] for _ in choices], [0 for _ in choices]
-        self._prefix = ""
+    def _add(self, deltas: Sequence[Delta]) -> None:
         for index, token, text, finish_reason, _ in deltas:
-            texts[index].append(text)
             self._reasons[index] = finish_reason
             if token is not None:
-                counts[index] += 1
+                self._unsent[index].append(text)
                 self._logprobs[index] = self._logprobs.get(index, 0.0) + (token.logprob or 0.0)
+
+    def _tensors(self) -> Arrays:
+        """The next response, with what has been added since the last."""
+        choices, prefix, unsent = range(len(self._request.choices)), self._prefix, self._unsent
+        self._prefix, self._unsent = "", defaultdict(list)
         reasons = [FINISH_REASONS[self._reasons.get(index)] for index in choices]
         values: dict[str, Sequence[Any]] = {
-            "text_output": ["".join(pieces).encode() for pieces in texts],
+            "text_output": [(prefix + "".join(unsent[index])).encode() for index in choices],
             "finish_reason": [(reason or "None").encode() for reason in reasons],
             "cumulative_logprob": [self._logprobs.get(index, 0.0) for index in choices],
             "num_input_tokens": [len(self._request.choices[0].valid.prompt_ids)],
-            "num_output_tokens": counts,
+            "num_output_tokens": [len(unsent[index]) for index in choices],
         }
         return {name: np.array(values[name], SIGNATURE.outputs[name].dtype) for name in self._outputs}

@@ -1,8 +1,9 @@
 """The `phalanx.v1.TextGeneration` service."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import grpc
@@ -13,6 +14,7 @@ from phalanx.internal.sampling_params import FILTERS
 from phalanx.v1 import generation_pb2 as pb
 from phalanx_router import errors
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
+from phalanx_router.api.common.large_json import in_slices
 from phalanx_router.api.native.chat import if_set, spell_answer, spell_event, translate_chat
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.engine.output_processor import Choice
@@ -33,6 +35,7 @@ from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.text.tokenizer import Tokenizer
 
 API_NAME = "grpc"
+_TOKENS_AT_ONCE = 32
 SERVICE = pb.DESCRIPTOR.services_by_name["TextGeneration"].full_name
 _FINISH_REASONS = {
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
@@ -53,24 +56,29 @@ class TextGenerationService:
             "Info": method(self._info, pb.InfoRequest),
         }
 
-    async def _generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+    async def _generate(self, message: pb.GenerateRequest, context: Context) -> bytes:
         with generation_request(API_NAME, context) as request:
             await self._submit(request, message, context, stream=False)
             await request.finish()
-            return await asyncio.to_thread(_whole_reply, request, message)  # with alternatives it can be very large
+            best = request.ranked()[0]
+            reply = pb.GenerateResponse(text=best.text, **_ending(request, message, best))
+            return await _serialized(reply, best.tokens, best.prompt_tokens, request.model)
 
     async def _stream(self, message: pb.GenerateRequest, context: Context) -> None:
         with generation_request(API_NAME, context) as request:
             await self._submit(request, message, context, stream=True)
+            [choice] = request.choices
             async for deltas in request.stream(lambda: write(context, pb.GenerateStreamResponse())):
                 is_last = deltas[-1].finish_reason is not None
                 reply = pb.GenerateStreamResponse(
                     text="".join([delta.text for delta in deltas]),
                     tokens=_tokens([delta.token for delta in deltas if delta.token], request.model.tokenizer),
                     events=[spell_event(event) for delta in deltas for event in delta.events],
-                    **(await asyncio.to_thread(_ending, request, message, request.choices[0]) if is_last else {}),
+                    **(_ending(request, message, choice) if is_last else {}),
                 )
-                await write(context, reply)
+                await write(
+                    context, await _serialized(reply, (), choice.prompt_tokens, request.model) if is_last else reply
+                )
 
     async def _submit(
         self, request: GenerationRequest, message: pb.GenerateRequest, context: Context, stream: bool
@@ -83,13 +91,13 @@ class TextGenerationService:
             context.set_trailing_metadata([(OVERFLOW_TRAILER, counts.SerializeToString())])
             raise
 
-    async def _tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+    async def _tokenize(self, message: pb.TokenizeRequest, context: Context) -> bytes:
         model = self._registry.find(GENERATE, message.model)
         if message.HasField("chat") and message.HasField("add_special_tokens"):
             raise errors.InvalidRequestError("add_special_tokens", "is for a text; a chat has those of its template")
         adds = if_set(message, "add_special_tokens", True)
         ids = await model.tokenize(await _prompt(message), add_special_tokens=adds)
-        return await asyncio.to_thread(lambda: pb.TokenizeResponse(tokens=_tokens(map(Token, ids), model.tokenizer)))
+        return await _serialized(pb.TokenizeResponse(), map(Token, ids), (), model)
 
     async def _detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         model = self._registry.find(GENERATE, message.model)
@@ -156,10 +164,27 @@ def _tokens(tokens: Iterable[Token], tokenizer: Tokenizer) -> list[pb.Token]:
     ]
 
 
-def _whole_reply(request: GenerationRequest, message: pb.GenerateRequest) -> pb.GenerateResponse:
-    best = request.ranked()[0]
-    tokens = _tokens(best.tokens, request.model.tokenizer)
-    return pb.GenerateResponse(text=best.text, tokens=tokens, **_ending(request, message, best))
+async def _serialized(
+    reply: pb.GenerateResponse | pb.GenerateStreamResponse | pb.TokenizeResponse,
+    tokens: Iterable[Token],
+    prompt_tokens: Iterable[Token],
+    model: LanguageModel,
+) -> bytes:
+    """The reply with these tokens, which may have millions of alternatives. Messages merge when they are joined."""
+    kind: Any = type(reply)
+
+    def batches(given: Iterable[Token]) -> Iterator[list[pb.Token]]:
+        rest = iter(given)
+        return iter(lambda: _tokens(islice(rest, _TOKENS_AT_ONCE), model.tokenizer), [])
+
+    def pieces() -> Iterator[bytes]:
+        yield reply.SerializeToString()
+        for batch in batches(tokens):
+            yield kind(tokens=batch).SerializeToString()
+        for batch in batches(prompt_tokens):
+            yield kind(summary=pb.Summary(prompt_tokens=batch)).SerializeToString()
+
+    return b"".join([each async for each in in_slices(pieces(), model.throttle)])
 
 
 def _ending(request: GenerationRequest, message: pb.GenerateRequest, choice: Choice) -> dict[str, Any]:
@@ -184,5 +209,4 @@ def _summary(request: GenerationRequest, choice: Choice) -> pb.Summary:
             decode_seconds=timings.decode,
             total_seconds=timings.total,
         ),
-        prompt_tokens=_tokens(choice.prompt_tokens, request.model.tokenizer),
     )

@@ -1,13 +1,13 @@
 """OpenAI's Chat Completions: spells an answer's events as chunks, or as a whole message."""
 
-import asyncio
 from collections.abc import Iterator
 from itertools import chain
 
 from fastapi import Response
 
 from phalanx_router.api.common.exchange import Exchange
-from phalanx_router.api.common.http import Json, json_response
+from phalanx_router.api.common.http import Json, parse
+from phalanx_router.api.common.large_json import LongList, large_json_response
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import FINISH_REASONS
 from phalanx_router.api.openai import conversation, replies, submission
@@ -15,13 +15,16 @@ from phalanx_router.api.openai.bodies import ChatBody
 from phalanx_router.chat.types import (
     ArgumentsDelta,
     CallStart,
+    Chat,
     ChatEvent,
     FunctionCall,
     ReasoningDelta,
     TextDelta,
     answer_message,
 )
-from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.language_model import GENERATE, LanguageModel
+from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.types import Delta, FinishReason, Token
 from phalanx_router.errors import InvalidRequestError
@@ -36,8 +39,19 @@ async def invoke(exchange: Exchange, model: LanguageModel, adapter: str) -> Resp
     return await _answer(exchange, submission.addressed(await exchange.read(ChatBody), model, adapter))
 
 
-async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
-    request, model = exchange.request, find_model(exchange.registry, body.model)[0]
+def read(registry: Registry, given: bytes) -> tuple[LanguageModel, Chat]:
+    """TGI's clients put any word in `model`."""
+    return registry.find(GENERATE), parse(ChatBody, given).chat()
+
+
+async def submit_for_text(request: GenerationRequest, model: LanguageModel, given: Json) -> None:
+    body = submission.addressed(parse(ChatBody, given), model, adapter="")
+    if body.n != 1:
+        raise InvalidRequestError("n", "must be 1, since the reply has one text for each chat")
+    await _submit(request, model, body)
+
+
+async def _submit(request: GenerationRequest, model: LanguageModel, body: ChatBody) -> None:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
     limit_name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
@@ -50,6 +64,11 @@ async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
         prompts=[body.chat()],
         top_logprobs=body.top_logprobs,
     )
+
+
+async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
+    request, model = exchange.request, find_model(exchange.registry, body.model)[0]
+    await _submit(request, model, body)
     writers = [_Writer(model.tokenizer, choice, body.logprobs) for choice in request.choices]
     if body.stream:
         head = replies.envelope(request, "chatcmpl", "chat.completion.chunk")
@@ -57,9 +76,9 @@ async def _answer(exchange: Exchange, body: ChatBody) -> Response | None:
         await replies.stream(exchange, body, head, lambda delta: chain(openings, writers[delta.choice].chunks(delta)))
         return None
     await request.finish()
-    choices = await asyncio.to_thread(list, (writer.whole() for writer in writers))
+    choices = LongList(lambda: map(_Writer.whole, writers), is_nested=True)
     head = replies.envelope(request, "chatcmpl", "chat.completion")
-    return json_response({**head, "choices": choices, "usage": replies.usage(request)})
+    return await large_json_response({**head, "choices": choices, "usage": replies.usage(request)}, model.throttle)
 
 
 def _reasoning(text: str) -> Json:
@@ -97,11 +116,11 @@ class _Writer:
             message |= _reasoning(answer.reasoning)
         if answer.tool_calls:
             message["tool_calls"] = [_call(call) for call in answer.tool_calls]
-        entries = chain.from_iterable(map(self._logprobs, choice.deltas))
+        entries = LongList(lambda: chain.from_iterable(map(self._logprobs, choice.deltas)))
         return {
             "index": choice.index,
             "message": message,
-            "logprobs": {"content": list(entries)} if self._with_logprobs else None,
+            "logprobs": {"content": entries} if self._with_logprobs else None,
             "finish_reason": FINISH_REASONS[choice.finish_reason],
         }
 

@@ -2,21 +2,23 @@
 
 import asyncio
 import codecs
-from collections.abc import Sequence
-from itertools import accumulate
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple, cast
 
 from fastapi import Response
 
 from phalanx_router.api.common.exchange import Exchange
-from phalanx_router.api.common.http import Json, json_response
+from phalanx_router.api.common.http import Json
+from phalanx_router.api.common.large_json import LongList, large_json_response
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import FINISH_REASONS
 from phalanx_router.api.openai import replies, submission
 from phalanx_router.api.openai.bodies import CompletionBody
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
-from phalanx_router.engine.types import Delta, Token
+from phalanx_router.engine.types import Delta, FinishReason, Token
 from phalanx_router.text.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
@@ -61,19 +63,16 @@ async def _answer(exchange: Exchange, body: CompletionBody) -> Response | None:
         for choice in request.choices
     }
     if body.stream:
-        await replies.stream(
-            exchange, body, head, lambda delta: [writers[request.choices[delta.choice]].write(delta.choice, [delta])]
-        )
+        in_order = list(writers.values())
+        await replies.stream(exchange, body, head, lambda delta: [in_order[delta.choice].chunk(delta)], body.echo)
         return None
 
     await request.finish()
     kept = request.choices
     if len(kept) > body.n * len(prompts):
         kept = [choice for index in range(len(prompts)) for choice in request.ranked(index)[: body.n]]
-    choices = await asyncio.to_thread(
-        list, (writers[choice].write(index, choice.deltas) for index, choice in enumerate(kept))
-    )
-    return json_response({**head, "choices": choices, "usage": replies.usage(request)})
+    choices = LongList(lambda: (writers[choice].whole(index) for index, choice in enumerate(kept)), is_nested=True)
+    return await large_json_response({**head, "choices": choices, "usage": replies.usage(request)}, model.throttle)
 
 
 class _TextCursor:
@@ -92,16 +91,16 @@ class _TextCursor:
 
 class _Echo(NamedTuple):
     text: str
-    offsets: list[int]  # of each token
+    offsets: Sequence[int]  # of each token
 
 
-def _echo(tokenizer: Tokenizer, prompt: str | list[int]) -> _Echo:
+def _echo(tokenizer: Tokenizer, prompt: str | Sequence[int]) -> _Echo:
     """Only the tokenizer knows which tokens a text spells out: it adds a start token or a space, and normalizes."""
     if isinstance(prompt, str):
         ends = [end for _, (_, end) in tokenizer.encode_with_offsets(prompt)]
-        return _Echo(prompt, list(accumulate(ends[:-1], max, initial=0)))
+        return _Echo(prompt, array("i", accumulate(ends[:-1], max, initial=0)))
     cursor = _TextCursor()
-    return _Echo(tokenizer.decode(prompt), [cursor.pass_over(tokenizer.token_bytes(each)) for each in prompt])
+    return _Echo(tokenizer.decode(prompt), array("i", map(cursor.pass_over, map(tokenizer.token_bytes, prompt))))
 
 
 class _Writer:
@@ -112,27 +111,39 @@ class _Writer:
         self._unsent_echo = echo
         self._cursor = _TextCursor(len(echo.text) if echo else 0)
 
-    def write(self, index: int, deltas: Sequence[Delta]) -> Json:
+    def chunk(self, delta: Delta) -> Json:
+        tokens = [] if delta.token is None else [delta.token]
+        return self._write(delta.choice, delta.text, tokens, delta.finish_reason, is_long=self._unsent_echo is not None)
+
+    def whole(self, index: int) -> Json:
+        return self._write(index, self._choice.text, self._choice.tokens, self._choice.finish_reason, is_long=True)
+
+    def _write(
+        self, index: int, text: str, tokens: Iterable[Token], reason: FinishReason | None, is_long: bool
+    ) -> Json:
         echo, self._unsent_echo = self._unsent_echo, None
-        tokens = [delta.token for delta in deltas if delta.token is not None]
         return {
             "index": index,
-            "text": "".join([echo.text if echo else "", *(delta.text for delta in deltas)]),
-            "logprobs": self._logprobs(tokens, echo) if self._with_logprobs else None,
-            "finish_reason": FINISH_REASONS[deltas[-1].finish_reason],
+            "text": echo.text + text if echo else text,
+            "logprobs": self._logprobs(tokens, echo, is_long) if self._with_logprobs else None,
+            "finish_reason": FINISH_REASONS[reason],
         }
 
-    def _logprobs(self, tokens: list[Token], echo: _Echo | None) -> Json:
-        silent, bytes_of = self._tokenizer.special_ids, self._tokenizer.token_bytes  # an answer's text leaves those out
-        offsets = [self._cursor.pass_over(b"" if token.id in silent else bytes_of(token.id)) for token in tokens]
-        if echo:
-            tokens, offsets = self._choice.prompt_tokens + tokens, echo.offsets + offsets
-        return {
-            "tokens": [self._label(token) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else self._top(token) for token in tokens],
-            "text_offset": offsets,
+    def _logprobs(self, tokens: Iterable[Token], echo: _Echo | None, is_long: bool) -> Json:
+        echoed = self._choice.prompt_tokens if echo else ()
+        columns: dict[str, Callable[[], Iterable[object]]] = {
+            "tokens": lambda: map(self._label, chain(echoed, tokens)),
+            "token_logprobs": lambda: (token.logprob for token in chain(echoed, tokens)),
+            "top_logprobs": lambda: (
+                None if each.logprob is None else self._top(each) for each in chain(echoed, tokens)
+            ),
+            "text_offset": lambda: chain(echo.offsets if echo else (), map(self._offset, tokens)),
         }
+        return {name: LongList(column) if is_long else list(column()) for name, column in columns.items()}
+
+    def _offset(self, token: Token) -> int:
+        is_silent = token.id in self._tokenizer.special_ids  # an answer's text leaves those out
+        return self._cursor.pass_over(b"" if is_silent else self._tokenizer.token_bytes(token.id))
 
     def _top(self, token: Token) -> dict[str, float | None]:
         top: dict[str, float | None] = {}

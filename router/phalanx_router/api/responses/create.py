@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import pydantic_core
 from fastapi import Request, Response
 
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.hosted_tools import report_ignored_tools
 from phalanx_router.api.common.http import Json, event, json_response, read_body, registry_of
+from phalanx_router.api.common.large_json import event_pieces, in_slices, json_pieces, large_json_response
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import submit_sampled
 from phalanx_router.api.responses import truncation
 from phalanx_router.api.responses.bodies import ResponseBody
 from phalanx_router.api.responses.history import History, chat_messages
 from phalanx_router.api.responses.items import AdditionalToolsItem
-from phalanx_router.api.responses.store import StoredResponse, store_of
+from phalanx_router.api.responses.store import StoredResponse, response_id_of, store_of
 from phalanx_router.api.responses.tools import Toolset
 from phalanx_router.api.responses.writer import ResponseWriter
 from phalanx_router.chat.types import Chat
@@ -62,6 +62,9 @@ async def create(exchange: Exchange) -> Response | None:
             top_logprobs=body.top_logprobs,
             stream=body.stream,
         )
+    request.annotate({"gen_ai.response.id": response_id_of(request.id)})
+    if body.previous_response_id:  # which the store has found, and so is one of ours
+        request.annotate({"gen_ai.request.previous_response.id": body.previous_response_id})
     headers = report_ignored_tools(request.id, translation.toolset.ignored_types)
     writer = ResponseWriter(request, body, translation.toolset)
     if body.stream:
@@ -75,7 +78,7 @@ async def create(exchange: Exchange) -> Response | None:
     if body.store:  # before the last event, which a client may answer at once
         await _store(exchange, response, translation.history, body.continue_final_message)
     if not body.stream:
-        return json_response(response, headers=headers)
+        return await large_json_response(response, request.model.throttle, headers)
     await _send_events(exchange, writer)
     return None
 
@@ -134,15 +137,21 @@ async def _stream(exchange: Exchange, writer: ResponseWriter) -> None:
 
 
 async def _send_events(exchange: Exchange, writer: ResponseWriter) -> None:
-    await exchange.write(event(each, each["type"]) for each in writer.take_events())
+    events = writer.take_events()
+    if not writer.has_logprobs:
+        await exchange.write(event(each, each["type"]) for each in events)
+        return
+    pieces = (piece for each in events for piece in event_pieces(each, each["type"]))
+    async for part in in_slices(pieces, exchange.request.model.throttle):
+        await exchange.write([part])
 
 
 async def _store(exchange: Exchange, response: Json, history: History, is_continuation: bool) -> None:
     """The reply's `store` is false if the response and its predecessors are too large to keep."""
 
     def serialized() -> StoredResponse:
-        outputs = {item["id"]: pydantic_core.to_json(item) for item in response["output"]}
-        inputs, reply = history.inputs_to_store(exchange.request.id), pydantic_core.to_json(response)
+        outputs = {item["id"]: b"".join(json_pieces(item)) for item in response["output"]}
+        inputs, reply = history.inputs_to_store(exchange.request.id), b"".join(json_pieces(response))
         return StoredResponse(response["id"], response["previous_response_id"], reply, inputs, outputs, is_continuation)
 
     response["store"] = store_of(exchange.raw_request).add(await asyncio.to_thread(serialized), history.chain)

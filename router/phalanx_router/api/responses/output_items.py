@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from pydantic_core import from_json, to_json
+
 from phalanx_router.api.common.http import Json
+from phalanx_router.api.common.large_json import LongList
 from phalanx_router.api.responses.custom_tools import InputDecoder
 from phalanx_router.api.responses.items import pack_reasoning
 from phalanx_router.api.responses.tools import CalledTool
@@ -47,25 +50,28 @@ class MessageOutput(OutputItem):
 
     def __init__(self) -> None:
         super().__init__()
-        self._logprobs: list[Json] = []
+        self._logprobs: list[bytes] = []  # as JSON, which is far smaller than the objects
 
     def opening_events(self) -> _Events:
         yield "content_part.added", {"content_index": 0, "part": self._part()}
 
     def push(self, text: str, logprobs: list[Json]) -> _Events:
         self._texts.append(text)
-        self._logprobs += logprobs
+        self._logprobs += map(to_json, logprobs)
         yield "output_text.delta", {"content_index": 0, "delta": text, "logprobs": logprobs}
 
     def closing_events(self, is_whole: bool) -> _Events:
-        yield "output_text.done", {"content_index": 0, "text": self._text, "logprobs": self._logprobs}
+        yield "output_text.done", {"content_index": 0, "text": self._text, "logprobs": self._all_logprobs()}
         yield "content_part.done", {"content_index": 0, "part": self._part()}
 
     def _fields(self, is_open: bool) -> Json:
         return {"type": "message", "role": "assistant", "content": [] if is_open else [self._part()]}
 
     def _part(self) -> Json:
-        return {"type": "output_text", "text": self._text, "annotations": [], "logprobs": list(self._logprobs)}
+        return {"type": "output_text", "text": self._text, "annotations": [], "logprobs": self._all_logprobs()}
+
+    def _all_logprobs(self) -> LongList | list[Json]:
+        return LongList(lambda: map(from_json, self._logprobs)) if self._logprobs else []
 
 
 class ReasoningOutput(OutputItem):

@@ -45,7 +45,7 @@ class ResponseWriter:
     def __init__(self, request: GenerationRequest, body: ResponseBody, toolset: Toolset) -> None:
         self._request, self._toolset = request, toolset
         self._packs_reasoning = "reasoning.encrypted_content" in body.include
-        self._has_logprobs = "message.output_text.logprobs" in body.include
+        self.has_logprobs = "message.output_text.logprobs" in body.include
         self._head = _head(request, body)
         self._output: list[Json] = []
         self._open: OutputItem | None = None
@@ -61,7 +61,7 @@ class ResponseWriter:
 
     def add(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
-            if self._has_logprobs and delta.token and delta.token.id not in self._request.choices[0].valid.end_ids:
+            if self.has_logprobs and delta.token and delta.token.id not in self._request.choices[0].valid.end_ids:
                 self._unscored.append(delta.token)
             for event in delta.events:
                 self._add_event(event)

@@ -1,6 +1,5 @@
 """TGI's HTTP routes and errors."""
 
-import asyncio
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -12,8 +11,10 @@ from phalanx_router import errors
 from phalanx_router.api.common import token_details
 from phalanx_router.api.common.exchange import Exchange
 from phalanx_router.api.common.http import event, json_response, parse, read_bytes, registry_of, takes, telling_key
+from phalanx_router.api.common.large_json import LongList, large_json_response
 from phalanx_router.api.common.protocol import protocols_of
-from phalanx_router.api.tgi.bodies import FIELD_NAMES, CompatBody, GenerateBody, Parameters, translate
+from phalanx_router.api.tgi import vertex
+from phalanx_router.api.tgi.bodies import FIELD_NAMES, CompatBody, GenerateBody, Parameters, VertexBody, translate
 from phalanx_router.api.tgi.headers import result_headers, stream_headers
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.lifecycle.registry import Registry
@@ -82,9 +83,9 @@ async def _answer(exchange: Exchange, stream: bool | None, adapter: str = "") ->
             )
         return None
     await request.finish()
-    result = await asyncio.to_thread(token_details.result, request, prefix, with_details)
+    result = token_details.result(request, prefix, with_details)
     headers = result_headers(request, body.inputs)
-    return json_response([result] if isinstance(body, CompatBody) else result, headers=headers)
+    return await large_json_response([result] if isinstance(body, CompatBody) else result, model.throttle, headers)
 
 
 @router.post("/tokenize", openapi_extra=takes(GenerateBody))
@@ -106,11 +107,32 @@ async def tokenize_inputs(registry: Registry, given: bytes) -> Response:
     truncate = body.parameters.truncate if body.parameters else None
     if truncate is not None and truncate < 1:
         raise errors.InvalidRequestError("truncate", f"must be at least 1, not {truncate}")
-    tokens = (await registry.find(GENERATE).tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
-    described = (
-        {"id": id_, "text": body.inputs[start:stop], "start": start, "stop": stop} for id_, (start, stop) in tokens
+    model = registry.find(GENERATE)
+    tokens = (await model.tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
+    return await large_json_response(_described(body.inputs, tokens), model.throttle)
+
+
+@router.post("/chat_tokenize", openapi_extra=takes("ChatBody"))
+async def chat_tokenize(raw_request: Request) -> Response:
+    """A chat's prompt as the template writes it, and its tokens."""
+    bodies = protocols_of(raw_request).chat_bodies
+    assert bodies is not None
+    model, chat = bodies.read(registry_of(raw_request), await read_bytes(raw_request))
+    text, tokens = await model.tokenize_chat_with_offsets(chat)
+    reply = {"tokenize_response": _described(text, tokens), "templated_text": text}
+    return await large_json_response(reply, model.throttle)
+
+
+def _described(text: str, tokens: list[tuple[int, tuple[int, int]]]) -> LongList:
+    return LongList(
+        lambda: ({"id": id_, "text": text[start:stop], "start": start, "stop": stop} for id_, (start, stop) in tokens)
     )
-    return json_response(await asyncio.to_thread(lambda: list(described)))
+
+
+@router.post("/vertex", openapi_extra=takes(VertexBody))
+async def predict(raw_request: Request) -> Response:
+    """Vertex AI's form: a text for each instance."""
+    return Exchange(raw_request, vertex.predict)
 
 
 @router.get("/info")
