@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from phalanx_router.api.common.http import json_response
 from phalanx_router.api.common.protocol import Protocols
 from phalanx_router.serving.auth import REFUSAL, ApiKeys
-from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry import metrics, refusals
 
 
 class HttpAuthMiddleware:
@@ -24,6 +24,7 @@ class HttpAuthMiddleware:
             await self._app(scope, receive, send)
             return
         metrics.UNAUTHENTICATED.labels("http").inc()
+        refusals.MISSING_KEYS.write(raw_request.headers, f"{raw_request.method} {scope['path']}")
         response = json_response(self._protocols.errors_of_path(raw_request).no_key(REFUSAL), 401)
         response.headers.append("www-authenticate", "Bearer")
         # Basic brings up a browser's sign-in box. A page that sends this header asks for the key by itself.
@@ -45,6 +46,7 @@ class GrpcAuthInterceptor(grpc.aio.ServerInterceptor):
         if details.method in self._protocols.open_methods or self._keys.caller(headers) is not None:
             return await continuation(details)
         metrics.UNAUTHENTICATED.labels("grpc").inc()
+        refusals.MISSING_KEYS.write(headers, details.method)
         return grpc.stream_stream_rpc_method_handler(_refuse)  # on the wire, every kind of call is such a stream
 
 
