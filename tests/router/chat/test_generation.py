@@ -44,7 +44,7 @@ async def test_blocks_with_tokens_that_were_replaced_do_not_reach_the_prefix_cac
         cached = [
             router.shard._cache[admission.blocks[at // size], at % size] for at in range(admission.computed_tokens)
         ]
-        assert cached == choice.sequence.token_ids[: len(cached)] and len(cached) > 40
+        assert cached == list(choice.sequence.token_ids)[: len(cached)] and len(cached) > 40
 
 
 async def test_stop_strings_wait_for_the_minimum(router):

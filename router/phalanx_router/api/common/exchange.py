@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from phalanx_router.api.common.http import Body, json_response, parse, read_bytes, registry_of
+from phalanx_router.api.common.http import Body, json_response, parse_bytes, read_bytes, registry_of
 from phalanx_router.api.common.intake import REPLY_SOURCE_BYTES
 from phalanx_router.api.common.protocol import ApiProtocol, protocols_of
 from phalanx_router.engine.request import GenerationRequest
@@ -42,6 +42,7 @@ class BaseExchange(Response, Generic[_Request]):
         self._protocol = protocol or protocols_of(raw_request).of_route(raw_request)
         self._handler: Callable[[Any], Awaitable[Response | None]] = handler
         self._watcher: asyncio.Task[None] | None = None
+        self._more_requests: list[_Request] = []
         self._is_streaming = False
         self._body: bytes | None = None
 
@@ -75,13 +76,18 @@ class BaseExchange(Response, Generic[_Request]):
 
     async def read(self, kind: type[Body]) -> Body:
         """May be called again, to read the same body as another kind."""
-        return parse(kind, await self.read_bytes())
+        return await parse_bytes(kind, await self.read_bytes())
 
     async def read_bytes(self) -> bytes:
         if self._body is None:
             self._body = await read_bytes(self.raw_request)
             self._watcher = asyncio.create_task(self._watch_for_disconnect())
         return self._body
+
+    def open_another_request(self) -> _Request:
+        """For a body that holds several. The handler enters and leaves it, and a disconnect ends it too."""
+        self._more_requests.append(self._open_request(self._protocol.name, self.raw_request.headers))
+        return self._more_requests[-1]
 
     async def start_stream(self, headers: Mapping[str, str] | None = None) -> None:
         self._is_streaming = True
@@ -102,7 +108,8 @@ class BaseExchange(Response, Generic[_Request]):
 
     async def _watch_for_disconnect(self) -> None:
         await self.raw_request.receive()  # the body has been read, so nothing else can come
-        self.request.on_error(CallerLeftError())
+        for request in (self.request, *self._more_requests):
+            request.on_error(CallerLeftError())
 
 
 class Exchange(BaseExchange[GenerationRequest]):

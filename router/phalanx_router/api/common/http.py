@@ -26,6 +26,7 @@ from phalanx_router.lifecycle.registry import Registry
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 
+_LARGE_BODY_BYTES = 1 << 16
 # JSON is parsed in one call that holds the GIL, for a time that depends on these more than on its size.
 _MAX_JSON_MARKS = {b"[{:": 1 << 19, b",": 1 << 22}
 
@@ -46,15 +47,23 @@ def event(value: Any, name: str = "") -> bytes:
     return head + b"data: " + pydantic_core.to_json(value, ensure_ascii=True) + b"\n\n"
 
 
-def takes(body: type[pydantic.BaseModel]) -> dict[str, Any]:
-    """OpenAPI for a route that reads its own body, as all of them do so that bad bodies are counted and traced."""
-    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+def takes(body: type[pydantic.BaseModel] | str) -> dict[str, Any]:
+    """OpenAPI for a route that reads its own body, as all of them do so that bad bodies are counted and traced.
+
+    Another protocol's body is given by its name.
+    """
+    schema = {"$ref": f"#/components/schemas/{body if isinstance(body, str) else body.__name__}"}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 async def read_body(raw_request: Request, kind: type[Body]) -> Body:
     """Whatever the content type says, since `curl -d` calls JSON a form."""
-    return parse(kind, await read_bytes(raw_request))
+    return await parse_bytes(kind, await read_bytes(raw_request))
+
+
+async def parse_bytes(kind: type[Body], body: bytes) -> Body:
+    """A large body's validators run in a thread, where the event loop can interrupt them."""
+    return parse(kind, body) if len(body) < _LARGE_BODY_BYTES else await asyncio.to_thread(parse, kind, body)
 
 
 async def read_bytes(raw_request: Request) -> bytes:

@@ -144,7 +144,7 @@ class Generation:
     async def whole(self) -> Arrays:
         async for deltas in self._request.stream(keep_alive=lambda: asyncio.sleep(0)):
             self._add(deltas)
-        return self._tensors()
+        return self.tensors()
 
     async def stream(
         self, send: Callable[[Arrays], Awaitable[None]], keep_alive: Callable[[], Awaitable[None]]
@@ -153,7 +153,7 @@ class Generation:
         async for deltas in self._request.stream(keep_alive):
             self._add(deltas)
             if self._body.stream or self._request.is_drained:
-                await send(self._tensors())
+                await send(self.tensors())
 
     def _add(self, deltas: Sequence[Delta]) -> None:
         for index, token, text, finish_reason, _ in deltas:
@@ -162,7 +162,7 @@ class Generation:
                 self._unsent[index].append(text)
                 self._logprobs[index] = self._logprobs.get(index, 0.0) + (token.logprob or 0.0)
 
-    def _tensors(self) -> Arrays:
+    def tensors(self) -> Arrays:
         """The next response, with what has been added since the last."""
         choices, prefix, unsent = range(len(self._request.choices)), self._prefix, self._unsent
         self._prefix, self._unsent = "", defaultdict(list)

@@ -10,6 +10,7 @@ from phalanx_router.api.common.http import Json, parse
 from phalanx_router.api.common.large_json import LongList, large_json_response
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import FINISH_REASONS
+from phalanx_router.api.common.tensors import aside_if_large
 from phalanx_router.api.openai import conversation, replies, submission
 from phalanx_router.api.openai.bodies import ChatBody
 from phalanx_router.chat.types import (
@@ -23,11 +24,11 @@ from phalanx_router.chat.types import (
     answer_message,
 )
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
-from phalanx_router.engine.request import GenerationRequest
-from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.engine.output_processor import Choice
+from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import Delta, FinishReason, Token
 from phalanx_router.errors import InvalidRequestError
+from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.text.tokenizer import Tokenizer
 
 
@@ -61,7 +62,7 @@ async def _submit(request: GenerationRequest, model: LanguageModel, body: ChatBo
         body,
         {**conversation.FIELD_NAMES, "max_new_tokens": limit_name, "grammar": "tools"},
         max_new_tokens=getattr(body, limit_name),
-        prompts=[body.chat()],
+        prompts=[await aside_if_large(len(await exchange.read_bytes()), body.chat)],
         top_logprobs=body.top_logprobs,
     )
 

@@ -41,11 +41,11 @@ async def test_a_request_holds_no_object_for_each_token(router):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_large_echo_is_whole_and_comes_in_chunks(router, stream):
-    body = {"prompt": [PROMPT] * 5, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
+    body = {"prompt": [PROMPT] * 6, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
     reply = await router.http.post("/v1/completions", json=body)
     chunks = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
     choices = [choice for each in (chunks if stream else [reply.json()]) for choice in each["choices"]]
-    assert "content-length" not in reply.headers and len(choices) == 5
+    assert "content-length" not in reply.headers and len(choices) == 6
     for choice in choices:
         assert [len(column) for column in choice["logprobs"].values()] == [901] * 4
         assert choice["logprobs"]["token_logprobs"][:3] == [None, -1, -2]
