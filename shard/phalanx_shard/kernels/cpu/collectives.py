@@ -23,7 +23,7 @@ from phalanx_shard.kernels.cpu.simd import LANES, Floats, Longs, copy_row, load_
 
 _MAILBOX_FLOATS = 1 << 18
 _HEADER_WORDS = 16  # per rank, so that no two ranks write to one cache line
-_COUNT, _ABORTED = 0, 1
+_COUNT, _ABORTED, _FIRST_CORE, _IS_SHARING = range(4)
 _EVERY_RANK = -1
 
 
@@ -96,7 +96,9 @@ class SharedMemoryProcessGroup(ProcessGroup):
             file.truncate(total_bytes)
             pages = mmap.mmap(file.fileno(), total_bytes)
         headers = np.ndarray((size, _HEADER_WORDS), np.int64, pages)
-        self._header = headers[rank]
+        self._headers, self._header = headers, headers[rank]
+        self._header[_FIRST_CORE] = kernels.pool.planner.first_core
+        kernels.pool.planner.other_ranks = self
         self._boxes = Mailboxes(headers.ctypes.data, headers.ctypes.data + header_bytes, rank, size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -126,7 +128,14 @@ class SharedMemoryProcessGroup(ProcessGroup):
         self._header[_ABORTED] = 1
 
     def reset(self) -> None:
-        self._header[:] = 0
+        self._header[[_COUNT, _ABORTED]] = 0
+
+    def core_to_share(self) -> int | None:
+        core = int(self._headers[(self.rank + 1) % self.size, _FIRST_CORE])
+        return None if core < 0 or self._headers[:, _IS_SHARING].any() else core
+
+    def set_sharing(self, is_sharing: bool) -> None:
+        self._header[_IS_SHARING] = is_sharing
 
     def _exchange(self, sender: int, source: Tensor | None, target: Tensor | None, rows: int, width: int) -> None:
         values = ExchangeArguments(self._boxes, sender, matrix(source), matrix(target), width)

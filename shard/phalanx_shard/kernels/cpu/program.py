@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
-from threading import Thread
+from threading import Thread, get_native_id
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -27,6 +27,7 @@ from torch import Tensor
 from phalanx_shard.kernels.cpu import atomics
 from phalanx_shard.kernels.cpu.jit import compile_cached, device_function, intrinsic, kept_alive
 from phalanx_shard.kernels.cpu.simd import I64, Floats, Longs, address_of
+from phalanx_shard.platform.contention import CorePlanner
 from phalanx_shard.platform.resources import Cores
 
 # kernel(address of its arguments, column, first row, end row, rows of the launch, thread)
@@ -148,6 +149,7 @@ class ThreadPool:
     def __init__(self, cores: Cores) -> None:
         self.count = cores.count
         self._cores = cores
+        self.planner = CorePlanner(cores)
         self._recording: list[list[int]] | None = None
         self._recorded_rows = 0
         self._stages: list[Stage] = []
@@ -192,12 +194,13 @@ class ThreadPool:
     def run(self, program: Program, rows: int, helpers: int | None = None) -> None:
         # Each run has its own counters, so a helper that wakes after the end finds nothing left to claim.
         counters = (ctypes.c_int64 * (program.length * _COUNTER_WORDS))()
-        for inbox in self._inboxes[:helpers]:
-            inbox.put((program, counters, rows))
+        for thread in self.planner.helpers()[:helpers]:
+            self._inboxes[thread - 1].put((program, counters, rows))
         self._work(program.address, program.length, ctypes.addressof(counters), rows, 0)
 
     def _help(self, inbox: SimpleQueue[tuple[Program, Any, int]], thread: int) -> None:
         self._cores.pin(thread)
+        self.planner.helper_ids[thread] = get_native_id()
         while True:
             program, counters, rows = inbox.get()
             self._work(program.address, program.length, ctypes.addressof(counters), rows, thread)

@@ -1,0 +1,96 @@
+"""Keeps a rank's compute threads off the cores that another process is busy on.
+
+Threads wait for each other after every kernel, and ranks after every layer. So a thread that has its core for half of
+the time holds up all the others, which then get less done than they would without it. Results do not depend on which
+threads take part.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from phalanx_shard.platform.resources import Cores
+
+_WINDOW_NANOSECONDS = 100_000_000  # of a thread's running and waiting, that a verdict rests on
+_REVIEW_SECONDS = 0.05
+_AVOID_SECONDS = 3.0  # nothing shows that a core is free again but to try it
+
+
+class OtherRanks(Protocol):
+    """Those that this rank waits for, on this host."""
+
+    def core_to_share(self) -> int | None:
+        """None while some rank is sharing one already: what looks like a neighbour may then be that rank."""
+
+    def set_sharing(self, is_sharing: bool) -> None: ...
+
+
+def read_schedstat(thread_id: int) -> tuple[int, int]:
+    """Nanoseconds that the thread has run, and has waited for a core. Both stay 0 if the kernel does not count them."""
+    try:
+        ran, waited, _ = Path(f"/proc/self/task/{thread_id}/schedstat").read_bytes().split()
+    except OSError:
+        return 0, 0
+    return int(ran), int(waited)
+
+
+class CorePlanner:
+    """Thread 0 is whichever calls `helpers`. It takes the first free core, and that core's helper sits out."""
+
+    def __init__(
+        self,
+        cores: Cores,
+        schedstat: Callable[[int], tuple[int, int]] = read_schedstat,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.other_ranks: OtherRanks | None = None
+        self.helper_ids: dict[int, int] = {}  # the kernel's, by thread
+        self._cores, self._schedstat, self._clock = cores, schedstat, clock
+        # A thread that waits for this share of the time costs the others more than it adds.
+        self._most_waiting = min(0.42, max(0.2, 1.5 / cores.count))
+        self._helpers = list(range(1, cores.count))
+        self.first_core = self._own_core = cores.pinned[0] if cores.pinned else -1
+        self._avoided_until: dict[int, float] = {}  # by core
+        self._window_starts: dict[int, tuple[int, int]] = {}  # by thread id
+        self._next_review = 0.0
+
+    def helpers(self) -> list[int]:
+        """The threads that are to take part in the next program."""
+        if self._cores.pinned and (now := self._clock()) >= self._next_review:
+            self._next_review = now + _REVIEW_SECONDS
+            if os.sched_getaffinity(0) == {self._own_core}:  # it is not while the model loads
+                self._review(now)
+        return self._helpers
+
+    def _review(self, now: float) -> None:
+        pinned, ranks = self._cores.pinned, self.other_ranks
+        if ranks is not None and ranks.core_to_share() is None:
+            self._window_starts = {}
+        placed = {self.helper_ids.get(thread, 0): pinned[thread] for thread in self._helpers}
+        for thread_id, core in {threading.get_native_id(): self._own_core, **placed}.items():
+            if self._is_starved(thread_id):
+                self._avoided_until[core] = now + _AVOID_SECONDS
+        free = [thread for thread, core in enumerate(pinned) if self._avoided_until.get(core, 0) <= now]
+        if free or ranks is None:
+            core = pinned[free[0] if free else 0]
+        else:
+            shared = ranks.core_to_share() if self._own_core in pinned else self._own_core
+            core = pinned[0] if shared is None else shared
+        if ranks is not None:
+            ranks.set_sharing(core not in pinned)
+        if (core, free[1:]) != (self._own_core, self._helpers):
+            os.sched_setaffinity(0, {core})
+            self._own_core, self._helpers, self._window_starts = core, free[1:], {}
+
+    def _is_starved(self, thread_id: int) -> bool:
+        totals = self._schedstat(thread_id)
+        ran, waited = (
+            end - start for start, end in zip(self._window_starts.setdefault(thread_id, totals), totals, strict=True)
+        )
+        if ran + waited < _WINDOW_NANOSECONDS:
+            return False
+        self._window_starts[thread_id] = totals
+        return waited > self._most_waiting * (ran + waited)
