@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions: spells an answer's events as chunks, or as a whole message."""
 
+import asyncio
 from collections.abc import Iterator
 from itertools import chain
 
@@ -10,7 +11,6 @@ from phalanx_router.api.common.http import Json, parse
 from phalanx_router.api.common.large_json import LongList, large_json_response
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.sampling_fields import FINISH_REASONS
-from phalanx_router.api.common.tensors import aside_if_large
 from phalanx_router.api.openai import conversation, replies, submission
 from phalanx_router.api.openai.bodies import ChatBody
 from phalanx_router.chat.types import (
@@ -30,6 +30,8 @@ from phalanx_router.engine.types import Delta, FinishReason, Token
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.text.tokenizer import Tokenizer
+
+_MANY_MESSAGES = 200
 
 
 async def complete(exchange: Exchange) -> Response | None:
@@ -62,7 +64,7 @@ async def _submit(request: GenerationRequest, model: LanguageModel, body: ChatBo
         body,
         {**conversation.FIELD_NAMES, "max_new_tokens": limit_name, "grammar": "tools"},
         max_new_tokens=getattr(body, limit_name),
-        prompts=[await aside_if_large(len(await exchange.read_bytes()), body.chat)],
+        prompts=[await asyncio.to_thread(body.chat) if len(body.messages) > _MANY_MESSAGES else body.chat()],
         top_logprobs=body.top_logprobs,
     )
 
