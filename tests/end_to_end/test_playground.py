@@ -390,6 +390,9 @@ async def test_the_conversation_has_half_the_screen_and_stop_stays_on_it(page, r
         await page.locator("#settings-toggle").click()
     await page.get_by_label("Top-k").fill("3")
     await check()
+    await page.locator("#chat-tab").click()
+    await page.set_viewport_size({"width": width, "height": height - 100})  # as when a keyboard comes up
+    await expect(page.locator(".figures")).to_be_in_viewport()
 
 
 @pytest.mark.models

@@ -16,6 +16,14 @@ export class Conversation {
     this.name = name;
     this.isChat = name === "chat";
     this.log = $(name);
+    // Turning the phone, its keyboard or a longer draft moves the end out of view, though the reader did not scroll.
+    let wasAtEnd = true;
+    this.log.onscroll = () => { wasAtEnd = this.#isAtEnd; };
+    new ResizeObserver(() => wasAtEnd && this.scrollToEnd()).observe(this.log);
+  }
+
+  get #isAtEnd() {
+    return this.log.scrollHeight - this.log.scrollTop - this.log.clientHeight < 40;
   }
 
   add({ prompt, steps = [], note }) {
@@ -37,7 +45,7 @@ export class Conversation {
   /** Keeps the end of the log in view, unless the reader has scrolled away from it. */
   extend(turn, steps, note) {
     const { thought, text, figures, shader } = this.#views.get(turn);
-    const wasAtEnd = this.log.scrollHeight - this.log.scrollTop - this.log.clientHeight < 40;
+    const wasAtEnd = this.#isAtEnd;
     for (const step of steps) {
       turn.steps.push(step);
       shader.push(step.tokens, step.isLast);
