@@ -17,6 +17,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import socket_address
 from phalanx.internal.tasks import running
 from phalanx_launcher.supervision.model_table import ModelTable
+from phalanx_launcher.supervision.pinned_files import PinnedFiles
 from phalanx_launcher.supervision.placement import Placed
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.lifecycle.registry import Registry
@@ -80,7 +81,8 @@ class ThreadLauncher:
             return Placed([worker], socket_address(path))
 
         label = message.worker.label
-        return SimpleNamespace(group_names=[f"the worker of {label}"], start=start, aclose=lambda: asyncio.sleep(0))
+        names = [f"the worker of {label}"]
+        return SimpleNamespace(group_names=names, files=PinnedFiles([]), start=start, aclose=lambda: asyncio.sleep(0))
 
     async def _load(self, worker, worker_options, path):
         await self.may_load.wait()

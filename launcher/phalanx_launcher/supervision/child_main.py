@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -81,7 +82,8 @@ def _run_tensor_worker(start: StartTensorWorker) -> None:
 def _leave(status: int, flush: Callable[[], None]) -> NoReturn:
     """An orderly exit would wait for threads that may be stuck in a collective."""
     flush()
-    sys.stdout.flush()
+    with suppress(OSError):  # the terminal has closed
+        sys.stdout.flush()
     os._exit(status)
 
 

@@ -5,19 +5,20 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
 from phalanx.internal.control import ChildFailed, GroupNews, RouterMessage, decode, encode
-from phalanx_launcher.supervision.control_channel import DUMP_SIGNAL
+from phalanx_launcher.supervision.control_channel import DUMP_SIGNAL, PING_LINE
+from phalanx_launcher.supervision.watchdogs import until_hung, until_stopped
 
 logger = logging.getLogger(__name__)
 
 # For the router to give its requests their errors, and for any child to flush its spans.
 GRACE_SECONDS = 4.0
-_FROZEN_CHECK_SECONDS = 1.0
 _DUMP_SECONDS = 0.25
 
 
@@ -35,13 +36,15 @@ class ChildProcess:
         self.has_reported = False  # it named its own cause of death
         self.gave_up = False  # which was a fault that it understood, and not a bug
         self.fallback = ""  # the fast path that it wants its successor to do without
-        self.is_frozen = False
+        self.is_frozen = False  # stopped or hung
         self._process = process
         self._reader, self._writer = channel
         self._on_message = on_message
         self._stack_lines: list[str] = []
         self._ended = asyncio.create_task(self._listen())
-        self._watching = asyncio.create_task(self._watch_for_freezing())
+        self._answer: asyncio.Future[None] = asyncio.Future()  # to the latest ping
+        stopping = self._watch(partial(until_stopped, self.pid), f"{name} was stopped by a signal")
+        self._watchdogs = [asyncio.create_task(stopping)]
 
     @staticmethod
     async def start(
@@ -63,6 +66,11 @@ class ChildProcess:
         logger.info(f"started {name}", extra={"pid": process.pid})
         return child
 
+    def watch_event_loop(self, timeout_seconds: float) -> None:
+        cause = f"{self.name} has hung for {timeout_seconds:g} s (--router-timeout)"
+        hanging = self._watch(partial(until_hung, self.pid, self._ping, timeout_seconds), cause)
+        self._watchdogs.append(asyncio.create_task(hanging))
+
     def tell(self, message: GroupNews) -> None:
         if not self._writer.is_closing():
             self._writer.write(encode(message))
@@ -79,6 +87,7 @@ class ChildProcess:
 
     async def stop(self) -> None:
         """For good: a child whose channel closes also clears up after the launcher."""
+        self._stop_watching()
         if not self._writer.is_closing():
             with suppress(OSError):
                 self._writer.write_eof()
@@ -92,7 +101,10 @@ class ChildProcess:
     async def _listen(self) -> None:
         with suppress(OSError):
             async for line in self._reader:
-                if not line.startswith(b"{") or not line.endswith(b"}\n"):
+                if line.endswith(PING_LINE):  # perhaps amid a dump of the stacks
+                    if not self._answer.done():
+                        self._answer.set_result(None)
+                elif not line.startswith(b"{") or not line.endswith(b"}\n"):
                     self._stack_lines.append(line.decode(errors="replace"))
                 elif isinstance(message := decode(line, RouterMessage | ChildFailed), ChildFailed):
                     self.has_reported, self.gave_up = True, message.is_understood
@@ -102,7 +114,7 @@ class ChildProcess:
                     self._on_message(message)
         status = await self._process.wait()
         self._writer.close()
-        self._watching.cancel()
+        self._stop_watching()
         if status in (0, -signal.SIGTERM):  # SIGTERM can reach a child that is too young to handle it
             self._go_down(None)
         elif status > 0:
@@ -111,15 +123,21 @@ class ChildProcess:
             hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
             self._go_down(f"{self.name} was killed by signal {-status} ({signal.strsignal(-status)}){hint}")
 
-    async def _watch_for_freezing(self) -> None:
-        """A stopped process would otherwise be noticed only after --step-timeout, or never while idle or loading."""
+    def _ping(self) -> asyncio.Future[None]:
+        self._answer = asyncio.Future()
+        if not self._writer.is_closing():
+            self._writer.write(PING_LINE)
+        return self._answer
+
+    async def _watch(self, watchdog: Callable[[], Awaitable[None]], cause: str) -> None:
         with suppress(psutil.Error):
-            process, was_stopped = psutil.Process(self._process.pid), False
-            while not self.is_frozen:
-                await asyncio.sleep(_FROZEN_CHECK_SECONDS)
-                is_stopped = process.status() == psutil.STATUS_STOPPED
-                self.is_frozen, was_stopped = was_stopped and is_stopped, is_stopped
-            self._go_down(f"{self.name} was stopped by a signal")
+            await watchdog()
+            self.is_frozen = True
+            self._go_down(cause)
+
+    def _stop_watching(self) -> None:
+        for watchdog in self._watchdogs:
+            watchdog.cancel()
 
     def _go_down(self, cause: str | None) -> None:
         if not self.down.done():

@@ -13,28 +13,37 @@ from collections.abc import Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
-from phalanx.internal.control import ChildFailed, GroupNews, RouterMessage, decode, encode
+from phalanx.internal.control import ChildFailed, GroupNews, Ping, RouterMessage, decode, encode
 
 DUMP_SIGNAL = signal.SIGUSR1
+PING_LINE = encode(Ping())
 
 
 class ControlChannel:
     def __init__(self) -> None:
         self._socket = socket.socket(fileno=sys.stdin.fileno())
         self._inbox: SimpleQueue[bytes] = SimpleQueue()
+        self._loop: asyncio.AbstractEventLoop | None = None  # the router's, once that runs
         self.lines = self._read()
         faulthandler.register(DUMP_SIGNAL, self._socket.fileno())
 
-    def send(self, message: RouterMessage | ChildFailed) -> None:
+    def send(self, message: RouterMessage | ChildFailed | Ping) -> None:
         with suppress(OSError):  # the launcher is gone, and this process about to follow
             self._socket.sendall(encode(message))
 
     def read_until_closed(self) -> None:
         """Needs a thread of its own, which notices the end however stuck the others are."""
         for line in self.lines:
-            self._inbox.put(line)
+            if line != PING_LINE:
+                self._inbox.put(line)
+            elif self._loop is None:
+                self.send(Ping())
+            else:
+                with suppress(RuntimeError):  # it has closed
+                    self._loop.call_soon_threadsafe(self.send, Ping())
 
     async def receive(self) -> GroupNews:
+        self._loop = asyncio.get_running_loop()
         try:
             news: GroupNews = decode(await asyncio.to_thread(self._inbox.get), GroupNews)
         except asyncio.CancelledError:

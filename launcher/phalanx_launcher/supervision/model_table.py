@@ -11,10 +11,10 @@ from contextlib import suppress
 
 from phalanx.internal.control import CrashExplained, GroupNews, GroupUp, ReplaceGroup, StartModel, StopModel
 from phalanx.internal.errors import FatalError
-from phalanx.internal.settings.server import ServerSettings
 from phalanx.internal.tasks import race
 from phalanx_launcher.supervision.placement import Placement
 from phalanx_launcher.supervision.replica_supervisor import ReplicaSupervisor
+from phalanx_router.options import RouterOptions
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class ModelTable:
         self,
         configured: Mapping[str, Placement],
         place: Callable[[StartModel], Placement],
-        settings: ServerSettings,
+        settings: RouterOptions,
         tell_router: Callable[[GroupNews], None],
     ) -> None:
         self._place, self._settings, self._tell_router = place, settings, tell_router
@@ -34,8 +34,9 @@ class ModelTable:
         self._lives: set[asyncio.Task[None]] = set()
 
     def restart_in_turn(self) -> None:
-        for model in self.configured:
-            model.restart_in_turn()
+        for model in self._settings.language_models:
+            # With no limit on a recovery, a roll still needs one.
+            self._models[model.key].restart_in_turn(model.recovery_timeout or self._settings.restart_window)
         if not self.configured:
             logger.info("SIGHUP does not restart tensor models")
 

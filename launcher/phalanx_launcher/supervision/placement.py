@@ -1,6 +1,7 @@
 """Where a model's workers run. The supervisor treats them alike, whatever the model and wherever that is."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,11 @@ from phalanx.internal.control import encode
 from phalanx.internal.protocol import socket_address
 from phalanx.internal.tensor_options import TensorWorkerOptions
 from phalanx_launcher.supervision.child_process import ChildProcess
+from phalanx_launcher.supervision.pinned_files import PinnedFiles, shard_files
 from phalanx_launcher.supervision.start_messages import Environment, StartChild, StartShard, StartTensorWorker
 from phalanx_shard.options import ShardOptions
+
+logger = logging.getLogger(__name__)
 
 
 class Worker(Protocol):
@@ -37,12 +41,17 @@ class Placed(NamedTuple):
 
 class Placement(Protocol):
     group_names: Sequence[str]  # for logs, by replica
+    files: PinnedFiles  # that its workers read
 
     async def start(self, replica: int, failed_parts: Sequence[str]) -> Placed:
         """May wait for room, or raise OSError. It is called again once the last workers have been killed."""
 
     async def aclose(self) -> None:
         """Called once every worker has ended."""
+
+
+async def log_stacks(worker: Worker) -> None:
+    logger.warning(f"stacks of {worker.name}:\n{await worker.stacks() or 'it gave none'}")
 
 
 def shard_name(options: ShardOptions, label: str = "") -> str:
@@ -63,6 +72,7 @@ class ShardPlacement:
 
     def __init__(self, options: ShardOptions, environment: Environment, label: str) -> None:
         self.group_names: Sequence[str] = shard_group_names(options, label)
+        self.files = PinnedFiles(shard_files(options))
         self._options, self._environment, self._label = options, environment, label
 
     async def start(self, replica: int, failed_parts: Sequence[str]) -> Placed:
@@ -81,6 +91,7 @@ class TensorWorkerPlacement:
 
     def __init__(self, options: TensorWorkerOptions, environment: Environment, socket_path: Path) -> None:
         self.group_names: Sequence[str] = [f"the worker of {options.label}"]
+        self.files = PinnedFiles([])  # the router watches a version's files
         self._start = StartTensorWorker(f"worker {options.label}", environment, options, socket_path)
 
     async def start(self, replica: int, failed_parts: Sequence[str]) -> Placed:

@@ -68,17 +68,21 @@ def _leave_with_head(address: str) -> NoReturn:
     That includes Ray's own shutdown, so there is no orderly way out. The router follows by itself.
     """
     patience_seconds = float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 60))  # noqa: SIM112
-    failing_since = None
+    silent_seconds = None
     while True:
+        started = time.monotonic()
         time.sleep(_KNOCK_SECONDS)
         try:
             _knock(address)
-            failing_since = None
+            silent_seconds = None
         except FatalError as error:
-            if failing_since is None:
-                failing_since = time.monotonic()
+            if silent_seconds is None:
+                silent_seconds = 0.0
                 logger.warning(f"{error}; the server ends if that lasts {patience_seconds:g} s")
-            elif time.monotonic() - failing_since > patience_seconds:
+                continue
+            # A round takes longer only if this process has been suspended, which is not the head's doing.
+            silent_seconds += min(time.monotonic() - started, _KNOCK_SECONDS + _CONNECT_SECONDS)
+            if silent_seconds > patience_seconds:
                 logger.error(f"lost Ray's head: {error}")
                 os._exit(1)
 
@@ -94,3 +98,19 @@ def _knock(address: str) -> None:
         raise FatalError(f"--ray-address must be auto or the head's HOST:PORT, and {address} is neither") from None
     except OSError as error:
         raise FatalError(f"cannot reach a Ray cluster at {address} (--ray-address): {error}") from error
+    if not _answers(address):
+        problem = f"it takes connections, but has not answered within {_CONNECT_SECONDS} s"
+        raise FatalError(f"cannot reach a Ray cluster at {address} (--ray-address): {problem}")
+
+
+def _answers(address: str) -> bool:
+    """A frozen process's host still takes connections for it. Any answer will do, even a refusal or one in TLS."""
+    import grpc
+
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(address, options) as channel:
+        try:
+            channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=_CONNECT_SECONDS)
+        except grpc.RpcError as error:
+            return bool(error.code() != grpc.StatusCode.DEADLINE_EXCEEDED)
+    return True

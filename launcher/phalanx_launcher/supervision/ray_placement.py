@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from phalanx import __version__
 from phalanx.internal.settings.server import TelemetrySettings
 from phalanx_launcher.artifacts.download import Origin
+from phalanx_launcher.supervision.pinned_files import PinnedFiles, shard_files
 from phalanx_launcher.supervision.placement import Placed, shard_group_names, shard_name
 from phalanx_launcher.supervision.ray_shards import ActorInfo, RemoteShard, ShardActor
 from phalanx_launcher.supervision.start_messages import Environment, StartShard
@@ -39,6 +40,7 @@ class RayPlacement:
         """These are all that leaves this host. API keys do not."""
         threads = options.shard_threads or 1
         self.group_names: Sequence[str] = shard_group_names(options, label)
+        self.files = PinnedFiles(shard_files(options))  # this host's copy; the liveness check covers the others'
         self._options = replace(options, shard_threads=threads, shard_uds_path="")
         self._origins, self._environment, self._label = origins, Environment(telemetry), label
         self._bundle = {"CPU": threads} | ({"GPU": 1} if options.device == "cuda" else {})

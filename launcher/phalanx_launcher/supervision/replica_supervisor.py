@@ -7,12 +7,14 @@ from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
-from phalanx.internal.control import CrashExplained, GroupNews, GroupState, GroupUp, ReplaceGroup
+from phalanx.internal.awake import awake_timeout
+from phalanx.internal.control import Baseline, CrashExplained, GroupNews, GroupState, GroupUp, ReplaceGroup
 from phalanx.internal.errors import FatalError
 from phalanx.internal.settings.server import ServerSettings
 from phalanx.internal.tasks import ChangeNotifier, first_of, race
 from phalanx_launcher.supervision.child_process import GRACE_SECONDS
-from phalanx_launcher.supervision.placement import Placement, Worker
+from phalanx_launcher.supervision.pinned_files import FilesChangedError
+from phalanx_launcher.supervision.placement import Placement, Worker, log_stacks
 from phalanx_launcher.supervision.restarts import RestartBudget
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,11 @@ logger = logging.getLogger(__name__)
 # The router hears of a worker's death a moment before the launcher does, but the worker knows better why.
 _DYING_SECONDS = 0.5
 _RECALL = "the launcher got SIGHUP"
+_NOTICE_SECONDS = 30.0
+
+
+class _RollError(Exception):
+    """A rolling restart cannot go on. The server can."""
 
 
 class _Replica:
@@ -55,10 +62,13 @@ class ReplicaSupervisor:
         self._rest_seconds = settings.restart_window
         self._changes = ChangeNotifier()
         self._is_roll_wanted = asyncio.Event()
+        self._roll_timeout = 0.0
+        self._baseline: Baseline | None = None
 
     @property
     def news(self) -> list[GroupNews]:
-        return [GroupNews(self._model_key, replica.number, replica.state) for replica in self._replicas]
+        states = (replace(replica.state, baseline=self._baseline) for replica in self._replicas)
+        return [GroupNews(self._model_key, number, state) for number, state in enumerate(states)]
 
     async def run(self) -> None:
         """Raises FatalError, having told the router, when there is no more hope."""
@@ -69,11 +79,15 @@ class ReplicaSupervisor:
                 self._publish(replica, replace(replica.state, address=None, cause=str(error), is_given_up=True))
             raise
 
-    def restart_in_turn(self) -> None:
+    def restart_in_turn(self, timeout_seconds: float) -> None:
+        """It gives up if it has to wait so long for a replica."""
+        self._roll_timeout = timeout_seconds
         self._is_roll_wanted.set()
 
     def hear_router(self, message: GroupUp | ReplaceGroup | CrashExplained) -> None:
         replica = self._replicas[message.replica]
+        if isinstance(message, GroupUp):  # of whichever generation, since streams may have begun on it
+            self._baseline = message.baseline
         match message:
             case CrashExplained():
                 replica.budget.refund(1)
@@ -95,7 +109,9 @@ class ReplicaSupervisor:
         for generation in count():
             failures = replica.state.failures + (generation > 0 and not replica.state.is_planned)
             try:
-                replica.workers, address = await self.placement.start(replica.number, replica.failed_parts)
+                await self.placement.files.check()
+                failed_parts = {*replica.failed_parts, *(self._baseline.failed_parts if self._baseline else ())}
+                replica.workers, address = await self.placement.start(replica.number, sorted(failed_parts))
             except OSError as error:
                 cause, replica.recall = f"cannot start {replica.name}: {error}", asyncio.Future()
                 if not self.has_served:  # whoever waits for it should hear at once
@@ -140,7 +156,7 @@ class ReplicaSupervisor:
                 raise FatalError(cause)
         self._publish(replica, replace(replica.state, address=None, cause=cause, is_planned=False))
         if failed is None or failed.is_frozen:
-            await asyncio.gather(*map(_log_stacks, replica.workers))
+            await asyncio.gather(*map(log_stacks, replica.workers))
         return cause
 
     async def _pause(self, replica: _Replica, cause: str) -> None:
@@ -159,29 +175,47 @@ class ReplicaSupervisor:
     async def _roll(self) -> None:
         while True:
             await self._is_roll_wanted.wait()
-            await self._changes.until(self._is_settled)
-            self._is_roll_wanted.clear()
-            # Those that rest go first, so that they can take the streams of the others.
-            for replica in sorted(self._replicas, key=lambda replica: not replica.is_resting):
-                if self.is_draining:
-                    break
-                replica.is_up = replica.is_resting = False
-                if not replica.recall.done():
-                    replica.recall.set_result(None)
-                await self._changes.until(self._is_settled)
-                if replica.is_resting:  # the same might happen to each
-                    logger.error(f"{replica.name} did not come back, so the other replicas are not restarted")
-                    break
-            else:
+            try:
+                try:
+                    await self._settle()
+                finally:
+                    self._is_roll_wanted.clear()
+                # Those that rest go first, so that they can take the streams of the others.
+                for replica in sorted(self._replicas, key=lambda replica: not replica.is_resting):
+                    await self._restart(replica)
                 logger.info("restarted every replica")
+            except (FilesChangedError, _RollError) as error:
+                logger.log(logging.INFO if self.is_draining else logging.ERROR, f"the rolling restart ends: {error}")
 
-    def _is_settled(self) -> bool:
-        return all(replica.is_up or replica.is_resting for replica in self._replicas)
+    async def _restart(self, replica: _Replica) -> None:
+        await self.placement.files.check()
+        await self._settle()  # reading them may have taken long
+        if self.is_draining:
+            raise _RollError("the server is stopping")
+        replica.is_up = replica.is_resting = False
+        if not replica.recall.done():
+            replica.recall.set_result(None)
+        await self._settle()
+        if replica.is_resting:  # the same might happen to each
+            raise _RollError(f"{replica.name} did not come back, so the other replicas are not restarted")
+
+    async def _settle(self) -> None:
+        """Wait until no replica is on its way up."""
+        try:
+            async with awake_timeout(self._roll_timeout):
+                await race(self._changes.until(lambda: not self._awaited()), self._report_waiting())
+        except TimeoutError:
+            limit = f"{self._roll_timeout:g} s (--recovery-timeout)"
+            raise _RollError(f"{self._awaited()} did not come up within {limit}") from None
+
+    async def _report_waiting(self) -> None:
+        while True:
+            await asyncio.sleep(_NOTICE_SECONDS)
+            logger.info(f"the rolling restart is waiting for {self._awaited()}")
+
+    def _awaited(self) -> str:
+        return " and ".join(each.name for each in self._replicas if not each.is_up and not each.is_resting)
 
     def _publish(self, replica: _Replica, state: GroupState) -> None:
         replica.state, replica.is_up = state, False
-        self._tell_router(GroupNews(self._model_key, replica.number, state))
-
-
-async def _log_stacks(worker: Worker) -> None:
-    logger.warning(f"stacks of {worker.name}:\n{await worker.stacks() or 'it gave none'}")
+        self._tell_router(self.news[replica.number])

@@ -10,9 +10,11 @@ from dataclasses import replace
 from phalanx.internal.control import GroupNews, RouterMessage, RouterServing, StartModel, encode
 from phalanx.internal.errors import FatalError
 from phalanx.internal.tasks import first_of, first_result, running
+from phalanx_launcher.supervision import hangups
 from phalanx_launcher.supervision.child_process import GRACE_SECONDS, ChildProcess
 from phalanx_launcher.supervision.model_table import ModelTable
-from phalanx_launcher.supervision.placement import Placement, TensorWorkerPlacement
+from phalanx_launcher.supervision.pinned_files import FilesChangedError, PinnedFiles, prompting_files, vocabulary_files
+from phalanx_launcher.supervision.placement import Placement, TensorWorkerPlacement, log_stacks
 from phalanx_launcher.supervision.restarts import RestartBudget
 from phalanx_launcher.supervision.start_messages import Environment, StartRouter
 from phalanx_router.options import RouterOptions
@@ -28,17 +30,19 @@ class Supervisor:
         self._models = ModelTable(placements, self._place, options, self._tell_router)
         self._router: ChildProcess | None = None
         self._is_draining = False
+        self._vocabulary_files = PinnedFiles(vocabulary_files(options.language_models))
+        self._prompting_files = PinnedFiles(prompting_files(options.language_models))
 
     async def run(self) -> None:
         """Returns after an orderly stop, and raises FatalError with the cause after any other."""
         loop, signals = asyncio.get_running_loop(), asyncio.Queue[None]()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, signals.put_nowait, None)
-        loop.add_signal_handler(signal.SIGHUP, self._models.restart_in_turn)
         models = (model.run() for model in self._models.configured)
         async with aclosing(self), running(*models, self._keep_router(), self._drain(signals)) as jobs:
             try:
-                await first_result(jobs)
+                with hangups.otherwise(lambda: loop.call_soon_threadsafe(self._models.restart_in_turn)):
+                    await first_result(jobs)
             except FatalError:
                 if self._router is not None:  # which has been told, and gives its requests their errors
                     await first_of([self._router.down], GRACE_SECONDS)
@@ -64,17 +68,30 @@ class Supervisor:
         while True:
             start = StartRouter("router", self._environment, self._options)
             self._router = router = await ChildProcess.start(start.name, encode(start), self._hear_router)
+            if self._options.router_timeout:
+                router.watch_event_loop(self._options.router_timeout)
             for model in self._models.configured:
                 for news in model.news:
                     router.tell(news)
             if (cause := await asyncio.shield(router.down)) is None:
                 return
+            if router.is_frozen:
+                await log_stacks(router)
             if router.gave_up or self._is_draining or (router.has_reported and not self._options.has_served):
                 raise FatalError(cause)
             await router.kill()
             await self._models.stop_routers_models()
             await self._budget.pause("the router", cause)
+            await self._check_routers_files()
             self._options = replace(self._options, restarts=self._options.restarts + 1)
+
+    async def _check_routers_files(self) -> None:
+        try:
+            await self._vocabulary_files.check()
+        except FilesChangedError as error:
+            raise FatalError(f"cannot restart the router: {error}") from error
+        if changed := await self._prompting_files.changed():  # which is no reason to end a server
+            logger.warning(f"the new router reads files that have changed since the start: {', '.join(changed)}")
 
     def _place(self, message: StartModel) -> Placement:
         assert self._environment.private_directory is not None

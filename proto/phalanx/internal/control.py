@@ -15,6 +15,15 @@ from phalanx.internal.tensor_options import TensorWorkerOptions
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """What a language model's first shards computed, and with what. The launcher keeps it for later routers."""
+
+    kernels: dict[str, str]  # by the field of ShardInfo
+    logprobs: dict[str, list[float]]  # the liveness probe's, by the shards' fallbacks
+    failed_parts: tuple[str, ...] = ()  # the fast paths that later shards must do without, to have those kernels
+
+
+@dataclass(frozen=True)
 class GroupState:
     generation: int = 0  # how often its workers have been replaced, so that a late complaint cannot end newer ones
     address: str | None = None  # of rank 0; None while there are no workers to use
@@ -22,6 +31,7 @@ class GroupState:
     is_planned: bool = False  # they had not failed
     failures: int = 0  # how many of the replacements were not planned
     is_given_up: bool = False  # there will be no more
+    baseline: Baseline | None = None  # the model's, once any group has been up
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class GroupMessage:
 
 @dataclass(frozen=True)
 class GroupNews(GroupMessage):
-    """The only message from the launcher to a running router."""
+    """The only message from the launcher that a running router acts on."""
 
     state: GroupState
 
@@ -51,6 +61,7 @@ class GroupUp(GroupMessage):
     """These workers have loaded, and have passed the router's checks."""
 
     generation: int
+    baseline: Baseline | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,11 @@ class StopModel:
 @dataclass(frozen=True)
 class RouterServing:
     ports: Ports
+
+
+@dataclass(frozen=True)
+class Ping:
+    """The launcher sends it to the router, whose event loop sends it back."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import grpc
 
+from phalanx.internal.awake import awake_timeout
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import channel_options
 from phalanx.internal.tasks import cancel
@@ -61,7 +62,7 @@ class StreamClient(ABC, Generic[Command, Result]):
         """Every rank's answer to the oldest command that has had none."""
         results: list[Result] = []
         try:
-            async with asyncio.timeout(timeout_seconds):
+            async with awake_timeout(timeout_seconds):
                 for answers in self._results:
                     if (result := await answers.get()) is None:
                         raise self.lost.result()

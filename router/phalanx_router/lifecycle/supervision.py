@@ -71,8 +71,8 @@ class WorkerGroup:
             except FatalError as error:
                 await self._replace(str(error), is_excused=await on_failure(error))
 
-    def report_up(self) -> None:
-        self._send(control.GroupUp(self.model_key, self.replica, self._generation_in_use))
+    def report_up(self, baseline: control.Baseline | None = None) -> None:
+        self._send(control.GroupUp(self.model_key, self.replica, self._generation_in_use, baseline))
 
     def report_explained_crash(self) -> None:
         self._send(control.CrashExplained(self.model_key, self.replica))

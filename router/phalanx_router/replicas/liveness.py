@@ -6,9 +6,9 @@ probe is too old, a real prefill runs first: wrong numbers can be finite too.
 
 import math
 import time
-from collections.abc import Iterable
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.control import Baseline
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import PROBE_ADMISSION, PROBE_BLOCKS, TOKENS_PER_BLOCK
 from phalanx.internal.sampling_params import GREEDY
@@ -19,14 +19,17 @@ from phalanx_router.telemetry.model_metrics import ModelMetrics
 # Into a second block, since a shorter prompt would not exercise paging.
 _PROMPT_TOKENS = TOKENS_PER_BLOCK + 4
 _LOGPROB_TOLERANCE = 0.01
-# Other kernels, or a step without a graph's padding, add in another order. In bfloat16 that shows.
+# A step without a graph's padding adds in another order. In bfloat16 that shows.
 _FALLBACK_TOLERANCE = 0.5
+# With any of these changed, a stream would go on with other tokens, though the probe might not show it.
+_KERNEL_FIELDS = ("kernels", "device", "dtype", "compute_dtype", "kv_cache_dtype", "batch_invariant")
 
 
 class ProbeReference:
-    """The probe's prompt and its first logprobs. Replicas share them, since a stream may go on in any of them."""
+    """The probe's prompt and the model's baseline. Replicas share them, since a stream may go on in any of them."""
 
-    def __init__(self, vocab_size: int, context_tokens: int) -> None:
+    def __init__(self, vocab_size: int, context_tokens: int, baseline: Baseline | None) -> None:
+        """The baseline is an earlier router's. Without one, the first shards to be probed set it."""
         length = min(_PROMPT_TOKENS, context_tokens)
         self.admission = pb.Admission(
             id=PROBE_ADMISSION,
@@ -36,17 +39,28 @@ class ProbeReference:
             sampling=GREEDY.to_proto(),
             prompt_logprobs=True,
         )
-        self._first_logprobs: dict[frozenset[str], list[float]] = {}  # by the shards' fallbacks
+        self.baseline = baseline
 
-    def check(self, result: pb.StepResult, fallbacks: Iterable[str]) -> None:
+    def check_kernels(self, shard: pb.ShardInfo) -> None:
+        for name, first in self.baseline.kernels.items() if self.baseline else ():
+            if (now := str(getattr(shard, name))) != first:
+                raise FatalError(f"the shards have {name} {now}, and the model's first shards had {first}")
+
+    def check(self, result: pb.StepResult, shard: pb.ShardInfo) -> None:
         if not result.finite or result.errors:
             raise FatalError("the model's output is not finite")
         logprobs = [*result.prompt_logprobs[PROBE_ADMISSION].logprobs, *result.logprobs]
-        known, path = self._first_logprobs, frozenset(fallbacks)
+        if self.baseline is None:
+            kernels = {name: str(getattr(shard, name)) for name in _KERNEL_FIELDS}
+            self.baseline = Baseline(kernels, {}, ("kernels",) if "kernels" in shard.fallbacks else ())
+        self.check_kernels(shard)  # again, for replicas that start together
+        known, path = self.baseline.logprobs, ",".join(sorted(shard.fallbacks))
         expected = known.get(path) or next(iter(known.values()), logprobs)
         drift = max(abs(now - first) for now, first in zip(logprobs, expected, strict=True))
         if drift > (_LOGPROB_TOLERANCE if path in known else _FALLBACK_TOLERANCE):
-            raise FatalError(f"the probe's logprobs are {drift:.3g} away from those at start")
+            raise FatalError(
+                f"the probe's logprobs are {drift:.3g} away from those at start; have the weights changed?"
+            )
         known.setdefault(path, logprobs)
 
 
@@ -56,7 +70,7 @@ class Liveness:
     ) -> None:
         self._shards, self._metrics = shards, model_metrics
         self._interval_seconds = interval_seconds
-        self._reference = reference
+        self.reference = reference
         self._has_proof = False
         self._passed_at = -math.inf
 
@@ -74,14 +88,14 @@ class Liveness:
 
     async def probe(self, step_id: int, timeout_seconds: float) -> None:
         """Raises FatalError unless the shards give the logprobs that they first gave."""
-        admission = self._reference.admission
+        admission = self.reference.admission
         step = pb.Step(
             id=step_id, admitted=[admission], admissions=[admission.id], token_counts=[admission.prompt_tokens]
         )
         started = time.monotonic()
         try:
             result = await self._shards.run(pb.Command(step=step), timeout_seconds)
-            self._reference.check(result, self._shards.info.fallbacks)
+            self.reference.check(result, self._shards.info)
         except FatalError as error:
             self._metrics(metrics.PROBES, "failed").inc()
             raise type(error)(f"the liveness check failed: {error}") from error

@@ -4,17 +4,22 @@ Every choice is with one engine. While no replica is up it waits with any, and m
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from operator import attrgetter
 from typing import NoReturn
 
+from phalanx.internal.awake import awake_timeout
 from phalanx.internal.errors import FatalError
 from phalanx.internal.tasks import ChangeNotifier, race
 from phalanx_router.engine.engine import Engine
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.options import LanguageModelOptions
+from phalanx_router.replicas.quarantine import Quarantine
 from phalanx_router.replicas.replica import Replica
 from phalanx_router.scheduling.routing import Routing
+
+logger = logging.getLogger(__name__)
 
 
 class ReplicaPool:
@@ -25,10 +30,12 @@ class ReplicaPool:
         self._recovery_timeout = options.recovery_timeout
         self._places: dict[Choice, int] = {}
         self._changes = ChangeNotifier()
+        self._quarantine = Quarantine()
         for engine in self.engines:
             engine.share_waiting, engine.shards.on_late = self._share_waiting, self._note_change
+            engine.on_poisonous = self._quarantine.add
         for replica in replicas:
-            replica.on_change = self._note_change
+            replica.on_change = self._note_up_or_down
 
     @property
     def up(self) -> list[int]:
@@ -45,8 +52,9 @@ class ReplicaPool:
         await race(*(replica.run() for replica in self._replicas), self._watch(needed, on_ready))
 
     def add(self, choice: Choice) -> None:
-        self._places[choice] = place = self._routing.place(choice.sequence, self._usable or [0])
-        self.engines[place].add(choice)
+        if refusal := self._quarantine.refusal(choice):
+            raise refusal
+        self._place(choice)
 
     def remove(self, choice: Choice) -> None:
         if (place := self._places.pop(choice, None)) is not None:
@@ -70,9 +78,26 @@ class ReplicaPool:
         faults = await asyncio.gather(*calls, return_exceptions=True)  # a call to a replica that goes is cancelled
         return max((fault for fault in faults if isinstance(fault, str)), default="")
 
+    def _place(self, choice: Choice) -> None:
+        self._places[choice] = place = self._routing.place(choice.sequence, self._usable or [0])
+        self.engines[place].add(choice)
+
+    def _note_up_or_down(self) -> None:
+        """A request may just have been found to crash the shards, and copies of it may be here already."""
+        for choice in list(self._places):
+            if choice in self._places and not choice.finish_reason and (refusal := self._quarantine.refusal(choice)):
+                self.remove(choice)
+                choice.listener.on_error(refusal)
+        self._note_change()
+
     def _note_change(self) -> None:
         if usable := self._usable:
-            self._place_again([engine for number, engine in enumerate(self.engines) if number not in usable])
+            others = [engine for number, engine in enumerate(self.engines) if number not in usable]
+            for engine in others:
+                if engine.shards.is_stalled and (count := engine.requeue_stalled("a step has stalled")):
+                    fields = {"replica": engine.shards.replica, "sequences": count}
+                    logger.warning("a step has stalled, so its sequences move to other replicas", extra=fields)
+            self._place_again(others)
             self._share_waiting()
         self._changes.notify()
 
@@ -89,7 +114,7 @@ class ReplicaPool:
         for choice in choices:
             self._routing.forget(choice.sequence)
         for choice in sorted(choices, key=attrgetter("sequence.seniority")):
-            self.add(choice)
+            self._place(choice)
 
     async def _watch(self, needed: int, on_ready: Callable[[], None]) -> NoReturn:
         await self._changes.until(lambda: len(self.up) >= needed)
@@ -97,7 +122,8 @@ class ReplicaPool:
         while True:
             await self._changes.until(lambda: not self.up)
             try:
-                await asyncio.wait_for(self._changes.until(lambda: bool(self.up)), self._recovery_timeout)
+                async with awake_timeout(self._recovery_timeout):
+                    await self._changes.until(lambda: bool(self.up))
             except TimeoutError:
                 limit = f"{self._recovery_timeout:g} s (--recovery-timeout)"
                 cause = max(self._replicas, key=attrgetter("failed_at")).cause

@@ -4,13 +4,13 @@ The router holds every sequence's ids, so a failure is a preemption of all of th
 another replica or on this one's next shards. Detokenizing and stop strings never notice.
 """
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from typing import NoReturn
 
+from phalanx.internal.awake import awake_timeout
 from phalanx.internal.errors import FatalError
 from phalanx.internal.tasks import race
 from phalanx_router.engine.engine import Engine
@@ -52,8 +52,9 @@ class Replica:
     async def _serve(self, address: str) -> NoReturn:
         is_limited = not self._is_starting and self._timeout_seconds > 0
         try:
-            async with asyncio.timeout(self._timeout_seconds if is_limited else None):
+            async with awake_timeout(self._timeout_seconds if is_limited else None):
                 await self.engine.shards.connect(address)
+                self.engine.liveness.reference.check_kernels(self.engine.shards.info)
                 self._adopt(self.engine)
                 await self.engine.start()
         except TimeoutError:
@@ -63,7 +64,7 @@ class Replica:
             self.engine.metrics(metrics.RECOVERY_SECONDS).observe(time.monotonic() - self._down_since)
             logger.info("recovered", extra={"replica": self._group.replica})
         self._down_since, self._is_starting = None, False
-        self._group.report_up()
+        self._group.report_up(self.engine.liveness.reference.baseline)
         self.on_change()
         await self.engine.run()
 

@@ -8,6 +8,7 @@ from functools import partial
 import grpc
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.awake import AwakeTimer
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import PROTOCOL_VERSION, credentials
 from phalanx.internal.shard_pb2_grpc import ShardStub
@@ -17,6 +18,8 @@ _RETRY_SECONDS = 0.05
 _PREPARE_GRAMMAR_SECONDS = 30
 # A step is late once it has taken this much longer than the recent longest, since a CPU's can take many seconds.
 _LATE_SECONDS = 2
+# It has stalled after this much more, and the longest again. Moving its sequences costs a prefill of each.
+_STALLED_SECONDS = 8
 _DECAY_PER_STEP = 0.99
 _SAME_ON_ALL_RANKS = (
     "model_path",
@@ -42,8 +45,8 @@ class ShardClient(StreamClient[pb.Command, pb.StepResult]):
         self.size = 0  # until they have described themselves
         self._master_address = ""
         self._longest_step_seconds = 0.0
-        self.is_late = False  # with the step that is awaited now
-        self.on_late: Callable[[], None] = lambda: None
+        self.is_late = self.is_stalled = False  # with the step that is awaited now
+        self.on_late: Callable[[], None] = lambda: None  # when either has changed
 
     async def connect(self, master_address: str) -> None:
         await self.describe(master_address)
@@ -69,12 +72,14 @@ class ShardClient(StreamClient[pb.Command, pb.StepResult]):
     async def receive(self, step_id: int, timeout_seconds: float) -> pb.StepResult:
         """Rank 0's result for the oldest unanswered step, which counts as finite only if every rank's is."""
         started = time.monotonic()
-        alarm = asyncio.get_running_loop().call_later(_LATE_SECONDS + self._longest_step_seconds, self._note_late)
+        self._alarm = AwakeTimer(_LATE_SECONDS + self._longest_step_seconds, self._note_late)
         try:
             results = await self._receive(timeout_seconds)
         finally:
-            alarm.cancel()
-            self.is_late = False
+            self._alarm.cancel()
+            if self.is_late:  # another replica's sequences may have had nowhere to go
+                asyncio.get_running_loop().call_soon(self.on_late)
+            self.is_late = self.is_stalled = False
         self._longest_step_seconds = max(_DECAY_PER_STEP * self._longest_step_seconds, time.monotonic() - started)
         if any(result.step_id != step_id for result in results):
             raise FatalError("the shards answered different steps")
@@ -97,6 +102,11 @@ class ShardClient(StreamClient[pb.Command, pb.StepResult]):
 
     def _note_late(self) -> None:
         self.is_late = True
+        self._alarm = AwakeTimer(_STALLED_SECONDS + self._longest_step_seconds, self._note_stalled)
+        self.on_late()
+
+    def _note_stalled(self) -> None:
+        self.is_stalled = True
         self.on_late()
 
     def _addresses(self, master: pb.ShardInfo) -> list[str]:

@@ -19,7 +19,7 @@ _LONE_CRASHES_TO_CONVICT = 2
 
 @dataclass
 class _Record:
-    length: int = 0  # of the sequence at its latest crash
+    length: int = 0  # of the sequence at its latest crash or stall
     crashes: list[int] = field(default_factory=list)  # the replica of each
     lone_crashes: int = 0
 
@@ -40,6 +40,13 @@ class Suspects:
             if len(record.crashes) > _CRASHES_TO_ISOLATE and record.lone_crashes >= _LONE_CRASHES_TO_CONVICT:
                 guilty[sequence] = record.crashes
         return guilty
+
+    def let_go(self, sequences: Collection[Sequence]) -> list[Sequence]:
+        """Those that may leave shards which have stalled. Each may once, or one that hangs shards would hang all."""
+        self._acquit()
+        clear = [sequence for sequence in sequences if sequence not in self._records]
+        self._records |= {sequence: _Record(len(sequence.token_ids)) for sequence in clear}
+        return clear
 
     def isolated(self, among: Container[Sequence]) -> Sequence | None:
         """The sequence that has to run alone now, if any."""

@@ -7,12 +7,7 @@ import torch
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
-from phalanx.internal.protocol import (
-    PROTOCOL_VERSION,
-    RESERVED_BLOCKS,
-    TOKENS_PER_BLOCK,
-    blocks_for,
-)
+from phalanx.internal.protocol import PROTOCOL_VERSION, TOKENS_PER_BLOCK
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.distributed.rendezvous import Rendezvous
 from phalanx_shard.execution.forward_pass import ForwardPass
@@ -25,7 +20,7 @@ from phalanx_shard.loader.checkpoint import Checkpoint, Weights
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.gguf.checkpoint import GgufCheckpoint
 from phalanx_shard.loader.gguf.index import is_gguf
-from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_blocks, cache_tokens
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import open_adapters
 from phalanx_shard.options import ShardOptions
@@ -40,9 +35,7 @@ from phalanx_shard.speculative.profiling import profile
 
 logger = logging.getLogger(__name__)
 
-# The share of a host's free memory that the cache may take, since a host has other tenants.
-_HOST_CACHE_SHARE = 0.5
-# Its pages are touched only as blocks are used, so it is the prefix cache that would make a server grow to that size.
+# A host's cache takes memory only as blocks are used, so it is the prefix cache that would make a server grow.
 _LEAST_HOST_IDLE_BYTES = 512 << 20
 
 
@@ -110,7 +103,8 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
                         kernels, model, config, platform.group, platform.cache_dtype, options.max_step_rows
                     )
             return kernels, model
-        if options.kernels != "reference" and (built := check.attempt("kernels", build_tuned)):
+        is_wanted = options.kernels != "reference" and "kernels" not in options.failed_parts
+        if is_wanted and (built := check.attempt("kernels", build_tuned)):
             return built
         if gpu is not None:
             gpu.release_unused()
@@ -229,13 +223,10 @@ def _allocate_host_cache(options: ShardOptions, models: list[CausalLM], dtype: t
     """Returns the number of blocks."""
     block_bytes = allocate_caches(models, 1, dtype)
     free_bytes = Resources().free_bytes() // (options.most_shards_on_host or options.num_slots)
-    if options.max_batch_total_tokens is None:
-        num_blocks = max(int(free_bytes * _HOST_CACHE_SHARE) // block_bytes, RESERVED_BLOCKS + 1)
-    else:
-        num_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens)
+    num_blocks = cache_blocks(options, free_bytes, block_bytes)
     if num_blocks * block_bytes > free_bytes:
         raise FatalError(
-            f"a KV cache of {(num_blocks - RESERVED_BLOCKS) * TOKENS_PER_BLOCK} tokens needs "
+            f"a KV cache of {cache_tokens(num_blocks)} tokens needs "
             f"{num_blocks * block_bytes:,} bytes, and {free_bytes:,} are free; lower --max-batch-total-tokens"
         )
     allocate_caches(models, num_blocks, dtype)

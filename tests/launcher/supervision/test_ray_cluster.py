@@ -1,7 +1,9 @@
 """Ray is never started here: see tests/cluster."""
 
 import os
+import signal
 import socket
+import subprocess
 import sys
 from unittest.mock import Mock
 
@@ -63,6 +65,39 @@ def test_only_an_unbroken_silence_of_the_head_ends_the_server(monkeypatch, caplo
     with pytest.raises(SystemExit, match="1"):
         ray_cluster._leave_with_head("head:6379")
     assert len(now) == 8 and [record.levelname for record in caplog.records] == ["WARNING", "WARNING", "ERROR"]
+
+
+def test_a_suspension_of_the_launcher_is_not_the_heads_silence(monkeypatch):
+    clock = iter(range(0, 10**6, 3600))
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("os._exit", sys.exit)
+    monkeypatch.setattr(ray_cluster, "time", Mock(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(ray_cluster, "_knock", Mock(side_effect=[FatalError(), FatalError(), None, EOFError]))
+    with pytest.raises(EOFError):
+        ray_cluster._leave_with_head("head:6379")
+
+
+HEAD = """
+import concurrent.futures, grpc
+server = grpc.server(concurrent.futures.ThreadPoolExecutor())
+port = server.add_insecure_port("127.0.0.1:0")
+server.start()
+print(port, flush=True)
+server.wait_for_termination()
+"""
+
+
+def test_a_frozen_head_is_silent_though_it_takes_connections(monkeypatch):
+    with subprocess.Popen([sys.executable, "-c", HEAD], stdout=subprocess.PIPE) as head:
+        try:
+            ray_cluster._knock(address := f"127.0.0.1:{int(head.stdout.readline())}")
+            head.send_signal(signal.SIGSTOP)
+            os.waitpid(head.pid, os.WUNTRACED)
+            monkeypatch.setattr(ray_cluster, "_CONNECT_SECONDS", 0.2)
+            with pytest.raises(FatalError, match="takes connections, but has not answered"):
+                ray_cluster._knock(address)
+        finally:
+            head.kill()
 
 
 def test_rays_refusal_is_given_without_its_traceback(ray, monkeypatch):

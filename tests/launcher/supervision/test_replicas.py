@@ -92,9 +92,10 @@ def test_sighup_restarts_one_at_a_time_and_fails_nothing(server):
 def test_a_replica_that_cannot_come_back_takes_nothing_else_down(server, model):
     expected, survivor = read(server, 0)[0], latest_pid(server, 1)
     (model / "model.safetensors").unlink()
+    os.kill(latest_pid(server, 0), signal.SIGKILL)
+    server.wait_for("files have changed.* the shards of replica 0 will be tried again in 600 s")
     server.popen.send_signal(signal.SIGHUP)
-    server.wait_for("^the shards of replica 0 did not come back, so the other replicas are not restarted")
-    assert "will be tried again in 600 s" in server.errors[0]
+    server.wait_for("^the rolling restart ends: the model's files have changed")
 
     os.kill(server.pid_of("router"), signal.SIGKILL)
     wait_until(lambda: len(server.records("^ready$")) == 2 and server.is_healthy())

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 
@@ -10,7 +11,7 @@ from phalanx_launcher.supervision.restarts import RestartBudget
 from tests.support.servers import FREE_PORTS, Process, Server, answer_of, is_gone, wait_until
 
 # Loaded into every process of a server. A shard that finds the file named for its pid hangs in its next step, and
-# rank 1 runs out of memory on any prompt that starts with three sixes.
+# rank 1 runs out of memory on any prompt that starts with three sixes. The router hangs on SIGUSR2.
 FAULTS = """
 import os, sys, threading
 
@@ -26,6 +27,11 @@ if "shard" in sys.orig_argv:
         return healthy(runner, step)
 
     ModelRunner.launch = hang
+
+if "router" in sys.orig_argv:
+    import signal
+
+    signal.signal(signal.SIGUSR2, lambda *_: threading.Event().wait())  # in its event loop
 """
 
 
@@ -103,6 +109,27 @@ def test_a_request_that_exhausts_one_ranks_memory_fails_alone_and_costs_no_resta
         os.kill(server.records("^started shard 1$")[-1]["pid"], signal.SIGSTOP)  # with nothing running
         server.wait_for("^restarting the shards: shard 1 was stopped")
         assert not server.is_healthy()
+
+
+@pytest.mark.models
+def test_a_hung_router_is_replaced_and_a_suspended_one_is_not(endless, faulty):
+    with Server(*endless, "--router-timeout", 3, "--step-timeout", 5, environment=faulty) as server:
+        stream = server.client.generate_stream("hi", max_new_tokens=1000, ignore_eos=True)
+        next(stream)
+        pids = [server.popen.pid, *(record["pid"] for record in server.records("^started"))]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(6)
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+        assert list(stream)[-1].summary.usage.output_tokens == 1000
+        assert not server.records("^restarting")
+
+        os.kill(server.pid_of("router"), signal.SIGUSR2)
+        server.wait_for(r"^restarting the router: router has hung for 3 s \(--router-timeout\)")
+        assert "sitecustomize.py" in server.wait_for("^stacks of router")["message"]
+        wait_until(lambda: len(server.records("^ready$")) == 2 and server.is_healthy())
+        assert len(server.records("^started shard")) == 2
 
 
 def test_restarts_keep_to_the_directory_that_a_link_named_at_first(tiny_llama, tmp_path):

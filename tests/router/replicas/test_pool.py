@@ -123,6 +123,33 @@ async def test_a_replica_that_hangs_loses_its_queue_and_gets_no_more_work(pair, 
     await eventually(lambda: not hanging.shards.is_late)
 
 
+async def test_streams_leave_a_stalled_replica_and_its_late_tokens_are_dropped(pair, monkeypatch, caplog):
+    for name in ("_LATE_SECONDS", "_STALLED_SECONDS"):
+        monkeypatch.setattr(f"phalanx_router.replicas.shard_client.{name}", 0.2)
+    pair.shards[0].last_step = 6
+    assert ids_of(await start(pair, [5], 40)) == continuation([5], 40)
+    assert pair.engines[0].shards.is_stalled and "its sequences move to other replicas" in caplog.text
+    pair.shards[0].gate.set()
+    await eventually(lambda: not pair.engines[0].shards.is_late)
+    for first in (6, 7):  # one on each
+        assert ids_of(await start(pair, [first], 9)) == continuation([first], 9)
+    assert not pair.supervision.causes and pair.engines[0].scheduler.pool.num_held == 0
+
+
+async def test_a_request_that_hangs_shards_is_moved_only_once(tokenizer_directory, monkeypatch):
+    async with fake_router(tokenizer_directory, num_replicas=3) as router:
+        for name in ("_LATE_SECONDS", "_STALLED_SECONDS"):
+            monkeypatch.setattr(f"phalanx_router.replicas.shard_client.{name}", 0.05)
+        for shard in router.shards:
+            shard.gate.clear()
+        task, engines = start(router, [5], 9), router.model.replicas.engines
+        await eventually(lambda: engines[1].shards.is_stalled)
+        assert [engine.scheduler.num_sequences for engine in engines] == [0, 1, 0]
+        router.shards[2].gate.set()
+        router.shards[3].gate.set()
+        assert ids_of(await task) == continuation([5], 9)
+
+
 async def test_news_of_a_lost_host_moves_streams_that_nothing_else_would_end(pair):
     pair.shards[0].gate.clear()
     task = start(pair, [5] * 4, 9)

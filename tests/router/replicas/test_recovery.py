@@ -1,6 +1,8 @@
 """Failures of the shards as the router meets them, over fake shards."""
 
 import asyncio
+import time
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -10,6 +12,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
 from phalanx_router.engine import engine
+from phalanx_router.replicas import quarantine
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.scheduling.suspects import Suspects
 from tests.support.fake_shard import FakeShard, continuation, eventually, fake_router, ids_of, start, total
@@ -54,6 +57,54 @@ async def test_a_poisonous_request_fails_alone(tokenizer_directory, run_ahead, f
         for first, task in tasks.items():
             assert ids_of(await task) == continuation([first] * 40, 300)
         assert 3 <= len(router.supervision.causes) == len(router.supervision.explained_crashes) <= 4
+
+
+async def test_a_poisonous_request_is_refused_for_a_while_and_so_are_its_waiting_copies(tokenizer_directory):
+    async with fake_router(tokenizer_directory, api_key=("ours", "theirs")) as router:
+        router.shard.crashes_on = lambda each: each.token_ids[0] == 66
+        copies = [start(router, [66, 5], 9, temperature=1) for _ in range(3)]
+        errors = await asyncio.gather(*copies, return_exceptions=True)
+        assert sorted(error.code.name for error in errors) == ["INTERNAL", "INVALID_ARGUMENT", "INVALID_ARGUMENT"]
+        assert len(router.supervision.causes) <= 5
+
+        router.shard.crashes_on = lambda each: False
+        body = {"prompt": [66, 5], "max_tokens": 9, "temperature": 1}
+        refused = await router.http.post("/v1/completions", json=body)
+        assert refused.status_code == 400 and "`prompt` has crashed the shards" in refused.text
+        for other in ({"prompt": [66, 6]}, {"max_tokens": 8}, {"logprobs": 2}):
+            assert (await router.http.post("/v1/completions", json=body | other)).status_code == 200
+        assert (
+            await router.http.post("/v1/completions", json=body, headers={"authorization": "Bearer theirs"})
+        ).is_success
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(quarantine, "time", Mock(monotonic=lambda: time.monotonic() + quarantine.QUARANTINE_SECONDS))
+            assert (await router.http.post("/v1/completions", json=body)).status_code == 200
+
+
+@pytest.mark.parametrize("field", ["kernels", "compute_dtype", "kv_cache_dtype"])
+async def test_a_stream_waits_for_shards_with_the_kernels_that_it_began_on(router, field):
+    for shard in router.shards:
+        setattr(shard.info, field, "other")
+    crash_at(router, 5)
+    task = start(router, [5], 9)
+    await eventually(
+        lambda: any(f"have {field} other, and the model's first" in each for each in router.supervision.causes)
+    )
+    assert not task.done() and getattr(await router.client.info(), field) == ""
+    for shard in router.shards:
+        shard.info.ClearField(field)
+    assert ids_of(await task) == continuation([5], 9)
+
+
+async def test_a_step_is_not_overdue_because_the_whole_server_stood_still(tokenizer_directory):
+    async with fake_router(tokenizer_directory, step_timeout=0.5) as router:
+        router.shard.gate.clear()
+        task = start(router, [5], 3)
+        await eventually(lambda: router.scheduler.running)
+        time.sleep(0.6)
+        router.shard.gate.set()
+        assert ids_of(await task) == continuation([5], 3)
+        assert not router.supervision.causes
 
 
 def test_one_token_of_progress_acquits_nobody_and_a_few_do():

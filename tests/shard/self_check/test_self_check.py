@@ -12,6 +12,7 @@ from phalanx.internal.errors import FatalError
 from phalanx_shard.distributed.process_group import TorchProcessGroup
 from phalanx_shard.kernels.cpu.backend import CpuKernels
 from phalanx_shard.self_check import fallback
+from tests.support.ranks import Ranks
 from tests.support.servers import Process, Server
 
 # By kernel: how to get its arguments subtly wrong.
@@ -37,6 +38,11 @@ def test_each_wrong_kernel_is_named_and_is_fatal_if_tuned_was_demanded(load, tin
     monkeypatch.setattr(CpuKernels, kernel, lambda kernels, *arguments: right(kernels, *FAULTS[kernel](*arguments)))
     with pytest.raises(FatalError, match=f"allows no fallback: {kernel} "):
         load(tiny_mixtral, kernels="tuned")
+
+
+def test_a_replacement_for_shards_that_fell_back_does_so_too(tiny_llama):
+    info = Ranks(tiny_llama, kernels="auto", failed_parts=["kernels"]).shards[0].info
+    assert (info.kernels, info.fallbacks) == ("reference", ["kernels"])
 
 
 def test_a_product_that_does_not_add_an_adapters_part_is_named(load, tiny_llama, tiny_adapters, monkeypatch):

@@ -83,6 +83,8 @@ class ServerSettings:
         "How often the router, or one replica's shards, may be restarted within --restart-window.")
     restart_window: PositiveSeconds = setting(600.0, Section.HEALTH, SERVE,
         "Seconds for which a restart counts against --max-restarts.")
+    router_timeout: Seconds = setting(30.0, Section.HEALTH, SERVE,
+        "Seconds that the router's event loop may be stuck before the router is restarted; 0 is for ever.")
     graceful_termination_timeout: Seconds = setting(90.0, Section.HEALTH, ROUTER,
         "Seconds that running requests get to finish after SIGTERM.")
 
