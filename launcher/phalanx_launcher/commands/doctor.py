@@ -34,7 +34,7 @@ class _Examination:
     telemetry: TelemetrySettings
 
 
-def examine(find_model: Callable[[], ShardOptions], telemetry: TelemetrySettings) -> bool:
+def examine(find_model: Callable[[], ShardOptions | None], telemetry: TelemetrySettings) -> bool:
     """Print the report, and return whether all is well."""
     gpus, shared_bytes = devices.count_gpus(), shutil.disk_usage("/dev/shm").free
     _say("Phalanx", f"{__version__} on Python {platform.python_version()}, {platform.machine()}")
@@ -52,7 +52,7 @@ def examine(find_model: Callable[[], ShardOptions], telemetry: TelemetrySettings
     if status not in (0, _FOUND_A_PROBLEM):
         _say("torch", f"the process that examined it ended with status {status}", is_problem=True)
     if refusal is not None:
-        _say("Model", refusal, is_problem=True)
+        _say("Start", refusal, is_problem=True)
     return status == 0 and refusal is None
 
 

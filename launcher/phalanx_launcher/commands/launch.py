@@ -20,7 +20,9 @@ from phalanx_launcher.supervision import child_main, ray_cluster
 from phalanx_launcher.supervision.placement import Placement, ShardPlacement, shard_name
 from phalanx_launcher.supervision.start_messages import Environment, StartRouter, StartShard
 from phalanx_launcher.supervision.supervisor import Supervisor
+from phalanx_router.engine.limits import resolve_limits
 from phalanx_router.options import LanguageModelOptions, RepositoryOptions
+from phalanx_shard.options import ShardOptions
 
 
 def serve(settings: Settings) -> None:
@@ -77,8 +79,21 @@ def shard(settings: Settings) -> NoReturn:
 
 
 def doctor(settings: Settings) -> NoReturn:
-    [model] = settings.language_models
-    raise SystemExit(0 if examine(lambda: resolution.find_model(model).options, settings.telemetry) else 1)
+    """Ports are not tried, since the server in question may be running."""
+
+    def find_model() -> ShardOptions | None:
+        resolution.router_options(settings, tries_ports=False)
+        if not settings.language_models:
+            return None
+        [model] = settings.language_models
+        if settings.server.ray_address is not None:
+            raise FatalError("doctor examines only this host; run it on one of the cluster's, without --ray-address")
+        found = resolution.find_model(model)
+        options = resolution.language_model_options(model, "language-0")
+        resolve_limits(options, found.config.context_tokens, options.max_batch_total_tokens)
+        return found.options
+
+    raise SystemExit(0 if examine(find_model, settings.telemetry) else 1)
 
 
 def _distinct_names(models: list[LanguageModelOptions]) -> set[str]:

@@ -45,10 +45,10 @@ class FoundModel:
             source.fetch_weights()
 
 
-def router_options(settings: Settings) -> RouterOptions:
+def router_options(settings: Settings, tries_ports: bool = True) -> RouterOptions:
     """With no models yet."""
     options = RouterOptions(**vars(settings.server), prints_welcome=not settings.telemetry.json_output)
-    is_local = check_ports(options)
+    is_local = check_ports(options) if tries_ports else True
     tls = load_tls(options)
     keys = gather_keys(options.api_key, options.api_key_file)
     if not is_local and not keys and not (tls and tls.client_authorities):

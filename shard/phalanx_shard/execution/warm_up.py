@@ -16,7 +16,7 @@ from phalanx_shard.execution.model_runner import ModelRunner
 from phalanx_shard.execution.sequence import Span
 from phalanx_shard.layers.causal_lm import CausalLM, allocate_caches
 from phalanx_shard.loader.config import ModelConfig
-from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_blocks
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.self_check.fallback import SelfCheck
@@ -71,8 +71,8 @@ class WarmUp:
         if needed_bytes + estimate.cache_bytes > gpu.allowed_bytes:
             measured = estimate._replace(step_bytes=needed_bytes - estimate.weight_bytes)
             raise FatalError(measured.refusal(self._options, gpu.allowed_bytes))
-        cache_bytes = estimate.cache_bytes if self._options.max_batch_total_tokens else gpu.allowed_bytes - needed_bytes
-        allocate_caches(self._models, cache_bytes // block_bytes, cache_dtype)
+        num_blocks = cache_blocks(self._options, gpu.allowed_bytes - needed_bytes, block_bytes)
+        allocate_caches(self._models, num_blocks, cache_dtype)
         self._zero_cache(slice(_SMALLEST_CACHE_BLOCKS))
         runner.graphs = self._record_graphs() if with_graphs else None
         self._check.attempt("overlap", lambda: check_overlap(runner, self._config, len(self._options.adapters)))
@@ -80,7 +80,7 @@ class WarmUp:
         # From here on torch reuses what it has cached before it takes more, and what does not fit shows now.
         gpu.cap_allocator()
         self._largest_steps()
-        return cache_bytes // block_bytes
+        return num_blocks
 
     def _reserve_state(self) -> None:
         """All that the device keeps by slot, so that it is measured, and never moves under a graph."""

@@ -20,6 +20,20 @@ from phalanx_shard.sampling import penalties
 
 # The model's own, those with penalties, a mask's rows of those, and the scores that are drawn from.
 _COPIES_OF_LOGITS = 4
+# The share of a host's free memory that the cache may take, since a host has other tenants.
+_HOST_CACHE_SHARE = 0.5
+
+
+def cache_blocks(options: ShardOptions, spare_bytes: int, block_bytes: int) -> int:
+    """The size of a rank's KV cache, given the memory that is left for it. The caller checks that it fits."""
+    if options.max_batch_total_tokens is not None:
+        return RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens)
+    share = 1 if options.device == "cuda" else _HOST_CACHE_SHARE
+    return max(int(spare_bytes * share) // block_bytes, RESERVED_BLOCKS + 1)
+
+
+def cache_tokens(num_blocks: int) -> int:
+    return (num_blocks - RESERVED_BLOCKS) * TOKENS_PER_BLOCK
 
 
 class MemoryEstimate(NamedTuple):

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import torch
 
 from phalanx.internal.errors import FatalError
-from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.warm_up import MARGIN_BYTES
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import DummyWeights
 from phalanx_shard.loader.gguf.index import is_gguf
 from phalanx_shard.loader.loading import assemble, held_as, open_checkpoint
-from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_blocks, cache_tokens
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.driver import check_driver
 from phalanx_shard.platform.gpu import Gpu
@@ -67,10 +66,10 @@ def examine_model(options: ShardOptions) -> Iterator[Finding]:
     yield Finding("Model", f"{options.model_id}: {config.architecture}, {config.num_layers} layers, {weights}")
 
     if options.device == "cuda":
-        gpus = [Gpu(rank, options.cuda_memory_fraction) for rank in range(options.num_shard)]
-        rooms = dict.fromkeys(_USUAL_SHARD_COUNTS | {len(gpus)}, min(gpu.allowed_bytes for gpu in gpus) - MARGIN_BYTES)
+        allowed_bytes = min(Gpu(slot, options.cuda_memory_fraction).allowed_bytes for slot in range(options.num_slots))
+        rooms = dict.fromkeys(_USUAL_SHARD_COUNTS | {options.num_shard}, allowed_bytes - MARGIN_BYTES)
     else:
-        rooms = {count: Resources().free_bytes() // count for count in (1, options.num_shard)}
+        rooms = {count: Resources().free_bytes() // (count * options.num_replicas) for count in (1, options.num_shard)}
     for count in sorted(count for count in rooms if count <= config.max_shards):
         # The last rank's share is the largest, but the first has the draft model.
         fullest = replace(options, num_shard=count, rank=0 if options.draft_path else count - 1)
@@ -94,8 +93,13 @@ def _fit(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_by
     parts = f"{_gb(needs.weight_bytes)} of weights and about {_gb(needs.step_bytes)} for a step on each"
     if needs.total_bytes > room_bytes:
         return Finding(topic, f"does not fit: {parts}")
-    blocks = (room_bytes - needs.weight_bytes - needs.step_bytes) // needs.block_bytes
-    return Finding(topic, f"fits: {parts}, and room for {blocks * TOKENS_PER_BLOCK:,} cached tokens")
+    # When a shard sizes its cache, a GPU has run its largest step, and a CPU has not.
+    spare_bytes = room_bytes - needs.weight_bytes - (needs.step_bytes if options.device == "cuda" else 0)
+    tokens = cache_tokens(cache_blocks(options, spare_bytes, needs.block_bytes))
+    cache = f"a KV cache of {'' if options.max_batch_total_tokens else 'about '}{tokens:,} tokens"
+    if (options.max_total_tokens or 0) > tokens:
+        return Finding(topic, f"--max-total-tokens {options.max_total_tokens} is more than {cache} holds", is_chosen)
+    return Finding(topic, f"fits: {parts}, and {cache}")
 
 
 def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_bytes: int) -> Finding:
@@ -107,7 +111,7 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
     config = copy(config)
     config.num_layers = 1
     options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, adapters=())
-    options = replace(options, draft_model=None, draft_path=None)
+    options = replace(options, draft_model=None, draft_path=None, num_replicas=1)
     if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:
         return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
     is_here = is_gguf(config.directory)  # it had to be fetched for its config
