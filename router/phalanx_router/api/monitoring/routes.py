@@ -1,5 +1,7 @@
 """The HTTP liveness and readiness probes, and /metrics."""
 
+import asyncio
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from prometheus_client import generate_latest
@@ -8,6 +10,9 @@ from phalanx_router.api.common.http import json_response, registry_of
 from phalanx_router.api.common.protocol import protocols_of
 
 router = APIRouter(tags=["Server"])
+
+_PING_WAIT_SECONDS = 1.0  # SageMaker gives up after 2
+_UNHEALTHY = {"error": "unhealthy", "error_type": "healthcheck"}
 
 
 @router.get("/livez", response_class=Response)
@@ -22,14 +27,18 @@ async def readyz(raw_request: Request) -> Response:
     """200 if the server takes requests and its shards pass the liveness check, otherwise 503."""
     if await registry_of(raw_request).is_ready():
         return Response()
-    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+    return json_response(_UNHEALTHY, 503)
 
 
 @router.get("/ping")
 async def ping(raw_request: Request) -> Response:
-    """As /readyz, with DJL Serving's body. It needs no key, so it calls any model `model`."""
-    readiness = await readyz(raw_request)
-    return json_response({"model": {"status": "Healthy"}}) if readiness.status_code == 200 else readiness
+    """As /readyz, within 1 s and with DJL Serving's body. It needs no key, so it calls any model `model`."""
+    registry = registry_of(raw_request)
+    try:
+        is_ready = await asyncio.wait_for(registry.is_ready(), _PING_WAIT_SECONDS)
+    except TimeoutError:  # only a test prefill that is not yet late is waited for
+        is_ready = not registry.is_draining
+    return json_response({"model": {"status": "Healthy"}}) if is_ready else json_response(_UNHEALTHY, 503)
 
 
 @router.get("/", include_in_schema=False)
