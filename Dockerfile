@@ -5,6 +5,8 @@
 
 FROM python:3.12-slim AS base
 RUN pip install --no-cache-dir uv && mkdir -p /opt/ml/model
+# There is no USER line, since SageMaker expects root. Elsewhere, run it with --user phalanx.
+RUN groupadd --gid 10001 phalanx && useradd --uid 10001 --gid 10001 --create-home --no-log-init phalanx
 # SageMaker kills a container 30 s after asking it to stop.
 ENV MODEL_STORE=/opt/ml/model
 ENV PHALANX_HOSTNAME=0.0.0.0

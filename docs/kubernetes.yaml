@@ -15,9 +15,21 @@ spec:
       terminationGracePeriodSeconds: 150  # the sleep, the draining, and time for the shards to leave
       enableServiceLinks: false
       automountServiceAccountToken: false
+      securityContext:  # with the container's, this meets the restricted level
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: phalanx
           image: your-registry/phalanx
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          env:
+            - {name: HOME, value: /home/phalanx}  # also where the cluster assigns a user that the image does not know
           args:
             - serve
             - --model-id=HuggingFaceTB/SmolLM2-360M-Instruct
@@ -56,13 +68,16 @@ spec:
           volumeMounts:
             - {name: key, mountPath: /etc/phalanx, readOnly: true}
             - {name: shared-memory, mountPath: /dev/shm}
-            - {name: downloads, mountPath: /root/.cache}
+            - {name: downloads, mountPath: /home/phalanx}
+            - {name: temporary, mountPath: /tmp}
       volumes:
         - name: key
           secret: {secretName: phalanx}
         - name: shared-memory  # for NCCL
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
-        - name: downloads
+        - name: downloads  # and compiled kernels
+          emptyDir: {}
+        - name: temporary
           emptyDir: {}
 ---
 apiVersion: v1

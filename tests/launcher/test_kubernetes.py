@@ -52,6 +52,26 @@ def test_the_objects_find_each_other():
     assert {*used, MONITOR["spec"]["podMetricsEndpoints"][0]["port"]} == set(PORTS)
 
 
+def test_the_pod_is_restricted_and_can_write_where_it_has_to():
+    pod, dockerfile = TEMPLATE["spec"], (ROOT / "Dockerfile").read_text()
+    context = pod["securityContext"] | CONTAINER["securityContext"]
+    restricted = {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    assert {key: context[key] for key in restricted} == restricted and context["readOnlyRootFilesystem"]
+    assert {key for volume in pod["volumes"] for key in volume} <= {"name", "secret", "emptyDir"}
+    assert not [key for key in pod if key.startswith("host")]
+
+    assert f"useradd --uid {context['runAsUser']} --gid {context['runAsGroup']} " in dockerfile
+    assert not re.search("^USER", dockerfile, re.M)  # SageMaker expects root
+    [home] = [each["value"] for each in CONTAINER["env"] if each["name"] == "HOME"]
+    writable = {each["mountPath"] for each in CONTAINER["volumeMounts"] if not each.get("readOnly")}
+    assert writable == {home, "/tmp", "/dev/shm"}
+
+
 def test_the_arguments_go_with_the_rest_of_the_pod(settings):
     assert settings["hostname"] == "0.0.0.0"
     assert (settings["port"], settings["grpc_port"], settings["prometheus_port"]) == tuple(PORTS.values())

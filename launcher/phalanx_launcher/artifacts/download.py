@@ -1,5 +1,6 @@
 """Finding a model's files: on this host, in the Hugging Face cache, on the Hub, or in S3."""
 
+import errno
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -230,5 +231,7 @@ def _explained(model_id: str, revision: str | None, file: str = "") -> Iterator[
         raise FatalError(f"{model_id} is neither a directory nor a model on the Hub. {access}") from error
     except Exception as error:  # the library lets its HTTP client's errors through
         reason = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
+        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.ENOSPC):
+            reason += "; HF_HOME or --huggingface-hub-cache can name another directory"
         absent = f"{file} of {model_id} is not" if file else f"{model_id} is not a directory or"
         raise FatalError(f"{absent} in the cache, and downloading failed: {reason}") from error
