@@ -57,9 +57,7 @@ def _pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         raise click.UsageError(f"--config {path} is not valid YAML{line}: {problem}") from error
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise click.UsageError(f"cannot read --config {path} as YAML in UTF-8: {error}") from error
-    if root is None or root.tag == _NULL:
-        return []
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, yaml.MappingNode):  # an empty one too, or a failed export would start an open server
         raise click.UsageError(f"--config {path} must have lines such as `port: 8080`")
     return list(root.value)
 

@@ -76,7 +76,6 @@ def test_keys_that_do_not_count_are_named(with_file):
     assert [each.split(" of ")[0] for each in result.warnings] == ["port (line 1", "rank (line 3", "swap-space (line 4"]
     assert [each.split(" of ")[0] for each in result.refusals] == ["hf-overrides (line 5"]
     assert with_file("port: 1\nrank: 1\n", command="shard").given == {"rank": 1}
-    assert with_file("---\n# nothing yet\n").given == {}
 
 
 @pytest.mark.parametrize(
@@ -89,6 +88,7 @@ def test_keys_that_do_not_count_are_named(with_file):
         ("json-output: maybe", "is not a valid boolean"),
         ("api-key:\n", "has no value"),
         ("config: other.yaml", "one file cannot name another"),
+        ("", "must have lines such as"),
         ("port=80", "must have lines such as"),
         ("port: 1\napi-key: 'SECRET", "is not valid YAML at line 2"),
         ("port: 1\n---\nport: 2", "expected a single document"),
