@@ -188,6 +188,8 @@ async def test_tokenize_and_detokenize(api):
             api.client.detokenize(refused)
     with pytest.raises(PhalanxError, match="INVALID_ARGUMENT: `add_special_tokens` "):
         api.client.tokenize([ASKED], add_special_tokens=True)
+    with pytest.raises(ContextLengthError):
+        api.client.tokenize("a" * 140_000)
 
 
 def test_the_commands_keep_reasoning_out_of_the_answer(api):

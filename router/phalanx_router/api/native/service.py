@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
@@ -84,19 +85,16 @@ class TextGenerationService:
         self, request: GenerationRequest, message: pb.GenerateRequest, context: Context, stream: bool
     ) -> None:
         model = self._registry.find(GENERATE, message.model)
-        try:
+        with _overflow_in_trailer(context):
             await request.submit(model, _translate(message, await _prompt(message), model, stream))
-        except errors.ContextOverflowError as error:
-            counts = pb.ContextOverflow(input_tokens=error.input_tokens, new_tokens=error.new_tokens, limit=error.limit)
-            context.set_trailing_metadata([(OVERFLOW_TRAILER, counts.SerializeToString())])
-            raise
 
     async def _tokenize(self, message: pb.TokenizeRequest, context: Context) -> bytes:
         model = self._registry.find(GENERATE, message.model)
         if message.HasField("chat") and message.HasField("add_special_tokens"):
             raise errors.InvalidRequestError("add_special_tokens", "is for a text; a chat has those of its template")
         adds = if_set(message, "add_special_tokens", True)
-        ids = await model.tokenize(await _prompt(message), add_special_tokens=adds)
+        with _overflow_in_trailer(context):
+            ids = await model.tokenize(await _prompt(message), add_special_tokens=adds)
         return await _serialized(pb.TokenizeResponse(), map(Token, ids), (), model)
 
     async def _detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
@@ -105,6 +103,16 @@ class TextGenerationService:
 
     async def _info(self, message: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         return pb.InfoResponse(**asdict(self._registry.find(GENERATE, message.model).info), version=__version__)
+
+
+@contextmanager
+def _overflow_in_trailer(context: Context) -> Iterator[None]:
+    try:
+        yield
+    except errors.ContextOverflowError as error:
+        counts = pb.ContextOverflow(input_tokens=error.input_tokens, new_tokens=error.new_tokens, limit=error.limit)
+        context.set_trailing_metadata([(OVERFLOW_TRAILER, counts.SerializeToString())])
+        raise
 
 
 async def _prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
