@@ -287,3 +287,28 @@ async def test_bad_http_bodies_are_refused_by_name(router):
         assert (reply.status_code, reply.json()["error"].split("`")[1]) == (400, name)
     bomb = gzip.compress(b" " * 5_000_000)
     assert (await router.http.post(f"{MODEL}/infer", content=bomb, headers=gzipped)).status_code == 413
+
+
+@pytest.mark.parametrize("shape", [[1], [1, 1]])
+async def test_mlservers_content_type(router, shape):
+    router.say(ANSWER)
+
+    def asking(spell, of_tensor="str", of_request="pd"):
+        parameters = {"parameters": {"content_type": spell(of_tensor)}}
+        inputs, outputs = [TEXT_INPUT | parameters | {"shape": shape}], [{"name": "text_output"} | parameters]
+        return {"inputs": inputs, "outputs": outputs, "parameters": {"content_type": spell(of_request)}}
+
+    def over_grpc(**kinds):
+        fields = asking(lambda kind: {"string_param": kind}, **kinds)
+        return infer(router, pb.ModelInferRequest(model_name="fake", raw_input_contents=[element("sky")], **fields))
+
+    def over_http(**kinds):
+        body = asking(str, **kinds)
+        body["inputs"][0]["data"] = ["sky"]
+        return router.http.post(f"{MODEL}/infer", json=body)
+
+    assert [text_of(await over_grpc())] == (await over_http()).json()["outputs"][0]["data"] == ["sky" + ANSWER]
+    for kinds in ({"of_tensor": "base64"}, {"of_request": "base64"}):
+        assert "`content_type`" in (await over_http(**kinds)).json()["error"]
+        with pytest.raises(grpc.aio.AioRpcError, match="`content_type`"):
+            await over_grpc(**kinds)

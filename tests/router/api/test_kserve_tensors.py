@@ -127,3 +127,12 @@ def test_a_stream_answers_in_order_and_outlives_a_bad_request(served):
         (2, False),
         (0, True),
     ] * 20
+
+
+def test_a_content_type_changes_no_value_and_must_fit(served):
+    def post(parameters):
+        body = {"inputs": [X | {"data": [1, 2, 3], "parameters": parameters}], "parameters": parameters}
+        return served.http.post("/v2/models/scale/infer", json=body).json()
+
+    assert post({"content_type": "np"})["outputs"] == post({})["outputs"]
+    assert "must have the datatype BYTES" in post({"content_type": "str"})["error"]

@@ -12,6 +12,7 @@ from phalanx_router.api.common.compression import compressed_response
 from phalanx_router.api.common.fields import Fields
 from phalanx_router.api.common.http import parse
 from phalanx_router.api.common.tensors import MAX_NAMES, distinct
+from phalanx_router.api.kserve.parameters import content_type_of, without_content_type
 from phalanx_router.api.kserve.tensors import Sent, described, to_json, to_raw
 from phalanx_router.errors import InvalidRequestError, quoted
 
@@ -20,7 +21,11 @@ _Few = Field(max_length=MAX_NAMES, fail_fast=True)
 _EXAMPLE = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["The capital of France is"]}
 
 
-class InputParameters(Fields):
+class TensorParameters(Fields):
+    content_type: str | None = Field(default=None, description="np or str. Neither changes a value.")
+
+
+class InputParameters(TensorParameters):
     binary_data_size: int | None = Field(default=None, ge=0, description="The data is so many bytes after the JSON.")
 
 
@@ -32,7 +37,7 @@ class InferInput(Fields):
     parameters: InputParameters = InputParameters()
 
 
-class OutputParameters(Fields):
+class OutputParameters(TensorParameters):
     binary_data: bool | None = None
 
 
@@ -46,7 +51,9 @@ class InferBody(Fields):
     model_name: str = Field(default="", description="Some clients repeat it here. The one in the path counts.")
     inputs: Annotated[list[InferInput], _Few] = Field(examples=[[_EXAMPLE]])
     outputs: Annotated[list[InferOutput], _Few] = Field(default=[])
-    parameters: dict[str, Any] = Field(default={}, description="`binary_data_output`, and the model's own.")
+    parameters: dict[str, Any] = Field(
+        default={}, description="`binary_data_output`, `content_type`, and the model's own."
+    )
 
 
 class Inference:
@@ -57,12 +64,14 @@ class Inference:
         if not (length.isdecimal() and len(length) < 20 and int(length) <= len(content)):
             raise InvalidRequestError("Inference-Header-Content-Length", f"must be from 0 to {len(content)}")
         self.body = parse(InferBody, content[: int(length)])
-        self.parameters = dict(self.body.parameters)
+        self.parameters = without_content_type(self.body.parameters)
         self._binary = memoryview(content)[int(length) :]
         self._is_binary_by_default = self.parameters.pop("binary_data_output", False)
         if not isinstance(self._is_binary_by_default, bool):
             raise InvalidRequestError("binary_data_output", "must be true or false")
         self.output_names = distinct("outputs", (output.name for output in self.body.outputs))
+        for output in self.body.outputs:
+            content_type_of(output.name, output.parameters.content_type)
         self._headers = headers
 
     def inputs(self) -> Iterator[Sent]:
@@ -75,7 +84,9 @@ class Inference:
             size = each.parameters.binary_data_size
             if (size is None) == (each.data is None):
                 raise InvalidRequestError(quoted(each.name), "must have either `data` or `binary_data_size`")
-            yield Sent(each.name, each.datatype, each.shape, rest[:size] if each.data is None else each.data)
+            contents = rest[:size] if each.data is None else each.data
+            content_type = content_type_of(each.name, each.parameters.content_type)
+            yield Sent(each.name, each.datatype, each.shape, contents, content_type)
             rest = rest[size or 0 :]
 
     def response(self, head: Mapping[str, str], arrays: Arrays) -> Response:

@@ -1,7 +1,7 @@
 """KServe v2's gRPC service, with Triton's streaming inference."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
 import grpc
@@ -12,8 +12,8 @@ from phalanx_router.api.common.fields import MAX_FIELDS
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, tensor_request, write
 from phalanx_router.api.common.tensors import aside_if_large, distinct, size_of
 from phalanx_router.api.kserve import metadata, text
-from phalanx_router.api.kserve.parameters import apply_parameters
-from phalanx_router.api.kserve.tensors import DATATYPES, Sent, decode, described, refuse_parameters, to_raw
+from phalanx_router.api.kserve.parameters import CONTENT_TYPE, apply_parameters, content_type_of, without_content_type
+from phalanx_router.api.kserve.tensors import DATATYPES, Sent, decode, described, to_raw
 from phalanx_router.engine.language_model import ONLY_VERSION
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import CallerLeftError, InvalidRequestError, RequestError, quoted
@@ -116,7 +116,7 @@ class InferenceService:
 
         async def keep_alive() -> None:
             if has_begun:  # benchmarks take the first response for the first token
-                await send(generation.tensors([]))
+                await send(generation.tensors())
 
         try:
             with generation_request(API_NAME, stream.context) as request:
@@ -157,7 +157,7 @@ def _inputs(message: pb.ModelInferRequest) -> Iterator[Sent]:
     if raw and len(raw) != len(message.inputs):
         raise InvalidRequestError("raw_input_contents", f"has {len(raw)} entries for {len(message.inputs)} inputs")
     for index, tensor in enumerate(message.inputs):
-        refuse_parameters(tensor.name, tensor.parameters)
+        content_type = _content_type(tensor.name, tensor.parameters)
         typed = tensor.contents.ListFields()
         if raw and typed:
             raise InvalidRequestError(quoted(tensor.name), "cannot have `contents` beside `raw_input_contents`")
@@ -166,20 +166,29 @@ def _inputs(message: pb.ModelInferRequest) -> Iterator[Sent]:
             place = datatype.contents_field or "raw_input_contents"
             raise InvalidRequestError(quoted(tensor.name), f"must have its {tensor.datatype} values in `{place}`")
         contents = memoryview(raw[index]) if raw else typed[0][1] if typed else ()
-        yield Sent(tensor.name, tensor.datatype, tensor.shape, contents)
+        yield Sent(tensor.name, tensor.datatype, tensor.shape, contents, content_type)
 
 
 def _output_names(message: pb.ModelInferRequest) -> Iterator[str]:
     for output in message.outputs:
-        refuse_parameters(output.name, output.parameters)
+        _content_type(output.name, output.parameters)
         yield output.name
+
+
+def _content_type(tensor_name: str, parameters: Mapping[str, pb.Parameter]) -> str | None:
+    """A tensor's other parameters ask for shared memory or classification."""
+    for name in parameters:
+        if name != CONTENT_TYPE:
+            problem = f"has the parameter `{quoted(name)}`, which is not supported"
+            raise InvalidRequestError(quoted(tensor_name), problem)
+    return content_type_of(tensor_name, parameters[CONTENT_TYPE].string_param if parameters else None)
 
 
 def _parameters(message: pb.ModelInferRequest) -> dict[str, Any]:
     if len(message.parameters) > MAX_FIELDS:
         raise InvalidRequestError("parameters", f"has more than {MAX_FIELDS} entries")
     given = ((name, parameter) for name, parameter in message.parameters.items() if name != _WANTS_EMPTY_FINAL)
-    return {name: value for name, parameter in given for _, value in parameter.ListFields()}
+    return without_content_type({name: value for name, parameter in given for _, value in parameter.ListFields()})
 
 
 def _response(

@@ -42,6 +42,7 @@ class Sent(NamedTuple):
     datatype: str
     shape: Sequence[int]
     contents: memoryview | list[Any] | Sequence[Any]  # raw, JSON, or a protobuf list
+    content_type: str | None = None
 
 
 def decode(sent: Iterable[Sent], declare: Declare) -> dict[str, Array]:
@@ -52,6 +53,8 @@ def decode(sent: Iterable[Sent], declare: Declare) -> dict[str, Array]:
         if each.datatype not in DATATYPES:
             raise InvalidRequestError(quoted(each.name), f"must have one of the datatypes {', '.join(DATATYPES)}")
         dtype = DATATYPES[each.datatype].dtype
+        if each.content_type == "str" and dtype != BYTES:
+            raise InvalidRequestError(quoted(each.name), "must have the datatype BYTES if its `content_type` is str")
         count = declare(each.name, dtype, each.shape)
         arrays[each.name] = _elements(each, dtype, count).reshape(tuple(each.shape))
     return arrays
@@ -75,14 +78,8 @@ def to_json(name: str, array: Array) -> Any:
         raise InvalidRequestError(name, "is not UTF-8, so it must be asked for with `binary_data`") from None
 
 
-def refuse_parameters(tensor_name: str, parameters: Iterable[str]) -> None:
-    """Those of a tensor ask for shared memory or classification."""
-    for name in parameters:
-        raise InvalidRequestError(quoted(tensor_name), f"has the parameter `{quoted(name)}`, which is not supported")
-
-
 def _elements(sent: Sent, dtype: DType, count: int) -> Array:
-    name, datatype, shape, contents = sent
+    name, datatype, shape, contents, _ = sent
     if isinstance(contents, memoryview):
         if dtype == BYTES:
             return _split_elements(name, contents, count)
