@@ -15,6 +15,7 @@ from phalanx.internal.grammars import read_tokenizer
 from phalanx.internal.protocol import blocks_for
 from phalanx_router.chat.codec import ChatCodec
 from phalanx_router.chat.detection import FormatChoice
+from phalanx_router.chat.types import Chat
 from phalanx_router.engine.admission_control import AdmissionControl
 from phalanx_router.engine.capacity import new_scheduler, sure_cache_tokens, usable_blocks
 from phalanx_router.engine.engine import Engine
@@ -150,8 +151,8 @@ class LanguageModel(ServedModel):
             tokenizer_json=None if options.disable_grammar_support else read_tokenizer(tokenizer.path),
             eos_ids=sorted(tokenizer.eos_ids),
         )
-        reference, suspects = ProbeReference(self.info.vocab_size, like.info.context_tokens), Suspects()
-        replicas = []
+        reference = ProbeReference(self.info.vocab_size, like.info.context_tokens, self.groups[0].state.baseline)
+        replicas, suspects = [], Suspects()
         for group in self.groups:
             shards = ShardClient(group.replica, options.shard_secret)
             liveness = Liveness(shards, reference, options.liveness_interval, self.metrics)
@@ -202,6 +203,9 @@ class LanguageModel(ServedModel):
 
     async def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         return await self._with_permit(lambda: self._validator.tokenize_with_offsets(text))
+
+    async def tokenize_chat_with_offsets(self, chat: Chat) -> tuple[str, list[tuple[int, tuple[int, int]]]]:
+        return await self._with_permit(lambda: self._validator.tokenize_chat_with_offsets(chat))
 
     async def _with_permit(self, job: Callable[[], Result]) -> Result:
         self.hold()

@@ -15,13 +15,23 @@ from pydantic import BaseModel
 from phalanx_router.api.common.error_format import PLAIN_ERRORS, ErrorFormat
 from phalanx_router.api.common.grpc import Methods
 from phalanx_router.api.common.http import Json
+from phalanx_router.chat.types import Chat
 from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 
 # Takes an Exchange, and the model and the adapter (or "") that the route has chosen.
 BodyHandler = Callable[[Any, LanguageModel, str], Awaitable[Response | None]]
 TokenizeHandler = Callable[[Registry, bytes], Awaitable[Response]]  # takes the body
+
+
+@dataclass(frozen=True)
+class ChatBodies:
+    """Chat Completions bodies, for the routes of other protocols that take them."""
+
+    read: Callable[[Registry, bytes], tuple[LanguageModel, Chat]]
+    submit: Callable[[GenerationRequest, LanguageModel, Json], Awaitable[None]]  # for one whole answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +58,7 @@ class ApiProtocol:
     # What it adds to the routes that several protocols share.
     body_handlers: Mapping[str, BodyHandler] = field(default_factory=dict)  # /invocations, by the body's telling key
     tokenize_handlers: Mapping[str, TokenizeHandler] = field(default_factory=dict)  # /tokenize, likewise
+    chat_bodies: ChatBodies | None = None  # /chat_tokenize and /vertex
     model_fields: Callable[[Registry, str], Json] = lambda registry, name: {}  # GET /v1/models/NAME
     root_reply: Json | None = None  # GET /, if --dialect names it
     home_page: str | None = None  # where GET / sends a person with a browser
@@ -63,6 +74,7 @@ class Protocols(Collector):
         self.open_methods = frozenset(method for each in self for method in each.open_methods)
         self.of_body_key = {key: each for each in self for key in each.body_handlers}
         self.of_tokenize_key = {key: each for each in self for key in each.tokenize_handlers}
+        self.chat_bodies = next((each.chat_bodies for each in self if each.chat_bodies), None)
 
     def __iter__(self) -> Iterator[ApiProtocol]:
         return iter(self._protocols)

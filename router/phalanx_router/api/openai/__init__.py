@@ -1,7 +1,7 @@
 """The OpenAI-compatible API: completions, chat completions, embeddings and models, and vLLM's tokenizing."""
 
 from phalanx_router.api.common.openai_errors import ERRORS
-from phalanx_router.api.common.protocol import ApiProtocol
+from phalanx_router.api.common.protocol import ApiProtocol, ChatBodies
 from phalanx_router.api.openai import bodies, chat, completions, routes, tokenization
 
 PROTOCOL = ApiProtocol(
@@ -18,5 +18,6 @@ PROTOCOL = ApiProtocol(
     errors=ERRORS,
     claimed_paths="(?s)/v1.*",
     body_handlers={"messages": chat.invoke, "prompt": completions.invoke},
+    chat_bodies=ChatBodies(chat.read, chat.submit_for_text),
     tokenize_handlers={"messages": tokenization.tokenize_chat, "prompt": tokenization.tokenize_prompt},
 )

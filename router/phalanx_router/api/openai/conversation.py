@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
@@ -171,6 +172,7 @@ class ConversationFields(Fields):
     )
     tools: Tools = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | SubsetToolChoice = "auto"
+    tool_prompt: str = Field(default="", description="TGI's: added to the last message if there are tools to call.")
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     thinking_token_budget: int = Field(default=-1, ge=-1, description="The most tokens of reasoning; -1 is no limit.")
@@ -188,13 +190,20 @@ class ConversationFields(Fields):
                 check_count(count, MAX_MESSAGES, "content parts and tool calls")
         return given
 
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _take_a_bare_name(cls, given: Any) -> Any:
+        """As in TGI."""
+        is_name = isinstance(given, str) and given not in ("auto", "none", "required")
+        return {"function": {"name": given}} if is_name else given
+
     def chat(self) -> Chat:
         asks_for_a_new_turn = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
         is_continued = self.continue_final_message or any(last.prefix or last.partial for last in self.messages[-1:])
         if is_continued and asks_for_a_new_turn:
             raise InvalidRequestError("continue_final_message", "cannot be true if `add_generation_prompt` is")
         return Chat(
-            [message.translated() for message in self.messages],
+            self._translated_messages(),
             [tool.function.translated() for tool in self.tools],
             **self._choice_of_tools(),
             reasoning_effort=self.reasoning_effort,
@@ -203,6 +212,14 @@ class ConversationFields(Fields):
             continue_final_message=is_continued,
             template_arguments=self.chat_template_kwargs,
         )
+
+    def _translated_messages(self) -> list[ChatMessage]:
+        messages = [message.translated() for message in self.messages]
+        if messages and self.tool_prompt and self.tools and self.tool_choice != "none":
+            if self.continue_final_message:
+                raise InvalidRequestError("tool_prompt", "cannot be added to a message that is continued")
+            messages[-1] = replace(messages[-1], content=f"{messages[-1].text}\n---\n{self.tool_prompt}")
+        return messages
 
     def _choice_of_tools(self) -> dict[str, Any]:
         choice, fields = self.tool_choice, {"parallel_tool_calls": self.parallel_tool_calls}

@@ -1,6 +1,6 @@
 """TGI's request bodies, with the rules that are TGI's own. As there, unknown keys are ignored."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -48,6 +48,15 @@ class GenerateBody(BaseModel):
 
 class CompatBody(GenerateBody):
     stream: bool | None = None
+
+
+class VertexBody(BaseModel):
+    instances: list[dict[str, Any]] = Field(
+        min_length=1,
+        fail_fast=True,
+        description="Each is a body of /generate or of /v1/chat/completions.",
+        examples=[[{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}}]],
+    )
 
 
 def translate(inputs: str, given: Parameters, stream: bool) -> GenerationInput:
