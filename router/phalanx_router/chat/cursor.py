@@ -63,9 +63,15 @@ class Cursor:
         yield from self.pass_on(run, pieces.append)
         return "".join(pieces)
 
+    def next_word_at(self) -> int:
+        """Where the white space ends, or as much of it as is ever waited for."""
+        ahead = self.unread[:MAX_SPACE]
+        return len(ahead) - len(ahead.lstrip())
+
     def drop_cut(self, patterns: Sequence[Pattern]) -> bool:
         """Whether the text was cut before or inside one of these. If so, the start of it is dropped."""
-        if is_cut := self.was_cut and any(each.unfinished.match(self.unread.lstrip()) for each in patterns):
+        start = self.next_word_at()
+        if is_cut := self.was_cut and any(each.unfinished.match(self.unread, start) for each in patterns):
             self.take(len(self.unread))
         return is_cut
 
@@ -73,7 +79,7 @@ class Cursor:
         """The longest match here, the first among equals. One that names an unknown tool does not count."""
         while patterns:
             text = self.unread
-            start = min(MAX_SPACE, len(text) - len(text.lstrip())) if after_space else 0
+            start = self.next_word_at() if after_space else 0
             if self.has_ended or not any(each.unfinished.match(text, start) for each in patterns):
                 matches = ((each, each.whole.match(text, start)) for each in patterns)
                 found = (Found(each, text[: match.end()], match.groupdict()) for each, match in matches if match)

@@ -57,13 +57,21 @@ class TagReader:
             return is_whole and (yield from self._until_closed(lambda rest: None))
         brackets = [] if "string" in types else [pattern(sign) for sign in _BRACKETS]
         if bracket := (yield from cursor.match(brackets, after_space=True)):
-            is_whole = yield from read_literal(cursor, bracket.text[-1], "", self._sink)
-            return (yield from self._until_closed(lambda rest: self._sink(rest.strip()))) and is_whole
+            return (yield from self._bracketed(bracket.text[-1]))
         value = _BareValue(expected, types, self._sink)
         if (escape := self._tags.escape) and (yield from cursor.match([pattern(escape.open, exact=True)])):
             yield from cursor.until([pattern(escape.close, exact=True)], value.add)
         if is_closed := (yield from self._until_closed(value.add)):
             value.end()
+        return is_closed
+
+    def _bracketed(self, bracket: str) -> Reading[bool]:
+        """A list or an object that is written badly makes for bad JSON, and the call goes on after it."""
+        if not (yield from read_literal(self._cursor, bracket, "", self._sink)) and not self._cursor.unread:
+            return False
+        rest: list[str] = []
+        is_closed = yield from self._until_closed(rest.append)
+        self._sink("".join(rest).strip())
         return is_closed
 
     def _until_closed(self, sink: Sink) -> Reading[bool]:
@@ -76,7 +84,7 @@ class TagReader:
         while found := (yield from cursor.until(closers, sink)):
             if (yield from cursor.peek(sequels, after_space=True)) and found.pattern is self._closing:
                 return True
-            if cursor.has_ended and not cursor.unread.strip():
+            if cursor.has_ended and cursor.next_word_at() == len(cursor.unread):
                 return True
             sink(found.text)
         return not cursor.was_cut

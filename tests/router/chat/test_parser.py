@@ -1,6 +1,7 @@
 """What the parser makes of answers. ChatModel.parse also checks that it does not matter how they are cut."""
 
 import json
+import random
 from functools import cache
 from typing import get_args
 
@@ -8,6 +9,7 @@ import pytest
 
 from phalanx.internal.settings.models import ReasoningParser, ToolCallParser
 from phalanx_router.chat.known_formats import CALL_FORMATS, REASONING_FORMATS
+from phalanx_router.chat.patterns import atoms
 from phalanx_router.chat.types import ArgumentsDelta, FunctionTool
 from tests.support.chats import ChatModel, summary
 
@@ -154,6 +156,25 @@ def test_values_in_tags_take_their_types_from_the_schema(model_of, key, written,
 def test_a_call_may_lack_tags(model_of, text):
     model = model_of("qwen3_coder")
     assert model.parse(model.plan(TOOLS), text) == ("", "", [("add", {"text": "hi"})])
+
+
+@pytest.mark.parametrize("written", ["[1, 2", '[1], {"k": "v"}'])
+def test_a_badly_written_list_does_not_end_the_call(model_of, written):
+    model, text = model_of("qwen3_coder"), CALL_FORMATS["qwen3_coder"].write([("add", {"flags": written, "count": 1})])
+    assert model.parse(model.plan(TOOLS), text) == ("", "", [("add", f'{{"flags": {written}, "count": 1}}')])
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_a_damaged_answer_is_read_the_same_however_it_is_cut(model_of, name):
+    model, rng = model_of(name), random.Random(name)
+    calls = CALL_FORMATS[name].write([("add", {"text": "a 'b'", "flags": [1, {"k": "v"}], "maybe": "[x"}), NOWED])
+    whole, plan = atoms(f"<think>Hm.</think>Ok. {calls}"), model.plan(TOOLS)
+    for _ in range(15):
+        parts, at = list(whole), rng.randrange(len(whole))
+        damage = rng.choice([*whole, *"\"'\\<[{(", " " * 70, "\\ud83d", "9" * 450])
+        parts[at : at + rng.choice([0, 1, len(whole)])] = [damage]
+        _, _, read = model.parse(plan, "".join(parts), was_cut=rng.random() < 0.3)
+        assert {called for called, _ in read} <= {"add", "now"}
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "lfm2"])
