@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from phalanx_router.chat import checks
 from phalanx_router.chat.answer_grammar import AnswerGrammar, AnswerShape
 from phalanx_router.chat.detection import FormatChoice, detect_format
-from phalanx_router.chat.history import adapt, completed, message_entries, tool_entries
+from phalanx_router.chat.history import Entry, attempts, message_entries, tool_entries
 from phalanx_router.chat.markers import FormatMarkers
 from phalanx_router.chat.parser import AnswerRules, Opening
 from phalanx_router.chat.probing import Prober
@@ -78,35 +78,29 @@ class ChatCodec:
         checks.check_messages(chat)
         checks.callable_tools(chat)
         checks.check_template_arguments(chat, self._template)
-        guard, reasoning = self._tokenizer.guard, self.output.reasoning
-        messages = guard.disguise(message_entries(chat.messages))
-        tools = guard.disguise(tool_entries(() if chat.tool_choice == "none" else chat.tools))
-        end_mark = f"{secrets.randbelow(10**20):020d}"
+        messages = self._tokenizer.guard.disguise(message_entries(chat.messages))
         if chat.continue_final_message:
-            messages[-1]["content"] += end_mark  # which also keeps a template from trimming the text
-        is_on = _thinks(chat)
-        variables = {
-            **self._thinking.variables(is_on, chat.reasoning_effort),
-            **guard.disguise(
-                {
-                    name: chat.template_arguments[name]
-                    for name in self._template.argument_names & {*chat.template_arguments}
-                }
-            ),
-            **adapt(messages, tools, self.conventions, self.output.calls),
-            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
-        }
-        prompt = self._rendered(variables)
-        if chat.continue_final_message:
-            if end_mark not in prompt:
-                raise InvalidRequestError("continue_final_message", "cannot be used: the template drops that message")
-            prompt, said = prompt[: prompt.rindex(end_mark)], chat.messages[-1].text
-            is_open = reasoning and said.rfind(reasoning.open.strip()) > said.rfind(reasoning.close.strip())
-            return prompt, Opening.IN_REASONING if is_open else Opening.IN_TEXT
+            return self._render_unfinished(chat, messages)
+        prompt, reasoning = self._render(chat, messages), self.output.reasoning
         opening = self.opening_of(prompt)
         if reasoning and opening is Opening.IN_REASONING and _reasoning_limit(chat) == 0:
             return prompt + reasoning.close, Opening.AFTER_REASONING
         return prompt, opening
+
+    def _render_unfinished(self, chat: Chat, messages: list[Entry]) -> tuple[str, Opening]:
+        said, reasoning = messages[-1]["content"], self.output.reasoning
+        end_mark = f"{secrets.randbelow(10**20):020d}"  # which also keeps a template from trimming the text
+        whole = self._render(chat, [*messages[:-1], {**messages[-1], "content": said + end_mark}])
+        prompt, has_mark, _ = whole.rpartition(end_mark)
+        if not has_mark:
+            raise InvalidRequestError("continue_final_message", "cannot be used: the template drops that message")
+        if reasoning is None:
+            return prompt, Opening.IN_TEXT
+        opened_at, closed_at = (chat.messages[-1].text.rfind(marker.strip()) for marker in reasoning)
+        # Some templates take a last message for the start of the reasoning.
+        was_open = self.opening_of(prompt.removesuffix(said.lstrip())) is Opening.IN_REASONING
+        is_open = opened_at > closed_at or (was_open and closed_at < 0)
+        return prompt, Opening.IN_REASONING if is_open else Opening.IN_TEXT
 
     def plan(self, chat: Chat, opening: Opening, answer: Grammar | None) -> AnswerPlan:
         """`answer` is the grammar of the text, if the request has one."""
@@ -122,6 +116,8 @@ class ChatCodec:
             grammar = self._grammar(_keyed(shape))
         markers, shown_ids = self._markers(bool(tools), grammar is not None)
         types = self._types(_keyed(tools))
+        if needs_call and opening is Opening.IN_TEXT:  # no more text can follow, so the call is at the start
+            opening = Opening.AFTER_REASONING
         rules = AnswerRules(markers, opening, types, chat.parallel_tool_calls, has_answer_grammar=answer is not None)
         is_fresh = answer is None and not chat.continue_final_message
         return AnswerPlan(rules, shown_ids, grammar, is_fresh, _reasoning_limit(chat), self._closing_ids)
@@ -131,15 +127,21 @@ class ChatCodec:
         builder = LarkBuilder(self._tokenizer.added_tokens.values())
         return AnswerGrammar(self.output, builder, self._opaque_ids).build(keyed.value)
 
-    def _rendered(self, variables: dict[str, Any]) -> str:
-        try:
+    def _render(self, chat: Chat, messages: list[Entry]) -> str:
+        disguise = self._tokenizer.guard.disguise
+        tools = disguise(tool_entries(() if chat.tool_choice == "none" else chat.tools))
+        read = self._template.argument_names
+        variables = {
+            **self._thinking.variables(_thinks(chat), chat.reasoning_effort),
+            **disguise({name: value for name, value in chat.template_arguments.items() if name in read}),
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        }
+        for history in attempts(messages, tools, self.conventions, self.output.calls):
             try:
-                return self._template.render(deepcopy(variables))
-            except Exception:
-                return self._template.render(completed(variables))
-        except Exception as error:  # a template is a program, and odd messages can make it fail in any way
-            problem = f"was refused by the model's chat template: {self._tokenizer.guard.reveal(str(error))}"
-            raise InvalidRequestError("messages", problem) from error
+                return self._template.render(deepcopy(variables | history))
+            except Exception as error:  # a template is a program, and odd messages can make it fail in any way
+                problem = self._tokenizer.guard.reveal(str(error))
+        raise InvalidRequestError("messages", f"was refused by the model's chat template: {problem}")
 
     def opening_of(self, prompt: str) -> Opening:
         tail = prompt[-_TAIL_CHARACTERS:].rstrip()

@@ -2,16 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Literal
 
 import pydantic_core
 
-from phalanx_router.chat.formats import CallFormat, TagArguments, dumps
-from phalanx_router.chat.known_formats import CALL_FORMATS
+from phalanx_router.chat.completion import completed
+from phalanx_router.chat.formats import CallFormat, LiteralArguments, TagArguments, dumps
 from phalanx_router.chat.types import ChatMessage, FunctionCall, FunctionTool
 
 Entry = dict[str, Any]  # a message or a tool, as templates read it
@@ -27,6 +27,7 @@ class Conventions:
 
     part_roles: frozenset[str] = frozenset()  # whose content it reads only as a list of parts
     system: Literal["anywhere", "first", "nowhere"] = "anywhere"
+    system_needs_user_last: bool = False  # it goes into the last message, and is lost unless that is the user's
     needs_user_first: bool = False
     needs_alternation: bool = False
     needs_answer_after_results: bool = False
@@ -73,6 +74,15 @@ def tool_entries(tools: Sequence[FunctionTool]) -> list[Entry]:
     return [{"type": "function", "function": function} for function in functions]
 
 
+def attempts(messages: list[Entry], tools: list[Entry], conventions: Conventions, calls: CallFormat) -> Iterator[Entry]:
+    """Variables to try until the template takes some. The later ones change more of the prompt."""
+    yield (adapted := adapt(messages, tools, conventions, calls))
+    yield completed(adapted)
+    # Mistral's templates refuse an answer that was empty, and Llama's want a user's message to put the tools in.
+    said = [each for each in messages if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
+    yield completed(adapt(said or messages, tools, replace(conventions, needs_user_first=True), calls))
+
+
 def adapt(messages: list[Entry], tools: list[Entry], conventions: Conventions, calls: CallFormat) -> Entry:
     """The template's `messages` and `tools`. What it has no place for is written into the text, calls as `calls`."""
     if tools and not conventions.shows_tools:
@@ -85,6 +95,8 @@ def adapt(messages: list[Entry], tools: list[Entry], conventions: Conventions, c
     if not conventions.writes_results:
         messages = _joined([_result_as_text(message) for message in messages], only="result")
     messages = _with_system_placed(messages, conventions.system)
+    if conventions.system_needs_user_last:
+        messages = _with_system_kept(messages)
     if conventions.needs_alternation:
         messages = _joined(messages)
     return {
@@ -94,9 +106,8 @@ def adapt(messages: list[Entry], tools: list[Entry], conventions: Conventions, c
 
 
 def _with_instructions(messages: list[Entry], tools: list[Entry], calls: CallFormat) -> list[Entry]:
-    example = calls.write(
-        [("NAME", "OBJECT" if calls.arguments == CALL_FORMATS["hermes"].arguments else {"KEY": "VALUE"})]
-    )
+    is_json = calls.arguments == LiteralArguments()
+    example = calls.write([("NAME", "OBJECT" if is_json else {"KEY": "VALUE"})])
     example = example if isinstance(calls.arguments, TagArguments) else example.replace('"NAME"', "NAME")
     text = _INSTRUCTIONS.format(tools="\n".join(dumps(tool["function"]) for tool in tools), example=example.strip())
     if messages[0]["role"] == "system":
@@ -109,10 +120,12 @@ def _with_call_ids(messages: list[Entry], style: str) -> list[Entry]:
         return messages
     renamed, new_ids, count = [], {}, 0
     for message in map(dict, messages):
-        for call in (calls := [dict(call) for call in message.get("tool_calls", ())]):
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(dict, message["tool_calls"]))
+        for call in message.get("tool_calls", ()):
             by_name = f"functions.{call['function']['name']}:{count}"
             new_ids[call["id"]] = by_name if style == "name and index" else _nine_characters(call["id"])
-            message["tool_calls"], call["id"], count = calls, new_ids[call["id"]], count + 1
+            call["id"], count = new_ids[call["id"]], count + 1
         if old := message.get("tool_call_id"):
             message["tool_call_id"] = new_ids.get(old) or _nine_characters(old)
         renamed.append(message)
@@ -153,8 +166,10 @@ def _one_call_a_turn(messages: list[Entry]) -> Iterator[Entry]:
         positions = {result["tool_call_id"]: position for position, result in reversed([*enumerate(results)])}
         answers = [positions.pop(call["id"], None) for call in calls]
         for index, (call, position) in enumerate(zip(calls, answers, strict=True)):
-            yield {**({"role": "assistant", "content": ""} if index else message), "tool_calls": [call]}
-            yield from [] if position is None else [results[position]]
+            turn = message if index == 0 else {"role": "assistant", "content": ""}  # the text is said once
+            yield {**turn, "tool_calls": [call]}
+            if position is not None:
+                yield results[position]
         yield from (results[position] for position in sorted({*range(len(results))} - {*answers}))
 
 
@@ -165,6 +180,15 @@ def _with_system_placed(messages: list[Entry], place: str) -> list[Entry]:
     if place == "first":
         return [{"role": "system", "content": text}, *others]
     return [*_joined([{"role": "user", "content": text}, *others[:1]]), *others[1:]]
+
+
+def _with_system_kept(messages: list[Entry]) -> list[Entry]:
+    """It stays in the last user message, where the template had it before the model answered."""
+    roles = [message["role"] for message in messages]
+    if roles[0] != "system" or roles[-1] == "user" or "user" not in roles:
+        return messages
+    last = max(index for index, role in enumerate(roles) if role == "user")
+    return [*messages[1:last], *_with_system_placed([messages[0], messages[last]], "nowhere"), *messages[last + 1 :]]
 
 
 def _joined(messages: list[Entry], only: str | None = None) -> list[Entry]:
@@ -196,7 +220,8 @@ def _filled(messages: list[Entry], conventions: Conventions) -> Iterator[Entry]:
             yield {"role": "assistant", "content": _FILLERS["assistant"]}
         if message.get("tool_calls") and message["content"] and conventions.beside_calls == "nothing":
             yield {key: value for key, value in message.items() if key != "tool_calls"}
-            yield from [{"role": "user", "content": _FILLERS["user"]}] * conventions.needs_alternation
+            if conventions.needs_alternation:
+                yield {"role": "user", "content": _FILLERS["user"]}
             message = {"role": role, "content": "", "tool_calls": message["tool_calls"]}
         yield message
         before = before if role == "system" else role
@@ -227,41 +252,3 @@ def _spelled_call(call: Entry, as_text: bool) -> Entry:
     if as_text and not isinstance(arguments, str):
         arguments = dumps(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-def completed(variables: Entry) -> Entry:
-    """For a template that has failed: many take for granted what OpenAI leaves optional, or well-formed arguments."""
-    tools = [
-        {
-            **tool,
-            "function": {"description": "", **tool["function"], "parameters": _completed_schema(parameters, "object")},
-        }
-        for tool in variables["tools"] or ()
-        for parameters in [tool["function"].get("parameters", {})]
-    ]
-    return {**variables, "messages": list(map(_with_object_arguments, variables["messages"])), "tools": tools}
-
-
-def _completed_schema(schema: Any, default_type: str = "string") -> Entry:
-    given = schema if isinstance(schema, Mapping) else {}
-    types = given.get("type") or [each.get("type") for each in given.get("anyOf", ()) if isinstance(each, Mapping)]
-    first_type = types if isinstance(types, str) else next((each for each in types if each and each != "null"), None)
-    full = {"description": "", **given, "type": first_type or ("object" if "$ref" in given else default_type)}
-    if full["type"] == "object":
-        full["properties"] = {key: _completed_schema(each) for key, each in given.get("properties", {}).items()}
-        full.setdefault("required", [])
-    if full["type"] == "array":
-        full["items"] = _completed_schema(given.get("items"))
-    return full
-
-
-def _with_object_arguments(message: Entry) -> Entry:
-    def fixed(function: Entry) -> Entry:
-        arguments = function["arguments"]
-        with suppress(ValueError):
-            if not isinstance(arguments, str) or isinstance(pydantic_core.from_json(arguments), dict):
-                return function
-        return {**function, "arguments": {"malformed_arguments": arguments}}
-
-    calls = [{**call, "function": fixed(call["function"])} for call in message.get("tool_calls", ())]
-    return {**message, "tool_calls": calls} if calls else message

@@ -5,9 +5,11 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from phalanx_router.chat.completion import completed
 from phalanx_router.chat.formats import dumps
-from phalanx_router.chat.history import THINKING_PART, Conventions, adapt, completed, message_entries, tool_entries
+from phalanx_router.chat.history import THINKING_PART, Conventions, adapt, message_entries, tool_entries
 from phalanx_router.chat.known_formats import CALL_FORMATS
+from phalanx_router.chat.patterns import atoms
 from phalanx_router.chat.template import ChatTemplate
 from phalanx_router.chat.types import ChatMessage, FunctionCall, FunctionTool
 
@@ -61,6 +63,9 @@ class Prober:
             self._set(system="nowhere")
         else:
             self._choose([replace(system, content=THOUGHT), USER, answer, system, later], system=("anywhere", "first"))
+            plain, trailed = (atoms(self.render(*each, tools=()).rstrip()) for each in ([USER], [USER, system]))
+            if plain[-1:] != trailed[-1:]:
+                self._set(system="first")  # only the end of the user's turn tells the model to answer
         self._choose([USER, later, answer, replace(answer, content=OTHER)], needs_alternation=(False, True))
         self._choose([answer, USER], needs_user_first=(False, True))
         if not self._shows([system]) and self.conventions.system != "nowhere":
@@ -73,6 +78,7 @@ class Prober:
             self._set(writes_calls=False)
         if not self._choose([USER, call, result], part_roles=parts_for("tool")):
             self._set(writes_results=False)
+        self._choose([replace(system, content=THOUGHT), USER, call, result], system_needs_user_last=(False, True))
         self._choose([USER, calls, result, second_result], writes_parallel_calls=(True, False))
         self._choose([USER, call, result, later], needs_answer_after_results=(False, True))
         self._choose([USER, replace(call, content=TEXT), result], beside_calls=("all", "nothing"))

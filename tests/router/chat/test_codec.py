@@ -3,10 +3,10 @@
 import pytest
 
 from phalanx_router.chat.parser import Opening
-from phalanx_router.chat.types import ChatMessage, FunctionCall, FunctionTool
+from phalanx_router.chat.types import Chat, ChatMessage, FunctionCall, FunctionTool
 from phalanx_router.engine.types import JsonSchema, Regex
 from phalanx_router.errors import InvalidRequestError
-from tests.support.chats import ASKED, ChatModel
+from tests.support.chats import ASKED, ChatModel, encode_chat
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TOOLS = [FunctionTool("a", "Does it.", SCHEMA), FunctionTool("b")]
@@ -81,6 +81,40 @@ def test_a_history_is_given_to_the_template_in_the_shape_that_it_takes(tmp_path,
     assert ChatModel(tmp_path, template(**habit)).prompt(messages) == expected + "[assistant]"
 
 
+@pytest.mark.parametrize(
+    ("check", "messages", "expected"),
+    [
+        ("not m.content", [user("x"), ChatMessage("assistant", "", "hm"), user("y")], "[user]x[user]y"),
+        ("tools and loop.last and m.role == 'system'", [ChatMessage("system", "s")], "[system]s[user]Go on."),
+    ],
+)
+def test_a_history_that_the_template_refuses_is_changed_further(tmp_path, check, messages, expected):
+    model = ChatModel(tmp_path, template(f"{check} and not m.tool_calls"))
+    assert model.prompt(messages, TOOLS) == f"a;b;{expected}[assistant]"
+
+
+def test_a_last_system_message_does_not_take_the_place_of_the_generation_prompt(tmp_path):
+    model = ChatModel(tmp_path, "{% for m in messages %}<{{ m.role }}>{{ m.content }}</{{ m.role }}>{% endfor %}")
+    assert model.prompt([user("x"), ChatMessage("system", "s")]) == "<system>s</system><user>x</user>"
+
+
+def test_a_system_message_that_goes_into_the_last_user_message_stays_there_during_calls(tmp_path):
+    system = "{{ messages[0].content ~ '\\n\\n' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    model = ChatModel(tmp_path, template(content=system + "{{ m.content if m.role != 'system' }}"))
+    asked = [ChatMessage("system", "s"), user("x")]
+    for messages in (asked, [*asked, ChatMessage("assistant", tool_calls=CALLS), *RESULTS]):
+        assert "[user]s\n\nx[assistant]" in model.prompt(messages)
+
+
+@pytest.mark.parametrize("key", ["</end>", "</end", "</end ", "/end"])
+def test_a_template_cannot_complete_a_control_token_that_a_key_begins(tmp_path, key):
+    call = "<do {{ c.function.name }}>{% for k, v in c.function.arguments.items() %}<{{ k | trim }}>{{ v }}{% endfor %}"
+    model = ChatModel(tmp_path, template(call=call + "</do>"), special=["</end>"])
+    chat = Chat([user("x"), ChatMessage("assistant", tool_calls=[FunctionCall("1", "a", f'{{"{key}": "v"}}')])])
+    ids = encode_chat(model.tokenizer, chat)
+    assert f"<{key.strip()}>v" in model.tokenizer.decode(ids) and model.tokenizer.special_ids.isdisjoint(ids)
+
+
 def test_any_call_id_suits_a_template_that_wants_nine_characters(tmp_path):
     call = "{{ raise_exception('no') if c.id | length != 9 }}" + CALL + "#{{ c.id }}"
     model = ChatModel(
@@ -103,6 +137,31 @@ def test_a_final_message_is_continued_with_its_white_space(tmp_path):
     )
     assert model.prompt(messages, continue_final_message=True) == "[user]Hello.[assistant]1, "
     assert model.prompt(messages, add_generation_prompt=False) == "[user]Hello.[assistant]1,."
+
+
+@pytest.mark.parametrize(
+    ("lead", "said", "expected"),
+    [
+        ("", "So", ("", "a</think>b")),
+        ("", "<think>So", ("a", "b")),
+        ("<think>", "So", ("a", "b")),
+        ("<think>", "Hm.</think>So", ("", "a</think>b")),
+    ],
+)
+def test_a_final_message_may_be_continued_inside_its_reasoning(tmp_path, lead, said, expected):
+    content = f"{{{{ '{lead}' if loop.last and m.role == 'assistant' }}}}{{{{ m.content }}}}"
+    model = ChatModel(tmp_path, template(content=content), reasoning="qwen3")
+    plan = model.plan(messages=[*ASKED, ChatMessage("assistant", said)], continue_final_message=True)
+    assert model.parse(plan, "a</think>b")[:2] == expected
+
+
+@pytest.mark.parametrize("grammar", [None, Regex("a")])
+@pytest.mark.parametrize("name", ["hermes", "llama3_json"])
+def test_a_required_call_is_read_after_a_continued_message(tmp_path, name, grammar):
+    model, messages = ChatModel(tmp_path, calls=name), [*ASKED, ChatMessage("assistant", "")]
+    plan = model.plan(TOOLS, grammar, messages, tool_choice="required", continue_final_message=True)
+    assert not model.refused(plan, text := model.codec.output.calls.write([("a", {"n": 1})]))
+    assert model.parse(plan, text) == ("", "", [("a", {"n": 1})])
 
 
 @pytest.mark.parametrize(
