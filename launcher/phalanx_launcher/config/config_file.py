@@ -16,13 +16,13 @@ _NULL = "tag:yaml.org,2002:null"
 _COMMA_SEPARATED = ("served_model_name", "cuda_graphs")
 
 
-class Entry(NamedTuple):
+class GivenValue(NamedTuple):
     name: str  # the option's
     value: Any  # as click would have parsed it
     origin: str  # for messages
 
 
-def read(path: Path, options: Collection[click.Option]) -> Iterator[Entry]:
+def read(path: Path, options: Collection[click.Option]) -> Iterator[GivenValue]:
     """Values are read as the text that was written, as a flag's is: YAML would make `off` false, and 1.10 into 1.1."""
     keys = {flag[2:]: each for each in options for flag in (*each.opts, *each.secondary_opts) if flag.startswith("--")}
     for key_node, node in _pairs(path):
@@ -42,7 +42,7 @@ def read(path: Path, options: Collection[click.Option]) -> Iterator[Entry]:
             value = _value(option, node)
         except click.BadParameter as error:
             raise click.UsageError(f"{origin}: {error.message}") from error
-        yield Entry(option.name, not value if f"--{key}" in option.secondary_opts else value, origin)
+        yield GivenValue(option.name, not value if f"--{key}" in option.secondary_opts else value, origin)
 
 
 def _pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:

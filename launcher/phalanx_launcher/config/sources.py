@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from phalanx_launcher.config import config_file, vllm_flags
-from phalanx_launcher.config.config_file import Entry
+from phalanx_launcher.config.config_file import GivenValue
 from phalanx_launcher.config.flags import FLAG_ORDER, FOREIGN_FLAGS, all_options
 from phalanx_launcher.config.foreign_flags import NoEffectError, UnsupportedError
 from phalanx_launcher.config.settings import SETTINGS
@@ -40,23 +40,23 @@ def gather(context: click.Context) -> Gathered:
     return gathered
 
 
-def _from_environment(context: click.Context) -> Iterator[Entry]:
+def _from_environment(context: click.Context) -> Iterator[GivenValue]:
     for option in context.command.params:
         name, value = option.name, context.params[option.name]
         if context.get_parameter_source(name) is ParameterSource.ENVIRONMENT and (value or name in SETTINGS):
-            yield Entry(name, value, f"{_flag(name)} (or {name.upper()})")
+            yield GivenValue(name, value, f"{_flag(name)} (or {name.upper()})")
 
 
-def _from_flags(context: click.Context) -> Iterator[Entry]:
+def _from_flags(context: click.Context) -> Iterator[GivenValue]:
     """A flag that was repeated comes as often, each time with the value that click has kept."""
     if (model := context.params.get("positional_model")) is not None:
-        yield Entry("model", model, "MODEL")
+        yield GivenValue("model", model, "MODEL")
     for name in context.meta[FLAG_ORDER]:
-        yield Entry(name, context.params[name], _flag(name))
+        yield GivenValue(name, context.params[name], _flag(name))
 
 
-def _apply(layer: list[Entry], raw: Mapping[str, Any], command: str, gathered: Gathered) -> None:
-    setters: dict[str, list[Entry]] = {}
+def _apply(layer: list[GivenValue], raw: Mapping[str, Any], command: str, gathered: Gathered) -> None:
+    setters: dict[str, list[GivenValue]] = {}
     for entry in layer:
         for name, value in _as_settings(entry, raw, gathered).items():
             if not SETTINGS[name].is_for(command):
@@ -74,7 +74,7 @@ def _apply(layer: list[Entry], raw: Mapping[str, Any], command: str, gathered: G
     gathered.warnings[:] = dict.fromkeys(gathered.warnings)
 
 
-def _as_settings(entry: Entry, raw: Mapping[str, Any], gathered: Gathered) -> dict[str, Any]:
+def _as_settings(entry: GivenValue, raw: Mapping[str, Any], gathered: Gathered) -> dict[str, Any]:
     if entry.name in SETTINGS:
         return {entry.name: entry.value}
     try:
