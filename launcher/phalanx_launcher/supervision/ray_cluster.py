@@ -109,8 +109,9 @@ def _answers(address: str) -> bool:
 
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     with grpc.insecure_channel(address, options) as channel:
+        check: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
         try:
-            channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=_CONNECT_SECONDS)
+            check(b"", timeout=_CONNECT_SECONDS)
         except grpc.RpcError as error:
             return bool(error.code() != grpc.StatusCode.DEADLINE_EXCEEDED)
     return True

@@ -15,7 +15,7 @@ from phalanx.internal.tasks import ChangeNotifier, race
 from phalanx_router.engine.engine import Engine
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.options import LanguageModelOptions
-from phalanx_router.replicas.quarantine import Quarantine
+from phalanx_router.replicas.quarantine import ChoiceQuarantine
 from phalanx_router.replicas.replica import Replica
 from phalanx_router.scheduling.routing import Routing
 
@@ -30,7 +30,7 @@ class ReplicaPool:
         self._recovery_timeout = options.recovery_timeout
         self._places: dict[Choice, int] = {}
         self._changes = ChangeNotifier()
-        self._quarantine = Quarantine()
+        self._quarantine = ChoiceQuarantine()
         for engine in self.engines:
             engine.share_waiting, engine.shards.on_late = self._share_waiting, self._note_change
             engine.on_poisonous = self._quarantine.add

@@ -1,49 +1,33 @@
-"""Remembers the requests that have crashed the shards, since clients send a failed request again by themselves.
-
-The cause may pass, as a lack of memory does, so each is forgotten after a while.
-"""
+"""Which choices count as the same as one that has crashed the shards."""
 
 import hashlib
-import math
-import time
 from array import array
-from typing import NamedTuple
+from functools import partial
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.errors import InvalidRequestError
-
-QUARANTINE_SECONDS = 600.0
-
-
-class _Entry(NamedTuple):
-    prompt_tokens: int
-    digest: bytes
-    needs_scoring: bool  # it crashed before its prompt logprobs were done, and may be harmless without them
-    expires_at: float
+from phalanx_router.lifecycle.quarantine import Quarantine
 
 
-class Quarantine:
-    """Each entry has cost several restarts of the shards, so there are never many."""
-
+class ChoiceQuarantine:
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
+        self._quarantine = Quarantine("the shards")
 
     def add(self, choice: Choice) -> None:
-        expires_at, is_scoring = time.monotonic() + QUARANTINE_SECONDS, not choice.sequence.reads_cache
-        self._entries.append(_Entry(len(choice.valid.prompt_ids), _digest(choice), is_scoring, expires_at))
+        """One that crashed before its prompt logprobs were done may be harmless without them."""
+        for scores_prompt in {True, _is_scoring(choice)}:
+            self._quarantine.add((len(choice.valid.prompt_ids), scores_prompt), _digest(choice))
 
     def refusal(self, choice: Choice) -> InvalidRequestError | None:
-        """Of a kind that clients do not retry."""
-        now = time.monotonic()
-        self._entries = [entry for entry in self._entries if entry.expires_at > now]
-        for entry in self._entries:
-            may_match = not entry.needs_scoring or not choice.sequence.reads_cache
-            if may_match and entry.prompt_tokens == len(choice.valid.prompt_ids) and entry.digest == _digest(choice):
-                seconds = math.ceil(entry.expires_at - now)
-                problem = f"has crashed the shards with these parameters, and is refused for another {seconds} s"
-                return InvalidRequestError("messages" if choice.valid.answer else "text", problem)
-        return None
+        outline = (len(choice.valid.prompt_ids), _is_scoring(choice))
+        return self._quarantine.refusal(
+            "messages" if choice.valid.answer else "text", outline, partial(_digest, choice)
+        )
+
+
+def _is_scoring(choice: Choice) -> bool:
+    return not choice.sequence.reads_cache
 
 
 def _digest(choice: Choice) -> bytes:

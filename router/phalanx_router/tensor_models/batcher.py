@@ -5,6 +5,7 @@ so that one which crashes the model is found out and the others are answered.
 """
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections import deque
@@ -16,6 +17,7 @@ import numpy as np
 
 from phalanx.internal.tensors import Arrays
 from phalanx_router.errors import DroppedError, GenerationError, OverloadedError, RequestError, UnavailableError
+from phalanx_router.lifecycle.quarantine import Quarantine
 from phalanx_router.tensor_models.config import TensorModelConfig
 from phalanx_router.tensor_models.metrics import VersionMetrics
 from phalanx_router.tensor_models.worker_client import TensorWorkerClient
@@ -55,6 +57,7 @@ class Batcher:
         self._retries: deque[Job] = deque()
         self._running: list[Job] = []
         self._arrived = asyncio.Event()
+        self._quarantine = Quarantine("the model's worker")
         self._end_cause: str | None = None
         # What queued up for a new worker is never dropped, nor is the time that it takes held against what follows.
         self._resumed_at = self._excused_until = 0.0
@@ -62,6 +65,8 @@ class Batcher:
     def add(self, inputs: Arrays, output_names: Collection[str], num_bytes: int) -> Job:
         if self._end_cause is not None:
             raise UnavailableError(self._end_cause)
+        if refusal := self._quarantine.refusal("inputs", num_bytes, lambda: _digest(inputs, output_names)):
+            raise refusal
         if len(self._queue) >= (most := self._config.max_queue_size):
             raise OverloadedError(f"{self._label} is at its limit of {most} queued requests (max_queue_size)")
         if self._queue and self._queued_bytes + num_bytes > MAX_QUEUED_BYTES:
@@ -97,6 +102,7 @@ class Batcher:
         if len(jobs) == 1:
             jobs[0].crashes_alone += 1
             if jobs[0].crashes_alone == _CRASHES_ALONE:
+                self._quarantine.add(jobs[0].num_bytes, _digest(jobs[0].inputs, jobs[0].output_names))
                 jobs[0].fail(GenerationError(f"this request brought down the model's worker each time: {cause}"))
         self._retries.extendleft(reversed(jobs))
         return bool(jobs)
@@ -187,3 +193,11 @@ class Batcher:
                 own = slice(start, start + job.rows)
                 job.result.set_result({name: array[own] for name, array in outputs.items()} if is_merged else outputs)
             start += job.rows
+
+
+def _digest(inputs: Arrays, output_names: Collection[str]) -> bytes:
+    digest = hashlib.sha256(repr(sorted(output_names)).encode())
+    for name, array in sorted(inputs.items()):
+        digest.update(repr((name, array.dtype, array.shape)).encode())
+        digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+    return digest.digest()

@@ -12,7 +12,7 @@ from phalanx.internal.errors import FatalError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
 from phalanx_router.engine import engine
-from phalanx_router.replicas import quarantine
+from phalanx_router.lifecycle import quarantine
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.scheduling.suspects import Suspects
 from tests.support.fake_shard import FakeShard, continuation, eventually, fake_router, ids_of, start, total

@@ -141,6 +141,9 @@ async def test_a_request_that_crashes_the_worker_fails_alone_and_spends_no_resta
         good, poison, other = await behind_one(router, [[1]], [[3]], [[2]])
         assert (good, other) == (answer([1]), answer([2]))
         assert "brought down the model's worker each time: it crashed" in str(poison)
+        with pytest.raises(errors.InvalidRequestError, match="`inputs` has crashed the model's worker"):
+            await ask(router, [3])
+        assert await ask(router, [1]) == answer([1])
         assert router.host.started.count("lookup/1") == 4
 
 
