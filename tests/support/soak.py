@@ -1,89 +1,87 @@
-"""Good, bad and abandoned requests from three times as many callers as the server admits."""
+"""Good, bad and abandoned requests in every protocol, from three times as many callers as the server admits."""
 
 import asyncio
 import random
 from collections import Counter
-from contextlib import aclosing
 
 import grpc
 import httpx
 import psutil
 
-from phalanx import AsyncClient, PhalanxError
+from phalanx import AsyncClient
+from tests.support import tensor_models
+from tests.support.mixed_requests import WAYS, Clients
 from tests.support.servers import wait_until
 
 MAX_REQUESTS = 12
-FLAGS = ("--max-concurrent-requests", MAX_REQUESTS, "--max-batch-total-tokens", 768)
-_OUTCOMES = {200: "ok", 400: "invalid", 429: "overloaded"}
-_OUTCOMES |= {grpc.StatusCode.INVALID_ARGUMENT: "invalid", grpc.StatusCode.RESOURCE_EXHAUSTED: "overloaded"}
+ROUNDS = 4
+_EXPECTED = {"good": "ok", "bad": "invalid", "abandoned": "left"}
 
 
-async def _over_grpc(client, prompt, options, leaves):
-    try:
-        async with aclosing(
-            client.generate_stream(prompt, max_new_tokens=options.pop("max_tokens"), **options)
-        ) as replies:
-            async for _ in replies:
-                if leaves:
-                    return "left"
-    except PhalanxError as error:
-        return _OUTCOMES[error.code]
-    return "ok"
+def flags(repository):
+    """Writes a tensor model there. The store of responses is small, so that it is full by the first measurement."""
+    tensor_models.write_scale(repository / "scale/1", 2)
+    limits = ("--max-concurrent-requests", MAX_REQUESTS, "--max-batch-total-tokens", 1536)
+    return (*limits, "--served-model-name", "tiny", "--model-repository", repository, "--response-store-bytes", 1 << 18)
 
 
-async def _over_http(http, prompt, options, leaves):
-    async with http.stream("POST", "/v1/completions", json={"prompt": prompt, "stream": True, **options}) as reply:
-        if leaves and reply.status_code == 200:
-            return "left"
-        assert (await reply.aread()).endswith(b"[DONE]\n\n") == (reply.status_code == 200)
-        return _OUTCOMES[reply.status_code]
+async def _load(server, jobs, rng):
+    """Counts by way and outcome."""
+    seen = Counter()
 
+    async def caller(client, channel):
+        # One each, since httpx takes a time for each request that grows with its pool.
+        async with httpx.AsyncClient(base_url=server.url, timeout=120, verify=False) as http:
+            for way, kind in jobs:
+                kind = "good" if kind == "abandoned" and not way.streams else kind
+                outcome = await way.send(Clients(http, client, channel), kind, rng)
+                assert outcome in ("overloaded", _EXPECTED[kind]), (way.name, kind, outcome)
+                seen[way, outcome] += 1
+                if outcome == "overloaded":
+                    await asyncio.sleep(0.3)
 
-async def _load(server, count, rng):
-    seen, left = Counter(), iter(range(count))
-
-    async def caller(client, http):
-        for _ in left:
-            kind = rng.choice(["good", "good", "bad", "abandoned"])
-            prompt = [rng.randrange(3, 9)] * 40 + rng.choices(range(3, 200), k=rng.randint(1, 60))
-            options = {"max_tokens": 300 if kind == "abandoned" else rng.randint(1, 24), "ignore_eos": True}
-            options["temperature"] = -1 if kind == "bad" else rng.random()
-            way, via = rng.choice([(_over_grpc, client), (_over_http, http)])
-            outcome = await way(via, prompt, options, leaves=kind == "abandoned")
-            assert outcome in ("overloaded", {"good": "ok", "bad": "invalid", "abandoned": "left"}[kind])
-            seen[outcome] += 1
-            if outcome == "overloaded":
-                await asyncio.sleep(0.3)
-
-    async with AsyncClient(server.address) as client, httpx.AsyncClient(base_url=server.url, timeout=60) as http:
-        await asyncio.gather(*(caller(client, http) for _ in range(3 * MAX_REQUESTS)))
+    async with AsyncClient(server.address) as client, grpc.aio.insecure_channel(server.address) as channel:
+        await asyncio.gather(*(caller(client, channel) for _ in range(3 * MAX_REQUESTS)))
     return seen
 
 
-def soak(server, count, seed):
+def soak(server, count, seed, report=lambda line: None):
     """Returns the callers' outcomes, and the megabytes that the server held after each quarter of the requests."""
-    rng, seen, megabytes = random.Random(seed), Counter(), []
-    processes = psutil.Process(server.popen.pid).children()
+    rng, by_way, megabytes = random.Random(seed), Counter(), []
+    launcher = psutil.Process(server.popen.pid)
+    processes = launcher.children()
 
     def held():
-        counts = [server.metric("phalanx_event_loop_tasks"), *(process.num_fds() for process in processes)]
-        return [*counts, server.metric("phalanx_cache_blocks", state="held")]
+        # Grammar trials start on demand, and keep their pipes.
+        files = [process.num_fds() - 2 * len(process.children()) for process in processes]
+        return [server.metric("phalanx_event_loop_tasks"), *files, server.metric("phalanx_cache_blocks", state="held")]
 
-    server.client.generate([5], max_new_tokens=1)
-    baseline, before = held(), server.metric("phalanx_requests_ended_total")
-    for _ in range(4):
-        seen += asyncio.run(_load(server, count // 4, rng))
+    for way in WAYS:  # alone, none is refused
+        by_way += asyncio.run(_load(server, iter([(way, "good")]), rng))
+    assert by_way == {(way, "ok"): 1 for way in WAYS}
+    baseline = held()
+    for number in range(1, ROUNDS + 1):
+        jobs = ((rng.choice(WAYS), rng.choice(["good", "good", "bad", "abandoned"])) for _ in range(count // ROUNDS))
+        by_way += asyncio.run(_load(server, jobs, rng))
         wait_until(lambda: all(now <= then for now, then in zip(held(), baseline, strict=True)))
-        megabytes.append(sum(process.memory_info().rss for process in processes) / 1e6)
+        sizes = [process.memory_info().rss / 1e6 for process in (launcher, *processes)]
+        megabytes.append(sum(sizes))
+        each = ", ".join(f"{size:.1f}" for size in sizes)
+        report(f"after {number * (count // ROUNDS)} requests: {megabytes[-1]:.1f} MB (by process: {each})")
 
     def ended(**labels):
         return server.metric("phalanx_requests_ended_total", **labels)
 
-    assert server.metric("phalanx_requests_received_total") == ended() == before + count
-    assert [ended(outcome=name) for name in ("invalid", "overloaded")] == [seen["invalid"], seen["overloaded"]]
-    assert ended(outcome="ok") + ended(outcome="cancelled") == before + seen["ok"] + seen["left"]
-    assert ended(outcome="ok") >= before + seen["ok"]  # an answer may end before the server sees its caller leave
-    wait_until(lambda: len(server.records("^request ended$")) == before + count)
-    assert len({record["request_id"] for record in server.records("^request ended$")}) == before + count
+    seen = Counter()
+    for (_, outcome), times in by_way.items():
+        seen[outcome] += times
+    assert server.metric("phalanx_requests_received_total") == ended() == seen.total()
+    assert ended(outcome="invalid") == seen["invalid"]
+    assert ended(outcome="overloaded") + ended(outcome="dropped") == seen["overloaded"]
+    assert ended(outcome="ok") + ended(outcome="cancelled") == seen["ok"] + seen["left"]
+    assert ended(outcome="ok") >= seen["ok"]  # an answer may end before the server sees its caller leave
+    logged = seen.total() - sum(by_way[way, "ok"] for way in WAYS if way.is_tensor)  # those are at the debug level
+    wait_until(lambda: len(server.records("^request ended$")) == logged)
+    assert len({record["request_id"] for record in server.records("^request ended$")}) == logged
     assert not server.errors
     return seen, megabytes

@@ -123,6 +123,7 @@ async def _grpc(
             # gRPC cancels calls at random once a thousand await their handler. Refusing is the router's job.
             ("grpc.server.max_pending_requests", 1 << 20),
             ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+            ("grpc.server_max_unrequested_time_in_server", 3600),  # seconds; it also cancels those that wait for 30
             ("grpc.max_allowed_incoming_connections", GRPC_HEADROOM * connections.limit),
             # Or gRPC would widen each call's window to megabytes, and fill it before the call is read or refused.
             ("grpc.http2.bdp_probe", 0),
