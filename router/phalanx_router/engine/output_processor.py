@@ -134,7 +134,10 @@ class Choice:
             self._emit("", [], FinishReason.LENGTH)
             return
         self._add(token_id, logprob, alternatives)
-        for forced_id in self._reader.forced_ids() if self._reader else ():
+        forced_ids = self._reader.forced_ids() if self._reader else []
+        if self.num_output_tokens + len(forced_ids) > self.valid.max_new_tokens:
+            return  # half a marker would be read as reasoning
+        for forced_id in forced_ids:
             if self.finish_reason is None:
                 self.is_ahead_of_shards = True
                 self._add(forced_id, logprob=0.0, alternatives=None)

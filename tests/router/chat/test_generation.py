@@ -37,6 +37,11 @@ async def test_reasoning_is_closed_at_its_limit_and_the_answer_follows(router, g
     assert f"{thought}\n</think>\n\nYes" in router.model.tokenizer.decode(last_admission(router).token_ids)
 
 
+async def test_a_closing_marker_that_has_no_room_is_not_begun(router):
+    choice = await answer(router, "<think>abcdef", Chat(ASKED, max_reasoning_tokens=3), max_new_tokens=5)
+    assert (summary(choice.events), choice.finish_reason) == (("abcd", "", []), FinishReason.LENGTH)
+
+
 async def test_blocks_with_tokens_that_were_replaced_do_not_reach_the_prefix_cache(router):
     for limit in range(12, 30):
         choice = await answer(router, THOUGHT + "Yes", Chat(ASKED, max_reasoning_tokens=limit))
