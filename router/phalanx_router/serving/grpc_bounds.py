@@ -14,6 +14,7 @@ from phalanx_router.api.common.grpc import Context, abort
 from phalanx_router.api.common.intake import RECEIVE_SECONDS, Intake
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.grpc_connections import GrpcConnections, peer_of
+from phalanx_router.serving.protocols import PROTOCOLS
 
 # Of one method. Each may hold a message that never ends, which looks like one that has not begun.
 MAX_REQUEST_STREAMS = 256
@@ -48,6 +49,8 @@ class GrpcBoundsInterceptor(grpc.aio.ServerInterceptor):
             try:
                 self._check_streams(name, handler)
                 given = deserialized(contents) if handler.request_streaming else await self._receive(context)
+                if name not in PROTOCOLS.open_methods:
+                    self._intake.check_unread()
             except errors.RequestError as error:
                 await abort(context, name, error)
             result = behaviour(given if handler.request_streaming else deserialize(given), replies)

@@ -14,7 +14,7 @@ import pytest
 from phalanx import PhalanxError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx_router.api.common import byte_budget, pacing
-from phalanx_router.api.common.byte_budget import ByteBudget, Claim
+from phalanx_router.api.common.byte_budget import Claim, StrictByteBudget
 from phalanx_router.serving import grpc_bounds, grpc_connections, http_connections
 from phalanx_router.serving.http_connections import Phase
 from tests.support.fake_shard import eventually, fake_router
@@ -54,7 +54,7 @@ def count_done(tasks):
 
 
 def test_slow_callers_are_evicted_first_then_large_newcomers_and_never_small_ones(monkeypatch):
-    budget, evicted = ByteBudget(2 * MB), []
+    budget, evicted = StrictByteBudget(2 * MB), []
 
     def claim(name, size):
         budget.resize(Claim(lambda: evicted.append(name)), size)
@@ -214,6 +214,7 @@ print(make_room_for_connections(1024), getrlimit(RLIMIT_NOFILE)[0])"""
 @pytest.mark.parametrize(("limit", "seconds", "dropped"), [(1, 60, 2), (1 << 30, 0.1, 3)], ids=["bytes", "time"])
 async def test_unread_replies_are_bounded(tokenizer_directory, send, monkeypatch, caplog, limit, seconds, dropped):
     monkeypatch.setattr(http_connections, "UNREAD_SECONDS", seconds)
+    monkeypatch.setattr(byte_budget, "OVERDUE_SECONDS", -1)
     closings = []
     close = http_connections.Slot.close
     monkeypatch.setattr(http_connections.Slot, "close", lambda slot: (closings.append(slot), close(slot)))
@@ -227,16 +228,24 @@ async def test_unread_replies_are_bounded(tokenizer_directory, send, monkeypatch
         assert sum(size < 8 * MB for size in sizes) == dropped
 
 
-async def test_unread_grpc_replies_are_bounded(tokenizer_directory):
-    async with fake_router(tokenizer_directory, max_unread_bytes=1) as router:
+async def test_unread_grpc_replies_hold_requests_back_until_their_readers_are_overdue(tokenizer_directory, monkeypatch):
+    monkeypatch.setattr(byte_budget, "OVERDUE_SECONDS", 600)
+    async with fake_router(tokenizer_directory, max_unread_bytes=1 << 16) as router:
         text = "a b " * 10_000
         port, method = router.ports["grpc_port"], "/phalanx.v1.TextGeneration/Tokenize"
-        calls = [await RawGrpcCall.open(port, method) for _ in range(3)]
+        calls = [await RawGrpcCall.open(port, method) for _ in range(2)]
         for call in calls:
             await call.upload(pb.TokenizeRequest(text=text).SerializeToString())
         endings = [asyncio.create_task(call.ending()) for call in calls]
-        await eventually(lambda: count_done(endings) == 2)
-        assert sum(call.is_closed for call in calls) == 2
+        await eventually(lambda: all(call.received_bytes for call in calls))
+        with pytest.raises(PhalanxError, match=r"RESOURCE_EXHAUSTED.*--max-unread-bytes"):
+            await router.client.generate([5], max_new_tokens=1)
+        assert (await router.http.post("/v1/completions", json=SMALL)).status_code == 429
+        assert await router.is_healthy() and not count_done(endings)
+        monkeypatch.setattr(byte_budget, "OVERDUE_SECONDS", -1)
+        assert (await router.http.post("/v1/completions", json=SMALL)).is_success
+        await eventually(lambda: count_done(endings) == 1)
+        assert sum(call.is_closed for call in calls) == 1
         for call in calls:
             call.close()
 

@@ -69,7 +69,7 @@ class ServerSettings:
         "The most bytes of requests that are still arriving. Beyond it, large and slow ones are refused.",
         unset="32 times --payload-limit, and at least 128 MiB")
     max_unread_bytes: Positive = setting(256 << 20, Section.LIMITS, ROUTER,
-        "The most bytes of replies that wait to be read. Beyond it, slow readers lose their connections.")
+        "The most bytes of replies that wait to be read. Beyond it, slow readers are dropped, or requests refused.")
     response_store_bytes: Natural = setting(256 << 20, Section.LIMITS, ROUTER,
         "Memory for the responses that /v1/responses stores, split evenly between the API keys; 0 stores none.")
 

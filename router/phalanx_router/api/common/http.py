@@ -83,6 +83,7 @@ async def read_bytes(raw_request: Request) -> bytes:
                 if refusal := raw_request.scope.get(REFUSAL):
                     raise OverloadedError(refusal)
                 await intake.pacer.wait_to_parse(len(body))
+        intake.check_unread()
         return bytes(body)
     except TimeoutError:
         raise InvalidRequestError("body", f"did not arrive within {RECEIVE_SECONDS:g} s") from None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from phalanx_router.api.common.byte_budget import ByteBudget, Claim
+from phalanx_router.api.common.byte_budget import ByteBudget, Claim, StrictByteBudget
 from phalanx_router.api.common.pacing import RequestPacer
 from phalanx_router.errors import OverloadedError
 from phalanx_router.options import RouterOptions
@@ -42,12 +42,15 @@ class Intake:
         usual = max(_LEAST_RECEIVING_BYTES, _PAYLOADS_RECEIVED_AT_ONCE * options.payload_limit)
         receiving, unread = options.max_receiving_bytes or usual, options.max_unread_bytes
         self._full = f"the server is at its limit of {receiving} bytes of requests arriving (--max-receiving-bytes)"
-        self.receiving = ByteBudget(receiving, RepeatedWarning(f"{self._full}, and refuses large ones"))
-        dropping = (
-            f"the server is at its limit of {unread} bytes of unread replies (--max-unread-bytes), and drops some"
-        )
-        self.unread = ByteBudget(unread, RepeatedWarning(dropping))
+        self.receiving = StrictByteBudget(receiving, RepeatedWarning(f"{self._full}, and refuses large ones"))
+        self._backed_up = f"the server is at its limit of {unread} bytes of unread replies (--max-unread-bytes)"
+        self.unread = ByteBudget(unread, RepeatedWarning(f"{self._backed_up}, and disconnects slow readers"))
         self.pacer = RequestPacer()
+
+    def check_unread(self) -> None:
+        """A reply that has been paid for is worth more than a new request, unless its reader is slow."""
+        if not self.unread.make_room():
+            raise OverloadedError(self._backed_up)
 
     @contextmanager
     def arrival(self, deadline: asyncio.Timeout) -> Iterator[Claim]:
