@@ -9,7 +9,7 @@ from re import _parser  # type: ignore[attr-defined]  # the only parser of Pytho
 from typing import Any, NamedTuple
 
 from phalanx_router.chat.formats import CallFormat, LiteralArguments, Markers, TagArguments
-from phalanx_router.chat.patterns import KEY, NAME
+from phalanx_router.chat.patterns import KEY, NAME, TAG
 
 _VALUE = "\0"
 _GROUPS = {"name": NAME, "key": KEY, "value": _VALUE}
@@ -38,14 +38,10 @@ def read_response_template(declared: Mapping[str, Any], end_tokens: list[str]) -
 
 def _markers(field: Mapping[str, Any], end_tokens: list[str]) -> Markers:
     def marker(key: str) -> str:
+        if f"{key}_pattern" in field:
+            return _example(field[f"{key}_pattern"])
         given = field.get(key, "")
-        return (
-            _example(field[f"{key}_pattern"])
-            if f"{key}_pattern" in field
-            else given
-            if isinstance(given, str)
-            else given[0]
-        )
+        return str(given if isinstance(given, str) else given[0])  # a list has several spellings
 
     closing = marker("close")
     for token in end_tokens:
@@ -69,6 +65,15 @@ def _calls(field: Mapping[str, Any], end_tokens: list[str]) -> CallFormat:
     elif kind == "xml-inline":
         opening, _, closing = _example(options["tag_pattern"]).partition(_VALUE)
         arguments = TagArguments(opening, closing)
+        # transformers skips what stands between tags, so Qwen's does not mention </function>.
+        inner = re.search(r"<([\w:]+)[ =][^<>]*>\s*$", head)
+        if (
+            inner
+            and f"</{inner[1]}" not in tail
+            and f"</{inner[1]}" not in closing
+            and TAG.search(head[: inner.start()])
+        ):
+            tail = f"\n</{inner[1]}>\n{tail}"
     elif kind == "kv-lines":
         arguments = TagArguments(f"{KEY}{options.get('kv_sep', ':')} ", options.get("line_sep", "\n"))
     else:

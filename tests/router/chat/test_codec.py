@@ -263,6 +263,15 @@ def test_an_unknown_format_is_warned_of_unless_a_flag_names_one(tmp_path):
             },
             "<go a>\n<v n>\n5\n</v>\n</go>",
         ),
+        (
+            {
+                "open_pattern": r"<all>\s*<go=(?P<name>[^>]+)>",
+                "close": "</all>",
+                "content": "xml-inline",
+                "content_args": {"tag_pattern": r"<v=(?P<key>\w+)>(?P<value>.*?)</v>"},
+            },
+            "<all>\n<go=a>\n<v=n>5</v>\n</go>\n</all>",
+        ),
         ({"open_pattern": r"<go (?P<name>\w+)>\n", "close": "</go>", "content": "kv-lines"}, "<go a>\nn: 5\n</go>"),
         ({"open": "<go>", "close": "</go>", "content": "python-call-list"}, "<go>[a(n=5)]</go>"),
     ],
