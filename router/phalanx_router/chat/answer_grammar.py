@@ -31,20 +31,22 @@ class AnswerGrammar:
         self._output, self._builder, self._lexemes = output, builder, Lexemes(builder, token_ids)
 
     def build(self, wanted: AnswerShape) -> LarkSource:
-        output, lexemes, opening = self._output, self._lexemes, wanted.opening
+        output, lexemes = self._output, self._lexemes
         calls = _Calls(output, lexemes, wanted)
-        has_text_open = bool(output.text.open) and opening is not Opening.IN_TEXT
+        is_in_text = wanted.opening is Opening.IN_TEXT
+        text_open = "" if is_in_text else output.text.open
         choices = []
-        if wanted.tools and (opening is not Opening.IN_TEXT or wanted.needs_call):
-            first = output.before_calls * (opening is Opening.IN_TEXT) + output.calls.first
+        if wanted.tools and (not is_in_text or wanted.needs_call):
+            first = (output.before_calls if is_in_text else "") + output.calls.first
             spell: _Speller = lexemes.spell_after_space
-            if wanted.text is not None and not has_text_open and not first[0].isspace():  # a space would decide
+            # Beside a text in a format, a model that began with a space by habit would be left with only calls.
+            if wanted.text is not None and not text_open and not first[0].isspace():
                 spell = lexemes.spell if trigger_of(first) else lexemes.spell_beside_json
             choices.append(calls.starting_with(first.lstrip(), spell))
         if not wanted.needs_call:
             text = self._free_text(calls, wanted) if wanted.text is None else self._fixed_text(wanted.text)
-            choices.append(f"{lexemes.spell_after_space(output.text.open.lstrip())} {text}" if has_text_open else text)
-        start = f"{self._reasoning(opening)} {self._builder.rule(' | '.join(choices))}"
+            choices.append(f"{lexemes.spell_after_space(text_open.lstrip())} {text}" if text_open else text)
+        start = f"{self._reasoning(wanted.opening)} {self._builder.rule(' | '.join(choices))}"
         # A model that calls of its own accord knows the format, and the tokens that it has learnt it in.
         return self._builder.finish(start, may_force=wanted.needs_call or not wanted.tools)
 
@@ -67,19 +69,20 @@ class AnswerGrammar:
         output, lexemes = self._output, self._lexemes
         first = output.calls.first.lstrip()
         after_text = (output.before_calls + output.calls.first).lstrip()
-        triggers = [trigger_of(each) for each in (after_text, first, output.text.close)]
+        closing = output.text.close.strip()
+        to_calls, to_end = trigger_of(after_text), trigger_of(output.text.close)
         starts = [output.reasoning.open.strip()] if output.reasoning and wanted.opening is Opening.UNDECIDED else []
-        if not triggers[1] and not output.text.open:  # only a tool's name tells such a call from text
+        if not trigger_of(first) and not output.text.open:  # only a tool's name tells such a call from text
             lead, _, rest = first.partition(NAME)
             starts += [lead + tool.name + "".join(atoms(rest)[:1]) for tool in wanted.tools if "${" not in lead]
-        text = lexemes.without(list(filter(None, triggers)), starts=starts)
+        text = lexemes.without([each for each in (to_calls, trigger_of(first), to_end) if each], starts=starts)
+        # The lexer never goes back, so a text and the trigger that ends it are one lexeme.
         choices = [text]
-        if triggers[0] and wanted.tools:
-            rest = calls.starting_with(after_text.removeprefix(triggers[0]), lexemes.spell)
-            choices.append(f"{lexemes.spell(triggers[0], after=text)} {rest}")
-        if triggers[2]:
-            rest = lexemes.spell(output.text.close.strip().removeprefix(triggers[2]))
-            choices.append(f"{lexemes.spell(triggers[2], after=text)} {rest}")
+        if to_calls and wanted.tools:
+            rest = calls.starting_with(after_text.removeprefix(to_calls), lexemes.spell)
+            choices.append(f"{lexemes.spell(to_calls, after=text)} {rest}")
+        if to_end:
+            choices.append(f"{lexemes.spell(to_end, after=text)} {lexemes.spell(closing.removeprefix(to_end))}")
         return self._builder.rule(" | ".join(choices))
 
 

@@ -148,7 +148,7 @@ class _Tags(_MemberByMember):
             self._check_key(key)
         types = types_of(cases, self._schemas.constraints)
         if text := self._raw_string(cases):
-            value = self._spell(tags.closing, key, after=self._unmistakable(text, key, cases, types))
+            value = self._spell(tags.closing, key, after=self._unmistakable(text, cases, types))
             bodies.append(f"{self._spell(tags.opening, key)} {value}")
         if () in cases and not tags.typed_openings:  # any other value is among the strings already
             return self._either(bodies)
@@ -164,17 +164,17 @@ class _Tags(_MemberByMember):
         if not match or match["key"].strip() != key:
             raise SchemaError(f"#/properties{pointer_step(key)}", f"this model cannot write the name {quoted(key)}")
 
-    def _unmistakable(self, text: str, key: str | None, cases: list[Case], types: frozenset[str]) -> str:
+    def _unmistakable(self, text: str, cases: list[Case], types: frozenset[str]) -> str:
         """Those of the strings that the parser reads back as they are, or as another value that fits."""
         tags, starts = self._tags, []
         if () not in cases:
             starts += [
                 sign for each, sign in _BRACKETS.items() if each in types and tags.opening_of(each) == tags.opening
             ]
-        if tags.item_key:
-            starts.append(tags.opening.strip().partition(KEY)[0])
+        if tags.item_key and (lead := tags.opening.strip().partition(KEY)[0]):
+            starts.append(lead)
         # The parser takes a closing tag with any key in it.
-        end = tags.closing.strip().partition(KEY)[0]
+        end = tags.closing.strip().partition(KEY)[0] or tags.closing
         if not tags.escape:
             return self._lexemes.without([end], text, starts)
         bare = self._lexemes.without([end], text, [*starts, tags.escape.open])

@@ -17,6 +17,7 @@ _ONE = {KEYS[0]: VALUES[0]}
 _CDATA = Markers("<![CDATA[", "]]>")
 _NUMBER = 7654321
 _TYPED = {"integer": _NUMBER, "number": _NUMBER + 0.5, "boolean": True, "array": [_NUMBER], "object": {"a": 1}}
+# A call with one argument in brackets, with \0 for the value.
 _LITERAL = re.compile(
     r"""(?P<head>.*?)(?P<open>[{(])\s*["']?\$\{key\}["']?\s*[:=]\s*(?P<quote>\S+)\0(?P=quote)\s*[})](?P<tail>.*)""",
     re.DOTALL,
@@ -29,6 +30,7 @@ def derive_reasoning(samples: Samples, prompts: list[str]) -> Markers | None:
     closing, has_text, _ = rest.partition(TEXT)
     if not has_text or not closing.strip():
         return None
+    # What the thought has before it beyond the generation prompts is what opens the reasoning.
     header = common_start(before, *(each for each in prompts if common_start(before, each)))
     opening = before[len(header) :]
     if not opening.strip():  # the generation prompt has it too, or only the generation prompt has it
@@ -82,10 +84,12 @@ def _with_holes(text: str) -> str:
 
 
 def _with_index(text: str) -> str:
+    """Some templates number the calls."""
     return re.sub(r'(?<=[":])[012](?!\w)', INDEX, text)
 
 
 def _derive_calls(written: Callable[..., str], in_parallel: bool) -> CallFormat | None:
+    """What stands around one call's value, less what belongs to the argument, opens and closes the calls."""
     one = written(_ONE)
     if one.count(VALUES[0]) != 1 or NAME not in one.partition(VALUES[0])[0] or KEY not in one:
         return None
@@ -109,10 +113,10 @@ def _derive_calls(written: Callable[..., str], in_parallel: bool) -> CallFormat 
 
 
 def _derive_tags(written: Callable[..., str], before: str, after: str) -> TagArguments:
+    """`before` and `after` stand around the value of a call with one argument."""
     lead, _, after_key = before.rpartition(KEY)
-    gap = (
-        written(dict(zip(KEYS, VALUES, strict=True))).partition(VALUES[0])[2].partition(VALUES[1])[0].rpartition(KEY)[0]
-    )
+    after_first = written(dict(zip(KEYS, VALUES, strict=True))).partition(VALUES[0])[2]
+    gap = after_first.partition(VALUES[1])[0].rpartition(KEY)[0]  # from the first of two values to the second key
     # Where a call without arguments goes another way, the first argument has begun.
     opening = common_end(lead[len(common_start(lead, written({}))) :], gap)
     opening = opening if TAG.search(opening) or "<" in opening else common_end(lead, gap)[-1:] + opening
@@ -127,6 +131,7 @@ def _derive_tags(written: Callable[..., str], before: str, after: str) -> TagArg
 
     if _CDATA.open in written({KEYS[0]: "<&>\n"}):
         tags = replace(tags, escape=_CDATA)
+    # A list may be written as tags too, and an opening tag may name the value's type.
     values = {kind: written({KEYS[0]: value}).partition(opening + KEY)[2] for kind, value in _TYPED.items()}
     if item := pattern(tags.opening).whole.match(written({KEYS[0]: _TYPED["array"]}).partition(tags.opening)[2]):
         tags = replace(tags, item_key=item["key"])

@@ -29,7 +29,7 @@ class Lexemes:
     def spell(self, text: str, fill: Mapping[str, str] = {}, after: str = "") -> str:
         """Symbols for a pattern, with `fill` in its holes. The terminal `after` comes first, joined to its start."""
         symbols = []
-        for index, piece in enumerate(self._tokens.split(text)):
+        for index, piece in enumerate(self._tokens.split(text)):  # texts, with a token between each two
             if index % 2:
                 symbols.append(f"<[{self._token_ids[piece]}]>")
                 continue
@@ -51,6 +51,13 @@ class Lexemes:
 
     def without(self, markers: Sequence[str], terminal: str = ANY_TEXT, starts: Sequence[str] = ()) -> str:
         """A terminal for the texts that contain none of the markers, and begin with none of `starts`."""
-        inside, at_start = ("|".join(regex_to_lark(re.escape(each)) for each in group) for group in (markers, starts))
-        refused = [f"(?s:.*)(?:{inside})(?s:.*)"] * bool(inside) + [f"\\s*(?:{at_start})(?s:.*)"] * bool(at_start)
-        return self.builder.terminal(" & ".join([terminal, *(f"~/{each}/" for each in refused)]))
+        parts = [terminal]
+        if markers:
+            parts.append(f"~/(?s:.*){_any_of(markers)}(?s:.*)/")
+        if starts:
+            parts.append(rf"~/\s*{_any_of(starts)}(?s:.*)/")
+        return self.builder.terminal(" & ".join(parts))
+
+
+def _any_of(texts: Sequence[str]) -> str:
+    return f"(?:{'|'.join(regex_to_lark(re.escape(text)) for text in texts)})"

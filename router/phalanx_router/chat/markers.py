@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from phalanx_router.chat.formats import CallFormat, LiteralArguments, OutputFormat
 from phalanx_router.chat.patterns import ID, NAME, TAG, Pattern, atoms, pattern
 
-_ENVELOPE = re.compile(r'([^{$]*?)\[?\s*\{\s*"[^{]*\$\{name\}.*', re.DOTALL)
+_GAPS = ("", ", ", "; ")  # between two calls
+# An opening that has the name in a JSON object, or in a list of them.
+_ENVELOPE = re.compile(r'(?P<lead>[^{$]*?)\[?\s*\{\s*"[^{]*\$\{name\}.*', re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,24 +28,36 @@ class CallMarkers:
         inner = calls.arguments
         bracket = inner.brackets[0] if isinstance(inner, LiteralArguments) else ""
         first = (calls.first + bracket).strip()
-        openings = [first, *([(before_calls + calls.first + bracket).strip()] if before_calls else [])]
+        openings = [first, (before_calls + calls.first + bracket).strip()]
         sequels = [(calls.between + bracket).strip()] if calls.between is not None else []
         closers, envelopes = [calls.last.strip()], list[str]()
-        if not exact:
-            parts = atoms(first[: first.index(NAME)])
-            rests = [first[len("".join(parts[:index])) :] for index, atom in enumerate(parts) if atom[0] in "<{"]
-            openings += [rest for rest in rests if rest[0] == "<" and not calls.only_at_start]
-            sequels += [gap + rest for rest in {first, *rests} for gap in ("", ", ", "; ")]
-            closers = [atom for atom in atoms(calls.last) if not atom.isspace()]
-            if ID in closers:  # without its quotes it would match any word
-                closers[closers.index(ID) - 1 : closers.index(ID) + 2] = [f'"{ID}"']
+        if not exact:  # models leave out outer tags, and put several calls into one pair of them
+            shortened = _without_outer_markers(first)
+            openings += [each for each in shortened if each[0] == "<" and not calls.only_at_start]
+            sequels += [gap + each for each in (first, *shortened) for gap in _GAPS]
+            closers = _closers_in(calls.last)
             if envelope := _ENVELOPE.fullmatch(first):
-                lead = envelope[1]
-                sequels += ["{", ", {", "; {"]
-                envelopes = [lead + "{", lead + "["] if lead.strip() else ["{"] if calls.only_at_start else []
+                sequels += [gap + "{" for gap in _GAPS]
+                if envelope["lead"].strip():
+                    envelopes = [envelope["lead"] + "{", envelope["lead"] + "["]
+                elif calls.only_at_start:
+                    envelopes = ["{"]
         ends = [calls.last.rstrip(), *filter(TAG.fullmatch, closers), *closers[:1], *sequels[:1]]
         groups = (dict.fromkeys(openings), dict.fromkeys(sequels), closers, dict.fromkeys(ends), envelopes)
         return CallMarkers(calls, *([pattern(text, exact) for text in each if text] for each in groups))
+
+
+def _without_outer_markers(opening: str) -> list[str]:
+    """What is left of it from each tag or brace before the name."""
+    parts = atoms(opening)
+    return ["".join(parts[index:]) for index in range(parts.index(NAME)) if parts[index][0] in "<{"]
+
+
+def _closers_in(last: str) -> list[str]:
+    closers = [atom for atom in atoms(last) if not atom.isspace()]
+    if ID in closers:  # without its quotes it would match any word
+        closers[closers.index(ID) - 1 : closers.index(ID) + 2] = [f'"{ID}"']
+    return closers
 
 
 class FormatMarkers:
@@ -57,6 +71,7 @@ class FormatMarkers:
         opening, closing = output.reasoning or ("", "")
         self.reasoning_open, self.reasoning_close = patterns(opening), patterns(closing)
         self.text_open = [pattern(output.text.open.lstrip(), exact)] if output.text.open else []
+        self.text_close = patterns(output.text.close)
         wrappers = (*output.text, output.before_calls, *output.framing)
         self.framing = patterns(*filter(TAG.search, wrappers))
         self.special_tokens = [pattern(token, exact=True) for token in special_tokens]  # left over from a marker
@@ -67,6 +82,7 @@ class FormatMarkers:
             for each in (*markers.openings, *markers.envelopes):
                 self.calls.setdefault(each, markers)
         self.calls_at_start = list(self.calls)
+        # A grammar can keep a text from starting a call only where that has a trigger.
         self.calls_in_text = [
             each
             for each, markers in self.calls.items()

@@ -51,8 +51,10 @@ class Pattern:
         ending = map(re.escape, after) if body[-1].isalnum() else _optional(after)  # it shows where a word ends
         steps = [*_optional(before), *_steps(atoms(body), exact), *ending]
         self.whole = re.compile("".join(steps))
-        may_grow = HOLE.fullmatch(atoms(body)[-1]) or (steps[-1].endswith("+") and len(steps[-1]) > 2)
-        self.unfinished = re.compile("".join(rf"(?:{step}|\Z)" for step in (steps if may_grow else steps[:-1])) + r"\Z")
+        # Matches a text that ends before the last step, or in one that could take more.
+        may_grow = HOLE.fullmatch(atoms(body)[-1]) or (steps[-1].endswith("+") and steps[-1] != re.escape("+"))
+        open_steps = steps if may_grow else steps[:-1]
+        self.unfinished = re.compile("".join(rf"(?:{step}|\Z)" for step in open_steps) + r"\Z")
 
 
 @lru_cache(maxsize=4096)
@@ -68,27 +70,38 @@ def _steps(parts: list[str], exact: bool) -> list[str]:
     """Regexes to match in turn. Text that ends inside a step matches that step."""
     steps: list[str] = []
     for before, atom in zip(["", *parts], parts, strict=False):
-        is_joined = {before[-1:], atom[:1]} & {'"', ".", ""} or HOLE.match(before) or HOLE.match(atom)
         if atom.isspace() and not exact:
-            # After a hole it may be all that ends a word.
-            steps.append(rf"\s{{{int(bool(HOLE.match(before)) and atom != ' ')},{MAX_SPACE}}}+")
+            least = 1 if HOLE.match(before) and atom != " " else 0  # a line break may be all that ends a name
+            steps.append(rf"\s{{{least},{MAX_SPACE}}}+")
             continue
-        if not exact and not before.isspace() and (not is_joined or {before, atom} & {*"{}[],:"}) and before:
+        if not exact and _may_have_space(before, atom):
             steps.append(rf"\s{{0,{MAX_SPACE}}}+")
         if HOLE.match(atom):
-            group = "" if any(f"<{atom[2:-1]}>" in step for step in steps) else f"P<{atom[2:-1]}>"
-            steps.append(f"(?{group or ':'}{_hole(atom, before)})")
+            group = f"(?P<{atom[2:-1]}>"
+            is_repeated = any(step.startswith(group) for step in steps)
+            steps.append(f"{'(?:' if is_repeated else group}{_hole(atom, before)})")
         else:
             steps += map(re.escape, atom)
     return steps
 
 
+def _may_have_space(before: str, after: str) -> bool:
+    """Between two atoms that the format writes with none. Not inside quotes or dotted names, nor beside a hole."""
+    if not before or before.isspace():
+        return False
+    if {before, after} & {*"{}[],:"}:
+        return True
+    return not ({before[-1], after[0]} & {'"', "."} or HOLE.match(before) or HOLE.match(after))
+
+
 def _hole(hole: str, before: str) -> str:
-    length = f"{{1,{MAX_TOOL_NAME_CHARACTERS}}}"
+    most = MAX_TOOL_NAME_CHARACTERS
     if hole == ANY:
         return r"[^\n]{0,32}?"
     if hole == INDEX:
         return r"\d{1,6}"
     if before == '"':
-        return rf'[^"\n]{length}'
-    return rf"[^<>/\n][^<>\n]{length.replace('1', '0', 1)}?" if hole == KEY else rf'[^\s<>\[\](){{}}"]{length}'
+        return rf'[^"\n]{{1,{most}}}'
+    if hole == KEY:  # with a slash it would be a closing tag
+        return rf"[^<>/\n][^<>\n]{{0,{most}}}?"
+    return rf'[^\s<>\[\](){{}}"]{{1,{most}}}'

@@ -9,8 +9,10 @@ import pytest
 
 from phalanx.internal.settings.models import ReasoningParser, ToolCallParser
 from phalanx_router.chat.known_formats import CALL_FORMATS, REASONING_FORMATS
+from phalanx_router.chat.parser import AnswerParser
 from phalanx_router.chat.patterns import atoms
 from phalanx_router.chat.types import ArgumentsDelta, FunctionTool
+from phalanx_router.engine.types import OneOf
 from tests.support.chats import ChatModel, summary
 
 TYPED = {
@@ -191,6 +193,9 @@ def test_a_call_that_is_cut_short_is_not_made_to_look_whole(model_of, name):
     [
         ("\n<think>\na < b\n</think>\n\nSo <think> ", ("a < b", "So <think> ", [])),
         ("<think>cut short </thi", ("cut short </thi", "", [])),
+        ("<think>a</think>\n\n    b\n    c", ("a", "    b\n    c", [])),
+        ("<think>a</think> b", ("a", "b", [])),
+        ("<think>a</think>\n<think>b</think>c", ("ab", "c", [])),
         ("</think>\n\nYes", ("", "Yes", [])),
         ("<thi", ("", "<thi", [])),
         (f"<think>Call it.\n<tool_call>\n{NOW}\n</tool_call>", ("Call it.", "", [NOWED])),
@@ -215,6 +220,18 @@ def test_harmony_as_the_model_writes_it(model_of, header):
     text = f"<|channel|>analysis<|message|>Hm.{turn}<|channel|>commentary<|message|>Wait.{turn}{header}<|message|>{{}}"
     assert model.parse(model.plan(TOOLS), text) == ("Hm.", "Wait.", [NOWED])
     assert model.parse(model.plan(), "<|channel|>analysis<|message|>Hm.<|end|>", was_cut=True) == ("Hm.", "", [])
+
+
+def test_a_text_with_a_grammar_keeps_what_looks_like_a_marker(model_of):
+    model = model_of("openai")
+    parser = AnswerParser(model.plan(grammar=OneOf(["a<|end|>b"])).rules)
+    assert summary(parser.push("<|channel|>final<|message|>a<|end|>b", last=True)) == ("", "a<|end|>b", [])
+
+
+def test_a_call_that_is_dropped_does_not_make_the_first_look_cut(model_of):
+    parser = AnswerParser(model_of().plan(TOOLS, parallel_tool_calls=False).rules)
+    assert summary(parser.push(f"<tool_call>{NOW}</tool_call><tool_call>{ADD[:-5]}", last=True))[2] == [NOWED]
+    assert parser.has_whole_calls
 
 
 @pytest.mark.parametrize(
