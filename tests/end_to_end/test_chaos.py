@@ -24,7 +24,7 @@ def test_load_leaves_nothing_behind_and_faults_change_no_answer(tiny_llama, tmp_
             assert server.records("killed by signal 9") and server.records("stacks of shard 0:\n.*hread")
             [replay, *_] = wait_until(lambda: [span for span in collector.spans if span.name == "replay"])
             assert "shard" in replay.attributes["phalanx.replay.cause"]
-            wait_until(lambda: any(span.name == "request" and span.id == replay.parent for span in collector.spans))
+            wait_until(lambda: any(span.id == replay.parent and not span.parent for span in collector.spans))
 
 
 @pytest.mark.models

@@ -64,7 +64,7 @@ async def idle_connections(port, grpc_port, scale):
     seen = Counter()
     for each in (port, grpc_port):
         connections = [await connect(each) for _ in range(int(5000 * scale))]
-        await asyncio.sleep(HOLD_SECONDS)
+        await asyncio.sleep(max(1, HOLD_SECONDS * scale))
         async with httpx.AsyncClient(timeout=60) as http:  # a new grammar needs descriptors for its trial
             body = {"prompt": [5], "max_tokens": 1, "guided_regex": f"a{{1,{each}}}"}
             assert (await http.post(f"http://127.0.0.1:{port}/v1/completions", json=body)).is_success
@@ -125,7 +125,7 @@ async def unread_replies(port, grpc_port, scale):
         writer.write(request)
         writers.append(writer)
         seen[str(await status_of(reader))] += 1
-    await asyncio.sleep(HOLD_SECONDS)
+    await asyncio.sleep(max(1, HOLD_SECONDS * scale))
     assert seen.keys() == {"200"}, seen
     return seen
 

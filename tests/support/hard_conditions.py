@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import grpc
 import psutil
@@ -55,7 +56,7 @@ class HardConditions:
             while not is_over.wait(pause):
                 watch(seen)
 
-        watches = ((self._enforce_memory_limit, 0.05), (self._probe, 0.1), (self._stream, 0.01))
+        watches = ((self._enforce_memory_limit, 0.05), (self._probe, 0.1), (partial(self._stream, is_over), 0.01))
         with ThreadPoolExecutor() as threads:
             watchers = [threads.submit(repeat, *each) for each in watches]
             arguments = map(str, (flood, ports["port"], ports["grpc_port"], self._scale))
@@ -102,13 +103,16 @@ class HardConditions:
             seen.probes += 1
             seen.slowest_probe = max(seen.slowest_probe, time.monotonic() - began)
 
-    def _stream(self, seen):
+    def _stream(self, is_over, seen):
         answer, last = [], None
         try:
             for reply in self._server.client.generate_stream([5], **_STREAM):
                 now = time.monotonic()
                 seen.longest_gap, last = max(seen.longest_gap, now - (last or now)), now
                 answer += answer_of(reply)
+                if is_over.is_set():
+                    assert answer == self._expected[: len(answer)]
+                    return
         except PhalanxError as error:
             assert error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and not answer, error
         else:

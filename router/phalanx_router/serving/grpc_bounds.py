@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from phalanx_router import errors
-from phalanx_router.api.common.byte_budget import Claim
+from phalanx_router.api.common.byte_budget import ByteClaim
 from phalanx_router.api.common.grpc import Context, abort
 from phalanx_router.api.common.intake import RECEIVE_SECONDS, Intake
 from phalanx_router.options import RouterOptions
@@ -66,7 +66,7 @@ class GrpcBoundsInterceptor(grpc.aio.ServerInterceptor):
     def _follow(self, name: str, context: Context, replies: "_Replies") -> None:
         """The call's task ends once its last byte has been sent, which may be long after its handler has returned."""
         peer, task = peer_of(context.peer()), asyncio.current_task()
-        replies.context, replies.claim = context, Claim(lambda: self._connections.close_soon(peer))
+        replies.context, replies.claim = context, ByteClaim(lambda: self._connections.close_soon(peer))
         self._connections.begin_call(peer)
         self._open[name] += 1
 
@@ -121,7 +121,7 @@ class _Replies:
     """A call's context, which counts each reply as unread from its serializing until gRPC has sent it."""
 
     context: Context
-    claim: Claim
+    claim: ByteClaim
 
     def __init__(self, intake: Intake, serialize: Callable[[Any], bytes] | None) -> None:
         self._unread, self._serialize = intake.unread, serialize

@@ -9,7 +9,7 @@ from typing import Any, cast
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from phalanx_router.api.common.byte_budget import Claim
+from phalanx_router.api.common.byte_budget import ByteClaim
 from phalanx_router.api.common.intake import REFUSAL, REPLY_SOURCE_BYTES, Intake
 from phalanx_router.serving.http_connections import HttpConnections, Phase, Slot
 from phalanx_router.serving.protocols import PROTOCOLS
@@ -29,7 +29,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._is_in_body = self._closes_after_body = False
         self._num_unanswered = 0
         self._answered_scope: Any = {}
-        self._unread: Claim | None = None
+        self._unread: ByteClaim | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -93,7 +93,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._update_phase()
-        self._unread = self._unread or Claim(lambda: self.loop.call_soon(self._slot.close))
+        self._unread = self._unread or ByteClaim(lambda: self.loop.call_soon(self._slot.close))
         size = self.transport.get_write_buffer_size() + self._answered_scope.get(REPLY_SOURCE_BYTES, 0)
         self._intake.unread.resize(self._unread, size)
 

@@ -27,6 +27,7 @@ from phalanx_router.serving.auth import ApiKeys, gather_keys
 from phalanx_router.serving.http_app import new_app
 from phalanx_router.serving.protocols import PROTOCOLS
 from phalanx_router.serving.tls import load_tls
+from tests.support import slow_callers
 from tests.support.fake_shard import fake_router
 from tests.support.options import options
 
@@ -237,3 +238,14 @@ def test_no_source_file_sends_or_loads_a_pickle():
     root = Path(__file__).parents[3]
     sources = [path for part in ("proto", "router", "shard", "launcher") for path in (root / part).rglob("*.py")]
     assert sources and not [path for path in sources if pattern.search(path.read_text())]
+
+
+async def test_connections_that_never_shake_hands_are_shed(tokenizer_directory, pki):
+    settings = {"tls_cert": pki / "full.crt", "tls_key": pki / "server.key", "max_connections": 4}
+    async with fake_router(tokenizer_directory, **settings) as router:
+        silent = [await slow_callers.connect(router.ports["port"]) for _ in range(6)]
+        async with httpx.AsyncClient(verify=ssl.create_default_context(cafile=pki / "ca.crt"), timeout=30) as http:
+            assert (await http.get(f"https://127.0.0.1:{router.ports['port']}/livez")).is_success
+        await asyncio.wait_for(slow_callers.closed(silent[0][0]), 30)
+        for _, writer in silent:
+            writer.close()

@@ -14,7 +14,7 @@ import pytest
 from phalanx import PhalanxError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx_router.api.common import byte_budget, pacing
-from phalanx_router.api.common.byte_budget import Claim, StrictByteBudget
+from phalanx_router.api.common.byte_budget import ByteClaim, StrictByteBudget
 from phalanx_router.serving import grpc_bounds, grpc_connections, http_connections
 from phalanx_router.serving.http_connections import Phase
 from tests.support.fake_shard import eventually, fake_router
@@ -57,7 +57,7 @@ def test_slow_callers_are_evicted_first_then_large_newcomers_and_never_small_one
     budget, evicted = StrictByteBudget(2 * MB), []
 
     def claim(name, size):
-        budget.resize(Claim(lambda: evicted.append(name)), size)
+        budget.resize(ByteClaim(lambda: evicted.append(name)), size)
 
     for name, size in [("largest", 9 * MB), ("a", MB), ("b", MB), ("late", MB)]:
         claim(name, size)

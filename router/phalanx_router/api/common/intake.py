@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from phalanx_router.api.common.byte_budget import ByteBudget, Claim, StrictByteBudget
+from phalanx_router.api.common.byte_budget import ByteBudget, ByteClaim, StrictByteBudget
 from phalanx_router.api.common.pacing import RequestPacer
 from phalanx_router.errors import OverloadedError
 from phalanx_router.options import RouterOptions
@@ -53,7 +53,7 @@ class Intake:
             raise OverloadedError(self._backed_up)
 
     @contextmanager
-    def arrival(self, deadline: asyncio.Timeout) -> Iterator[Claim]:
+    def arrival(self, deadline: asyncio.Timeout) -> Iterator[ByteClaim]:
         """Goes around the block of the deadline, which an eviction ends at once, with an OverloadedError."""
         was_evicted = False
 
@@ -63,7 +63,7 @@ class Intake:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-        claim = Claim(evict)
+        claim = ByteClaim(evict)
         try:
             yield claim
         except TimeoutError:
