@@ -76,7 +76,10 @@ class Prober:
         ids = ("any", "nine characters", "name and index")
         if not self._choose([USER, odd_id], call_ids=ids, arguments_as_text=(False, True), no_content=("", None)):
             self._set(writes_calls=False)
-        if not self._choose([USER, call, result], part_roles=parts_for("tool")):
+        # Many templates write whatever role they are given, though their model has never seen this one.
+        names_role = any(word in self.template.source for word in ("'tool'", '"tool"'))
+        knows_results = names_role or self.conventions.writes_calls or self.conventions.shows_tools
+        if not knows_results or not self._choose([USER, call, result], part_roles=parts_for("tool")):
             self._set(writes_results=False)
         self._choose([replace(system, content=THOUGHT), USER, call, result], system_needs_user_last=(False, True))
         self._choose([USER, calls, result, second_result], writes_parallel_calls=(True, False))

@@ -115,6 +115,12 @@ def test_a_template_cannot_complete_a_control_token_that_a_key_begins(tmp_path, 
     assert f"<{key.strip()}>v" in model.tokenizer.decode(ids) and model.tokenizer.special_ids.isdisjoint(ids)
 
 
+def test_a_template_that_knows_nothing_of_tools_is_not_given_their_role(tmp_path):
+    model = ChatModel(tmp_path, "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]")
+    prompt = model.prompt([user("x"), ChatMessage("assistant", tool_calls=CALLS[:1]), RESULTS[0]], TOOLS)
+    assert prompt.endswith("</tool_call>[user]<tool_response>r0</tool_response>[assistant]")
+
+
 def test_any_call_id_suits_a_template_that_wants_nine_characters(tmp_path):
     call = "{{ raise_exception('no') if c.id | length != 9 }}" + CALL + "#{{ c.id }}"
     model = ChatModel(
