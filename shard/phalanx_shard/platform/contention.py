@@ -10,13 +10,16 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import psutil
 
 from phalanx_shard.platform.resources import Cores
 
 _WINDOW_NANOSECONDS = 100_000_000  # of a thread's running and waiting, that a verdict rests on
 _REVIEW_SECONDS = 0.05
-_AVOID_SECONDS = 3.0  # nothing shows that a core is free again but to try it
+_WATCH_SECONDS = 1.0  # an avoided core is taken again once it has been idle for half of this
+_RETRY_SECONDS = 30.0  # or after this, since what keeps it busy may have a lower priority by now
 
 
 class OtherRanks(Protocol):
@@ -37,6 +40,17 @@ def read_schedstat(thread_id: int) -> tuple[int, int]:
     return int(ran), int(waited)
 
 
+def read_idle_seconds(core: int) -> float:
+    times = psutil.cpu_times(percpu=True)
+    return float(times[core].idle) if core < len(times) else 0.0
+
+
+class _Avoided(NamedTuple):
+    since: float
+    watched_since: float
+    idle_seconds: float  # the core's total at that time
+
+
 class CorePlanner:
     """Thread 0 is whichever calls `helpers`. It takes the first free core, and that core's helper sits out."""
 
@@ -44,16 +58,17 @@ class CorePlanner:
         self,
         cores: Cores,
         schedstat: Callable[[int], tuple[int, int]] = read_schedstat,
+        idle_seconds: Callable[[int], float] = read_idle_seconds,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.other_ranks: OtherRanks | None = None
         self.helper_ids: dict[int, int] = {}  # the kernel's, by thread
-        self._cores, self._schedstat, self._clock = cores, schedstat, clock
+        self._cores, self._schedstat, self._idle_seconds, self._clock = cores, schedstat, idle_seconds, clock
         # A thread that waits for this share of the time costs the others more than it adds.
         self._most_waiting = min(0.42, max(0.2, 1.5 / cores.count))
         self._helpers = list(range(1, cores.count))
         self.first_core = self._own_core = cores.pinned[0] if cores.pinned else -1
-        self._avoided_until: dict[int, float] = {}  # by core
+        self._avoided: dict[int, _Avoided] = {}  # by core
         self._window_starts: dict[int, tuple[int, int]] = {}  # by thread id
         self._next_review = 0.0
 
@@ -72,8 +87,8 @@ class CorePlanner:
         placed = {self.helper_ids.get(thread, 0): pinned[thread] for thread in self._helpers}
         for thread_id, core in {threading.get_native_id(): self._own_core, **placed}.items():
             if self._is_starved(thread_id):
-                self._avoided_until[core] = now + _AVOID_SECONDS
-        free = [thread for thread, core in enumerate(pinned) if self._avoided_until.get(core, 0) <= now]
+                self._avoided.setdefault(core, _Avoided(now, now, self._idle_seconds(core)))
+        free = [thread for thread, core in enumerate(pinned) if self._is_free(core, now)]
         if free or ranks is None:
             core = pinned[free[0] if free else 0]
         else:
@@ -84,6 +99,16 @@ class CorePlanner:
         if (core, free[1:]) != (self._own_core, self._helpers):
             os.sched_setaffinity(0, {core})
             self._own_core, self._helpers, self._window_starts = core, free[1:], {}
+
+    def _is_free(self, core: int, now: float) -> bool:
+        if (avoided := self._avoided.get(core)) and now - avoided.watched_since >= _WATCH_SECONDS:
+            idle_seconds = self._idle_seconds(core)
+            self._avoided[core] = _Avoided(avoided.since, now, idle_seconds)
+            was_idle = idle_seconds - avoided.idle_seconds > (now - avoided.watched_since) / 2
+            # On a core that it could not leave, the first thread itself keeps it from being idle.
+            if was_idle or now - avoided.since >= (_RETRY_SECONDS if core != self._own_core else _WATCH_SECONDS):
+                del self._avoided[core]
+        return core not in self._avoided
 
     def _is_starved(self, thread_id: int) -> bool:
         totals = self._schedstat(thread_id)

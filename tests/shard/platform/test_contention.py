@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import Counter
 
 import pytest
 
@@ -14,8 +15,12 @@ class Host:
 
     def __init__(self, monkeypatch, pinned):
         self.load, self.core, self.now, self.totals, self.pinned = {}, pinned[0], 1.0, {}, pinned
+        self.idle = Counter()
         self.planner = CorePlanner(
-            Cores(len(pinned), pinned), lambda id_: self.totals.get(id_, (0, 0)), lambda: self.now
+            Cores(len(pinned), pinned),
+            lambda id_: self.totals.get(id_, (0, 0)),
+            lambda core: self.idle[core],
+            lambda: self.now,
         )
         self.planner.helper_ids = {thread: -thread for thread in range(1, len(pinned))}
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: {self.core})
@@ -30,6 +35,7 @@ class Host:
             for thread_id, core in placed.items():
                 (ran, waited), share = self.totals.get(thread_id, (0, 0)), self.load.get(core, 0)
                 self.totals[thread_id] = (ran + round(1e8 * (1 - share)), waited + round(1e8 * share))
+            self.idle.update({core: 0.1 for core in {*self.pinned} - {*placed.values(), *self.load}})
             self.now += 0.1
             used.append(list(placed.values()))
         return used
