@@ -97,4 +97,4 @@ def test_an_answer_survives_a_dead_shard_unless_its_adapter_has_changed(server, 
 
     shutil.copytree(directories["everywhere"], directories["patterned"], dirs_exist_ok=True)
     kill_a_shard(server)
-    server.wait_for("an adapter's files have changed")
+    server.wait_for(r"files have changed since the server started \(.*patterned")

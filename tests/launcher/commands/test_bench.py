@@ -34,7 +34,7 @@ def test_a_sweep(tiny_server, tmp_path, prompts):
 
 def test_problems_are_named(tiny_server):
     for arguments, message in [
-        ([tiny_server.url, "--prompt-tokens", 1, "--output-tokens", 9999], "`max_tokens` must be at most"),
+        ([tiny_server.url, "--prompt-tokens", 1, "--output-tokens", 9999], "maximum context length is 512 tokens"),
         ([tiny_server.url + "/nowhere"], "cannot list the models"),
         (["--concurrency", "1,x"], "positive numbers"),
         (["--plot", "out.txt"], "must end in"),

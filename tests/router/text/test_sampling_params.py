@@ -86,7 +86,7 @@ async def test_the_span_has_those_with_an_attribute(router, monkeypatch):
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr("phalanx_router.lifecycle.request.tracer", provider.get_tracer("test"))
     await router.http.post("/v1/completions", json={"prompt": "a", "temperature": 0.7, "top_p": 0.9, "top_k": 2**70})
-    [span] = [each for each in exporter.get_finished_spans() if each.name == "request"]
+    [span] = [each for each in exporter.get_finished_spans() if each.parent is None]
     expected = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "frequency_penalty": 0, "presence_penalty": 0}
     assert {name: span.attributes[f"gen_ai.request.{name}"] for name in expected} == expected
 
