@@ -28,7 +28,8 @@ def hard_pressed_server(model, scale=1):
     """It starts with the usual soft limit on open files. Its bounds shrink with the floods."""
     program = ("sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", PHALANX)
     bounds = ("--max-connections", int(4096 * scale), "--max-receiving-bytes", int((128 << 20) * scale))
-    return Server("--model-id", model, *(bounds if scale < 1 else ()), program=program)
+    cache = ("--max-batch-total-tokens", 1 << 16)  # by default it is sized for the machine, and not for our limit
+    return Server("--model-id", model, *cache, *(bounds if scale < 1 else ()), program=program)
 
 
 @dataclass
