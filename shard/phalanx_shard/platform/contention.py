@@ -67,7 +67,8 @@ class CorePlanner:
         # A thread that waits for this share of the time costs the others more than it adds.
         self._most_waiting = min(0.42, max(0.2, 1.5 / cores.count))
         self._helpers = list(range(1, cores.count))
-        self.first_core = self._own_core = cores.pinned[0] if cores.pinned else -1
+        self.first_core = cores.pinned[0] if cores.pinned else -1
+        self._own_cores = {self.first_core}  # of thread 0
         self._avoided: dict[int, _Avoided] = {}  # by core
         self._window_starts: dict[int, tuple[int, int]] = {}  # by thread id
         self._next_review = 0.0
@@ -76,7 +77,7 @@ class CorePlanner:
         """The threads that are to take part in the next program."""
         if self._cores.pinned and (now := self._clock()) >= self._next_review:
             self._next_review = now + _REVIEW_SECONDS
-            if os.sched_getaffinity(0) == {self._own_core}:  # it is not while the model loads
+            if os.sched_getaffinity(0) == self._own_cores:  # it is not while the model loads
                 self._review(now)
         return self._helpers
 
@@ -85,20 +86,25 @@ class CorePlanner:
         if ranks is not None and ranks.core_to_share() is None:
             self._window_starts = {}
         placed = {self.helper_ids.get(thread, 0): pinned[thread] for thread in self._helpers}
-        for thread_id, core in {threading.get_native_id(): self._own_core, **placed}.items():
+        if len(self._own_cores) == 1:
+            placed[threading.get_native_id()] = min(self._own_cores)
+        for thread_id, core in placed.items():
             if self._is_starved(thread_id):
                 self._avoided.setdefault(core, _Avoided(now, now, self._idle_seconds(core)))
         free = [thread for thread, core in enumerate(pinned) if self._is_free(core, now)]
-        if free or ranks is None:
-            core = pinned[free[0] if free else 0]
-        else:
-            shared = ranks.core_to_share() if self._own_core in pinned else self._own_core
-            core = pinned[0] if shared is None else shared
+        cores = {pinned[free[0]]} if free else self._refuge()
         if ranks is not None:
-            ranks.set_sharing(core not in pinned)
-        if (core, free[1:]) != (self._own_core, self._helpers):
-            os.sched_setaffinity(0, {core})
-            self._own_core, self._helpers, self._window_starts = core, free[1:], {}
+            ranks.set_sharing(cores.isdisjoint(pinned))
+        if (cores, free[1:]) != (self._own_cores, self._helpers):
+            os.sched_setaffinity(0, cores)
+            self._own_cores, self._helpers, self._window_starts = cores, free[1:], {}
+
+    def _refuge(self) -> set[int]:
+        """With no free core. Two servers that chose one of theirs would choose the same, so Linux chooses."""
+        if self._own_cores.isdisjoint(self._cores.pinned):
+            return self._own_cores
+        shared = None if self.other_ranks is None else self.other_ranks.core_to_share()
+        return set(self._cores.pinned) if shared is None else {shared}
 
     def _is_free(self, core: int, now: float) -> bool:
         if (avoided := self._avoided.get(core)) and now - avoided.watched_since >= _WATCH_SECONDS:
@@ -106,7 +112,7 @@ class CorePlanner:
             self._avoided[core] = _Avoided(avoided.since, now, idle_seconds)
             was_idle = idle_seconds - avoided.idle_seconds > (now - avoided.watched_since) / 2
             # On a core that it could not leave, the first thread itself keeps it from being idle.
-            if was_idle or now - avoided.since >= (_RETRY_SECONDS if core != self._own_core else _WATCH_SECONDS):
+            if was_idle or now - avoided.since >= (_RETRY_SECONDS if {core} != self._own_cores else _WATCH_SECONDS):
                 del self._avoided[core]
         return core not in self._avoided
 

@@ -14,7 +14,7 @@ class Host:
     """Each step lasts 0.1 s, of which a thread waits for the share that `load` has for its core."""
 
     def __init__(self, monkeypatch, pinned):
-        self.load, self.core, self.now, self.totals, self.pinned = {}, pinned[0], 1.0, {}, pinned
+        self.load, self.cores, self.now, self.totals, self.pinned = {}, {pinned[0]}, 1.0, {}, pinned
         self.idle = Counter()
         self.planner = CorePlanner(
             Cores(len(pinned), pinned),
@@ -23,15 +23,15 @@ class Host:
             lambda: self.now,
         )
         self.planner.helper_ids = {thread: -thread for thread in range(1, len(pinned))}
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _: {self.core})
-        monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: setattr(self, "core", min(cores)))
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: self.cores)
+        monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: setattr(self, "cores", cores))
 
     def run(self, steps):
         """Returns the cores that each step ran on."""
         used = []
         for _ in range(steps):
             placed = {-thread: self.pinned[thread] for thread in self.planner.helpers()}
-            placed = {threading.get_native_id(): self.core, **placed}
+            placed = {threading.get_native_id(): min(self.cores), **placed}
             for thread_id, core in placed.items():
                 (ran, waited), share = self.totals.get(thread_id, (0, 0)), self.load.get(core, 0)
                 self.totals[thread_id] = (ran + round(1e8 * (1 - share)), waited + round(1e8 * share))
@@ -70,6 +70,13 @@ def test_a_rank_with_no_free_core_shares_another_ranks_unless_that_one_shares_it
     assert host.run(100).count([core]) > 90
     host.load = {}
     assert (host.run(40)[-1], host.planner.other_ranks.is_visited) == ([4], False)
+
+
+def test_with_no_free_core_one_thread_is_left_to_linux(monkeypatch):
+    host = Host(monkeypatch, (4, 5))
+    host.load = {4: 0.5, 5: 0.5}
+    host.run(20)
+    assert (host.cores, host.planner.helpers()) == ({4, 5}, [])
 
 
 def test_the_kernel_counts_a_threads_time():
