@@ -19,6 +19,8 @@ for absent in ABSENT:
 
 if not torch.cuda.is_available():
     triton_interpreter.switch_on()
+    # torch's CPU product stands in for cuBLAS. With AMX it reads past the rows of a slice, into the tests' NaN padding.
+    os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
 
 
 def pytest_report_header():
