@@ -31,4 +31,4 @@ def test_a_wheel_serves_outside_the_checkout(tiny_llama, tiny_server, tmp_path):
         assert answer_of(server.client.generate("hi", max_new_tokens=9)) == answer_of(expected)
         assert server.client.generate("hi", choices=["yes"]).text == "yes"
         assert "<title>" in httpx.get(f"{server.url}/playground").text
-    assert list(tmp_path.glob("cache/phalanx/kernels-*/*/*.nbc"))
+    assert list(tmp_path.glob("cache/phalanx/kernels-*/**/*.nbc"))

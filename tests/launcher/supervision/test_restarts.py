@@ -90,6 +90,7 @@ def test_a_dead_router_a_hung_shard_and_then_the_end_of_the_budget(endless, faul
         assert all(is_gone(record["pid"]) for record in server.records("^started"))
 
 
+@pytest.mark.models
 def test_a_request_that_exhausts_one_ranks_memory_fails_alone_and_costs_no_restarts(endless, faulty):
     with Server(*endless, "--max-restarts", 4, environment=faulty) as server:
         options = {"ignore_eos": True, "temperature": 1, "seed": 1}
