@@ -35,7 +35,7 @@ class Host:
             for thread_id, core in placed.items():
                 (ran, waited), share = self.totals.get(thread_id, (0, 0)), self.load.get(core, 0)
                 self.totals[thread_id] = (ran + round(1e8 * (1 - share)), waited + round(1e8 * share))
-            self.idle.update({core: 0.1 for core in {*self.pinned} - {*placed.values(), *self.load}})
+            self.idle.update(dict.fromkeys({*self.pinned} - {*placed.values(), *self.load}, 0.1))
             self.now += 0.1
             used.append(list(placed.values()))
         return used
