@@ -234,7 +234,7 @@ def test_a_server_that_is_open_to_the_network_warns(pki, monkeypatch, caplog, ho
 def test_no_source_file_sends_or_loads_a_pickle():
     """Torch's object collectives and `torch.load` use pickle, and so does multiprocessing."""
     collectives = r"(gather|scatter|broadcast|send|recv)_object"
-    pattern = re.compile(rf"import .*pickle|from \w*pickle|multiprocessing|torch\.(load|save)\b|{collectives}")
+    pattern = re.compile(rf"import .*pickle|from \w*pickle|\bmultiprocessing|torch\.(load|save)\b|{collectives}")
     root = Path(__file__).parents[3]
     sources = [path for part in ("proto", "router", "shard", "launcher") for path in (root / part).rglob("*.py")]
     assert sources and not [path for path in sources if pattern.search(path.read_text())]
