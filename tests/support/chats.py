@@ -34,9 +34,9 @@ def _loaded(arguments):
 
 
 class ChatModel:
-    def __init__(self, directory, template=TEMPLATE, calls=None, reasoning=None, **tokenizer):
+    def __init__(self, directory, template=TEMPLATE, calls=None, reasoning=None, defaults=None, **tokenizer):
         self.tokenizer = Tokenizer(write_byte_tokenizer(directory, template, **tokenizer), directory)
-        self.codec = ChatCodec(self.tokenizer, self.tokenizer.template, FormatChoice(calls, reasoning))
+        self.codec = ChatCodec(self.tokenizer, self.tokenizer.template, FormatChoice(calls, reasoning), defaults)
 
     def prompt(self, messages=ASKED, *fields, **more):
         text, _ = self.codec.render(Chat(messages, *fields, **more))

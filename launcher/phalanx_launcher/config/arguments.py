@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from phalanx.internal.settings.declaration import JsonObjectType
 from phalanx_launcher.config import vllm_flags
 
 _NAMES_THE_MODEL = ("model", "model_id")
@@ -52,6 +53,11 @@ def respell(arguments: Sequence[str], options: Collection[click.Option]) -> tupl
     return written, [spelled[flag] for flag in objects] + names
 
 
+def takes_json(option: click.Option) -> bool:
+    """Any of vLLM's flags may, since most of their values are never looked at."""
+    return isinstance(option.type, JsonObjectType) or (option.name in vllm_flags.FLAGS and not option.is_flag)
+
+
 def _with_value(option: click.Option, flag: str, value: str) -> list[str]:
     return [f"{flag}={value}"] if option.is_flag else [flag, value]  # click refuses the first
 
@@ -72,7 +78,7 @@ def _split(rest: list[str], options: Collection[click.Option]) -> Iterator[_Word
             continue
         foreign = vllm_flags.FLAGS.get(option.name)
         takes = "values" if option.name in vllm_flags.LISTS else foreign.takes if foreign else "value"
-        if keys and (foreign is None or takes != "value"):
+        if keys and not (takes_json(option) and takes == "value"):
             raise click.NoSuchOption(head)
         values = [value] if has_value else []
         if not has_value and not option.is_flag and rest and not (takes == "optional" and rest[0].startswith("-")):
@@ -86,8 +92,9 @@ def _completed(flag: str, known: dict[str, click.Option]) -> str:
     """Only vLLM's flags may be cut short, as in --tensor-parallel, so that a new one of ours breaks nobody."""
     if not flag.startswith("--") or (flag := flag.replace("_", "-")) in known:
         return flag
+    theirs = {*vllm_flags.FLAGS, *vllm_flags.SHARED}
     matches = [each for each in known if each.startswith(flag)]
-    return matches[0] if len(matches) == 1 and known[matches[0]].name in vllm_flags.FLAGS else flag
+    return matches[0] if len(matches) == 1 and known[matches[0]].name in theirs else flag
 
 
 def _put(target: dict[str, Any], keys: list[str], text: str) -> None:

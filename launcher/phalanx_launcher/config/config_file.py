@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import click
 import yaml
 
-from phalanx_launcher.config import vllm_flags
+from phalanx_launcher.config.arguments import takes_json
 
 _MOST_BYTES = 1 << 20
 _NULL = "tag:yaml.org,2002:null"
@@ -74,7 +74,7 @@ def _value(option: click.Option, node: yaml.Node) -> Any:
 def _text(option: click.Option, node: yaml.Node) -> str:
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
-    if option.name not in vllm_flags.FLAGS or option.is_flag:  # only vLLM's flags take JSON
+    if not takes_json(option):
         raise click.BadParameter("it takes plain values" if option.multiple else "it takes one plain value")
     try:
         return json.dumps(yaml.constructor.SafeConstructor().construct_document(node), default=str)

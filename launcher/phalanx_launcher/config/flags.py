@@ -127,7 +127,7 @@ def settings_as_markdown() -> str:
 def _placeholder_of(setting: Setting) -> str:
     if isinstance(setting.type, click.Choice):
         return "CHOICE"
-    return {"text": "TEXT", "sizes": "N,...", "number": "NUMBER"}.get(setting.type.name, "N")
+    return {"text": "TEXT", "json": "JSON", "sizes": "N,...", "number": "NUMBER"}.get(setting.type.name, "N")
 
 
 def _values_of(setting: Setting) -> str:

@@ -23,6 +23,7 @@ from phalanx_router.options import LanguageModelOptions, RouterOptions, model_na
 from phalanx_router.serving.auth import gather_keys
 from phalanx_router.serving.ports import check_ports
 from phalanx_router.serving.tls import load_tls
+from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.quantization.methods.detection import rounding_for
@@ -63,6 +64,7 @@ def language_model_options(settings: LanguageModelSettings, key: str) -> Languag
         read_json(settings.tokenizer_config_path)
     if settings.chat_template is not None:
         ChatTemplate.read(settings.chat_template, {})
+    GenerationDefaults().overridden(settings.override_generation_config or {})
     name, limit = settings.tokenizer_name, settings.max_concurrent_requests
     return LanguageModelOptions(
         **vars(replace(settings, max_concurrent_requests=limit or REQUESTS_PER_REPLICA * settings.num_replicas)),

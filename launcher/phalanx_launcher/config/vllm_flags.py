@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from phalanx.internal.settings.models import LanguageModelSettings
+from phalanx.internal.settings.models import REQUESTS_PER_REPLICA, LanguageModelSettings
 from phalanx_launcher.config import vllm_values as values
 from phalanx_launcher.config.foreign_flags import ForeignFlag, no_effect, refused, renamed, switch
 
@@ -58,8 +58,6 @@ _REFUSED = {
     "hf_config_path": refused(_IN_CONFIG),
     "rope_theta": refused(_IN_CONFIG),
     "disable_sliding_window": refused(_IN_CONFIG, "switch"),
-    "override_generation_config": refused("set it in the model's generation_config.json instead", unless="{}"),
-    "default_chat_template_kwargs": refused("send chat_template_kwargs with each request instead", unless="{}"),
     "reasoning_effort_map": refused("a request's reasoning_effort is taken as it is", unless="{}"),
     "response_role": refused("replies are the assistant's", unless="assistant"),
     "logprobs_mode": refused("the OpenAI routes give the model's own logprobs", unless="raw_logprobs"),
@@ -101,7 +99,7 @@ _WITHOUT_EFFECT = {
     "the chat template is probed for the form that it takes": ("chat_template_content_format", ""),
     "grammars always use llguidance": ("guided_decoding_backend", ""),
     "all adapters of --lora-modules are loaded, whatever their rank": (
-        "max_loras max_lora_rank max_cpu_loras lora_dtype",
+        "max_loras max_lora_rank max_cpu_loras lora_dtype lora_extra_vocab_size",
         "enable_lora fully_sharded_loras",
     ),
     "prompts are always computed in chunks, and requests ordered by priority and arrival": (
@@ -131,7 +129,10 @@ _WITHOUT_EFFECT = {
         "distributed_executor_backend data_parallel_backend",
         "worker_use_ray",
     ),
-    "a server has one router; see --validation-workers": ("api_server_count renderer_num_workers", ""),
+    "a server has one router; see --validation-workers": (
+        "api_server_count renderer_num_workers tokenizer_pool_size",
+        "disable_frontend_multiprocessing disable_async_output_proc",
+    ),
     "prompts are only text": (
         "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode "
         "media_io_kwargs allowed_local_media_path",
@@ -167,8 +168,12 @@ FLAGS |= {
     for reason, (with_values, switches) in _WITHOUT_EFFECT.items()
     for name in f"{with_values} {switches}".split()
 }
-# Our flags that vLLM has too, and after which it takes several values.
+# Our flags that vLLM has too: those after which it takes several values, and all of them.
 LISTS = ("api_key", "served_model_name")
+SHARED = (
+    *LISTS, "port", "config", "revision", "trust_remote_code", "dtype", "kv_cache_dtype", "log_level", "chat_template",
+    "tool_call_parser", "reasoning_parser", "default_chat_template_kwargs", "override_generation_config",
+)  # fmt: skip
 
 
 def environment(given: Mapping[str, Any]) -> dict[str, str]:
@@ -178,6 +183,7 @@ def environment(given: Mapping[str, Any]) -> dict[str, str]:
 
 def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """For a command that names its model as vLLM does. Its clients expect that port, and a queue behind the batch."""
-    batch = settings.get("max_batch_size", LanguageModelSettings.max_batch_size) * settings.get("num_replicas", 1)
+    batch = settings.get("max_batch_size", LanguageModelSettings.max_batch_size)
+    requests = max(_BATCHES_OF_REQUESTS * batch, REQUESTS_PER_REPLICA) * settings.get("num_replicas", 1)
     shards = {} if "sharded" in settings else {"num_shard": 1}
-    return {"port": _PORT, "max_concurrent_requests": _BATCHES_OF_REQUESTS * batch, **shards}
+    return {"port": _PORT, "max_concurrent_requests": requests, **shards}

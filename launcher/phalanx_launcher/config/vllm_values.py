@@ -37,7 +37,7 @@ def quantization(method: str) -> str | None:
 
 def ignores_generation_config(source: str) -> bool:
     if source not in ("auto", "vllm"):
-        raise UnsupportedError("it may be auto or vllm; put other defaults in the model's generation_config.json")
+        raise UnsupportedError("it may be auto or vllm; give other defaults to --override-generation-config")
     return source == "vllm"
 
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from phalanx.internal.errors import FatalError
 from phalanx_router.chat import checks
 from phalanx_router.chat.answer_grammar import AnswerGrammar, AnswerShape
 from phalanx_router.chat.detection import FormatChoice, detect_format
@@ -54,14 +55,21 @@ def _keyed(value: _Value) -> _Keyed[_Value]:
 
 
 class ChatCodec:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, choice: FormatChoice) -> None:
-        self._tokenizer, self._template = tokenizer, template
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        choice: FormatChoice,
+        default_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._tokenizer, self._template, self._default_arguments = tokenizer, template, default_arguments or {}
         prober = Prober(template)
         self._thinking = ThinkingControls(prober)
         prober.find_reasoning_key(self._thinking.variables(True))
         self.conventions = prober.conventions
         ends = [tokenizer.token_text(token_id) for token_id in sorted(tokenizer.eos_ids)]
         self.output, self.warnings = detect_format(prober, self._thinking, ends, tokenizer.response_template, choice)
+        self.warnings = [*self.warnings, *self._check_default_arguments()]
         self._markers = cache(self._make_markers)
         self._grammar = lru_cache(_KEPT_TOOL_SETS)(self._make_grammar)
         self._types = lru_cache(_KEPT_TOOL_SETS)(lambda keyed: parameter_types(keyed.value, self.output))
@@ -78,6 +86,7 @@ class ChatCodec:
         checks.check_messages(chat)
         checks.callable_tools(chat)
         checks.check_template_arguments(chat, self._template)
+        chat = self._with_defaults(chat)
         messages = self._tokenizer.guard.disguise(message_entries(chat.messages))
         if chat.continue_final_message:
             return self._render_unfinished(chat, messages)
@@ -120,7 +129,29 @@ class ChatCodec:
             opening = Opening.AFTER_REASONING
         rules = AnswerRules(markers, opening, types, chat.parallel_tool_calls, has_answer_grammar=answer is not None)
         is_fresh = answer is None and not chat.continue_final_message
-        return AnswerPlan(rules, shown_ids, grammar, is_fresh, _reasoning_limit(chat), self._closing_ids)
+        limit = _reasoning_limit(self._with_defaults(chat))
+        return AnswerPlan(rules, shown_ids, grammar, is_fresh, limit, self._closing_ids)
+
+    def _check_default_arguments(self) -> list[str]:
+        """Returns warnings."""
+        flag, arguments = "--default-chat-template-kwargs", self._default_arguments
+        try:
+            checks.check_template_arguments(Chat([], template_arguments=arguments), self._template)
+        except InvalidRequestError as error:
+            raise FatalError(f"{flag} {error.problem}") from error
+        if not isinstance(arguments.get("enable_thinking", False), bool):  # to a template, "False" is true
+            raise FatalError(f"{flag}: enable_thinking must be true or false, not {arguments['enable_thinking']!r}")
+        unread = sorted(arguments.keys() - {*self._template.argument_names, *_SWITCH_NAMES})
+        return [f"{name} in {flag} has no effect: the chat template does not read it" for name in unread]
+
+    def _with_defaults(self, chat: Chat) -> Chat:
+        """A request that says whether or how hard to think goes before the defaults, whichever words the two use."""
+        if not self._default_arguments:
+            return chat
+        is_on = _thinks(chat)
+        said = () if is_on is None else (*_SWITCH_NAMES, *self._thinking.variables(is_on, chat.reasoning_effort))
+        defaults = {name: value for name, value in self._default_arguments.items() if name not in said}
+        return replace(chat, template_arguments={**defaults, **chat.template_arguments})
 
     def _make_grammar(self, keyed: _Keyed[AnswerShape]) -> LarkSource:
         self._check_names(keyed.value.tools)

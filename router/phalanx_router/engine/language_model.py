@@ -105,10 +105,13 @@ class LanguageModel(ServedModel):
                 await self.replicas.run(len(self.groups) if self._is_first_start else 1, self._note_available)
 
     def _new_chat_codec(self) -> ChatCodec | None:
+        default_arguments = self.options.default_chat_template_kwargs
         if self.tokenizer.template is None:
+            if default_arguments:
+                logger.warning("--default-chat-template-kwargs has no effect: the model has no chat template")
             return None
         choice = FormatChoice(self.options.tool_call_parser, self.options.reasoning_parser)
-        chats = ChatCodec(self.tokenizer, self.tokenizer.template, choice)
+        chats = ChatCodec(self.tokenizer, self.tokenizer.template, choice, default_arguments)
         for warning in chats.warnings:
             logger.warning(warning)
         return chats
@@ -123,7 +126,8 @@ class LanguageModel(ServedModel):
         self.info = ModelInfo.of(self.name, shards, len(self.groups), tokenizer, limits, options)
         self.replicas = ReplicaPool(self._new_replicas(shards), options)
         ignores = options.ignore_generation_config
-        self.defaults = GenerationDefaults() if ignores else GenerationDefaults.read(directory)
+        defaults = GenerationDefaults() if ignores else GenerationDefaults.read(directory)
+        self.defaults = defaults.overridden(options.override_generation_config or {})
         self._validator = Validator(
             tokenizer, self.chats, self.info.vocab_size, limits, options, self.info.adapters, self.defaults
         )

@@ -1,5 +1,6 @@
 """Default sampling parameters from a model's generation_config.json, for requests that do not choose."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,13 +9,17 @@ from typing import Any
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
-from phalanx.internal.sampling_params import SPECS, TYPES, SamplingParams
+from phalanx.internal.sampling_params import SPECS, TYPES, Range, SamplingParams
+
+_OVERRIDABLE = {name: spec.range for name, spec in SPECS.items() if spec.range and TYPES[name] in (int, float)}
+_OVERRIDABLE["max_new_tokens"] = Range(1)
 
 
 @dataclass(frozen=True)
 class GenerationDefaults:
     settings: Mapping[str, Any] = field(default_factory=dict)  # fields of SamplingParams
     max_new_tokens: int | None = None
+    new_tokens_limit: int | None = None  # also for a request that asks for more
 
     @staticmethod
     def read(directory: Path) -> "GenerationDefaults":
@@ -34,6 +39,24 @@ class GenerationDefaults:
         max_new_tokens = given.pop("max_new_tokens", None)
         return GenerationDefaults(settings | given, max_new_tokens)
 
+    def overridden(self, overrides: Mapping[str, Any]) -> "GenerationDefaults":
+        """With --override-generation-config. As in vLLM, `do_sample` has no say, and a top_k of -1 is off."""
+        given = {name: 0 if (name, value) == ("top_k", -1) else value for name, value in overrides.items()}
+        for name, value in given.items():
+            _check_override(name, value)
+        limit = given.pop("max_new_tokens", None)
+        return GenerationDefaults({**self.settings, **given}, limit or self.max_new_tokens, limit)
+
     def sampling(self, given: Mapping[str, Any], temperature: float) -> SamplingParams:
         """`temperature` is the API's own default, which the model's goes before."""
         return SamplingParams(**{"temperature": temperature, **self.settings, **given})
+
+
+def _check_override(name: str, value: Any) -> None:
+    if name not in _OVERRIDABLE:
+        raise FatalError(f"--override-generation-config cannot set {name}, only {', '.join(_OVERRIDABLE)}")
+    low, high, excludes_low = _OVERRIDABLE[name]
+    kind, types = ("a number", (int, float)) if TYPES.get(name) is float else ("an integer", (int,))
+    if type(value) not in types or not low <= value <= high or (excludes_low and value == low):
+        bounds = f"{'above' if excludes_low else 'of at least'} {low:g}" + f" and at most {high:g}" * (high < math.inf)
+        raise FatalError(f"--override-generation-config: {name} must be {kind} {bounds}, not {value!r}")

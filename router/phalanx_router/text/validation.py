@@ -61,7 +61,7 @@ class Validator:
         self._limits = limits
         self._options = options
         self._adapters = {name: number for number, name in enumerate(["", *adapters])}
-        self._default_new_tokens = defaults.max_new_tokens
+        self._defaults = defaults
         try:
             self._check_sampling(defaults.sampling({}, temperature=0), top_logprobs=0)
         except InvalidRequestError as error:
@@ -156,7 +156,7 @@ class Validator:
             raise InvalidRequestError(
                 "min_new_tokens", f"must be at most the limit on new tokens, {asked}, not {least}"
             )
-        room = total - input_tokens
+        room, limit = total - input_tokens, self._defaults.new_tokens_limit or total
         for field, count in (("max_new_tokens", 0 if request.clamp_new_tokens else asked), ("min_new_tokens", least)):
             if count is not None and count > room:
                 problem = (
@@ -164,7 +164,8 @@ class Validator:
                     f"and input and answer may have {total} together"
                 )
                 raise ContextOverflowError(field, problem, input_tokens, count, total)
-        return min(room, max(least, self._default_new_tokens or room) if asked is None else asked)
+        _check_range("min_new_tokens", least, 0, limit)
+        return min(room, limit, max(least, self._defaults.max_new_tokens or room) if asked is None else asked)
 
     def _check_counts(self, request: GenerationInput, greedy: bool) -> None:
         _check_range("max_new_tokens", request.max_new_tokens, 0, math.inf)

@@ -18,6 +18,7 @@ enable-prefix-caching: false
 quantization: null
 speculative-config: {method: ngram, num_speculative_tokens: 3}
 allowed-origins: ["*"]
+default-chat-template-kwargs: {enable_thinking: false}
 """
 SETTINGS_OF_FILE = {
     "model_id": "café/model",
@@ -31,6 +32,7 @@ SETTINGS_OF_FILE = {
     "prefix_cache_tokens": 0,
     "speculate": 3,
     "cors_allow_origin": ("*",),
+    "default_chat_template_kwargs": {"enable_thinking": False},
 }
 
 
@@ -52,7 +54,7 @@ def test_values_are_read_as_they_were_written(with_file, encoding, ending):
 
 
 def test_every_setting_has_a_key(with_file, gathered):
-    samples = {"text": "*", "sizes": "1,2", "number": "0.5", "integer range": "7"}
+    samples = {"text": "*", "sizes": "1,2", "number": "0.5", "integer range": "7", "json": "{}"}
     text, flags = "", []
     for each in (each for each in SETTINGS.values() if each.is_for("serve") and each.name != "config"):
         value = each.type.choices[-1] if each.type.name == "choice" else samples.get(each.type.name)

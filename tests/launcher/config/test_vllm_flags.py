@@ -23,7 +23,7 @@ DEFAULTS = {"model_id": "M", "port": 8000, "num_shard": 1, "max_concurrent_reque
         ("--tensor-parallel 2 --max-model-len -1 -pp 1 -p81", {"num_shard": 2, "port": 81}),
         (
             "-tp=2 -dp 3 --max-num-seqs 8",
-            {"num_shard": 2, "num_replicas": 3, "max_batch_size": 8, "max_concurrent_requests": 96},
+            {"num_shard": 2, "num_replicas": 3, "max_batch_size": 8, "max_concurrent_requests": 384},
         ),
         (
             "--gpu-memory-utilization .9 --max-num-batched-tokens 2k",
@@ -56,6 +56,12 @@ DEFAULTS = {"model_id": "M", "port": 8000, "num_shard": 1, "max_concurrent_reque
             "--tool-call-parser qwen3_xml --reasoning-parser glm45",
             {"tool_call_parser": "qwen3_coder", "reasoning_parser": "deepseek_r1"},
         ),
+        ("--served-model a b --trust-remote", {"served_model_name": "a,b", "trust_remote_code": True}),
+        ("--max-num-seqs 64", {"max_batch_size": 64, "max_concurrent_requests": 256}),
+        (
+            """--override-generation-config '{"top_k": 5}' --default_chat_template_kwargs.enable_thinking false""",
+            {"override_generation_config": {"top_k": 5}, "default_chat_template_kwargs": {"enable_thinking": False}},
+        ),
         ("--revision v1 --tokenizer-revision v1 --load-format auto --task generate", {"revision": "v1"}),
         ("--otlp-traces-endpoint grpc://127.0.0.1:4317", {"otlp_endpoint": "http://127.0.0.1:4317"}),
     ],
@@ -72,11 +78,13 @@ def test_our_own_way_to_name_a_model_keeps_our_defaults(gathered):
 
 def test_flags_without_a_meaning_are_each_named(gathered):
     line = "--swap-space 4 --disable-log-requests --no-enable-chunked-prefill -O3 -cc.mode=3 --ssl-ca-certs a --seed 0"
+    line += " --disable-frontend-multiprocessing"
     result = gathered("M", *line.split(), "--limit-mm-per-prompt.image", 0, "-sc", '{"method": "eagle3"}')
     assert (result.given, result.refusals) == (DEFAULTS, [])
     assert {warning.partition(" has no effect: ")[0] for warning in result.warnings} == {
         *("--swap-space", "--disable-log-requests", "--enable-chunked-prefill", "--optimization-level", "--seed"),
         *("--compilation-config", "--ssl-ca-certs", "--limit-mm-per-prompt", "--speculative-config"),
+        "--disable-frontend-multiprocessing",
     }
 
 
@@ -85,7 +93,6 @@ def test_flags_without_a_meaning_are_each_named(gathered):
     [
         "--hf-overrides.rope_theta 1",
         "--rope-scaling {x}",
-        "--override-generation-config {x}",
         "--generation-config ./folder",
         "--load-format dummy",
         "--quantization bitsandbytes",
@@ -110,6 +117,8 @@ def test_what_would_change_answers_or_access_is_refused(gathered, line):
         ("M --max-model-len", "requires an argument"),
         ("M --speculative-config [", "--speculative-config: it is not JSON"),
         ("M --speculative-config.method ngram", 'needs "num_speculative_tokens"'),
+        ("M --override-generation-config {x}", "it is not JSON"),
+        ("M --default-chat-template-kwargs []", "must be a JSON object"),
         ("M --lora-modules {}", 'needs "name" and "path"'),
         ("M --max-modle-len 9", "--max-model-len"),
         ("M --port.x 1", "No such option"),
@@ -148,6 +157,7 @@ def test_the_tables_agree_with_the_settings_and_the_manual():
     assert len({*SETTINGS, *tgi_flags.FLAGS, *vllm_flags.FLAGS}) == sum(
         map(len, (SETTINGS, tgi_flags.FLAGS, vllm_flags.FLAGS))
     )
+    assert set(vllm_flags.SHARED) <= SETTINGS.keys()
     for setting in SETTINGS.values():
         assert set(setting.declared.spellings.values()) <= set(get_args(setting._value_type))
     page = (Path(__file__).parents[3] / "docs/vllm.md").read_text()

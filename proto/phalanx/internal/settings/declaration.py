@@ -4,6 +4,7 @@ The annotation says how text becomes a value: `str`, `Path`, `bool`, a `Literal`
 `Annotated` with a click parameter type. A tuple is a flag that may be repeated.
 """
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -94,6 +95,21 @@ class _Sizes(click.types.StringParamType):
         return sorted({int(size) for size in value.split(",")} - {0})
 
 
+class JsonObjectType(click.types.StringParamType):
+    """Its keys may also be given one by one, as in --flag.key value, or as a mapping in --config."""
+
+    name = "json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            parsed = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            self.fail(f"it is not JSON: {error}", param, ctx)
+        if not isinstance(parsed, dict):
+            self.fail("it must be a JSON object.", param, ctx)
+        return parsed
+
+
 Positive = Annotated[int, click.IntRange(min=1)]
 Natural = Annotated[int, click.IntRange(min=0)]
 TokenCount = Annotated[int, click.IntRange(min=2)]  # room for a prompt and an answer
@@ -104,4 +120,5 @@ LogLevel = Annotated[str, _LogLevel(["debug", "info", "warning", "error"])]
 CorsOrigin = Annotated[str, _CorsOrigin()]
 Unsplit = Annotated[str, _Unsplit()]
 Sizes = Annotated[list[int], _Sizes()]
+JsonObject = Annotated[dict[str, Any], JsonObjectType()]
 Device = Literal["auto", "cpu", "cuda"]

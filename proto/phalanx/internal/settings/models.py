@@ -12,6 +12,7 @@ from phalanx.internal.settings.declaration import (
     SERVE,
     SHARD,
     Device,
+    JsonObject,
     Natural,
     Number,
     Positive,
@@ -83,6 +84,9 @@ class LanguageModelSettings(ModelSettings):
         "A tokenizer_config.json, with its chat template, to use in place of the model's.", unset="the model's own")
     chat_template: Path | None = setting(None, Section.MODEL, ROUTER,
         "A Jinja file to use as the chat template.", unset="the tokenizer's own")
+    default_chat_template_kwargs: JsonObject | None = setting(None, Section.MODEL, ROUTER,
+        'Variables for the chat template, such as {"enable_thinking": false}. What a request says goes first.',
+        unset="none")
     tool_call_parser: ToolCallParser | None = setting(None, Section.MODEL, ROUTER,
         "The format that the model writes tool calls in.", unset="derived from the chat template",
         spellings=_TOOL_CALL_SPELLINGS)
@@ -186,6 +190,9 @@ class LanguageModelSettings(ModelSettings):
 
     ignore_generation_config: bool = setting(False, Section.SAMPLING, ROUTER,
         "Take only end tokens from the model's generation_config.json, and no defaults for requests.")
+    override_generation_config: JsonObject | None = setting(None, Section.SAMPLING, ROUTER,
+        'Defaults for requests, such as {"temperature": 0.6}, in place of those in generation_config.json. Its '
+        "max_new_tokens is also the most that any answer gets.", unset="none")
     watermark_gamma: Annotated[float, Number(0, 1, min_open=True, max_open=True)] = setting(
         0.5, Section.SAMPLING, ROUTER,
         "The share of the vocabulary that a watermark favours.")

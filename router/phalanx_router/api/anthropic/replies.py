@@ -143,7 +143,8 @@ def _opening(request: GenerationRequest) -> Json:
 def _stop(request: GenerationRequest, body: MessagesBody) -> Json:
     [choice] = request.choices
     assert choice.finish_reason is not None
-    is_context_full = choice.finish_reason is FinishReason.LENGTH and choice.num_output_tokens < body.max_tokens
+    limit = min(body.max_tokens, request.model.defaults.new_tokens_limit or body.max_tokens)
+    is_context_full = choice.finish_reason is FinishReason.LENGTH and choice.num_output_tokens < limit
     reason = "model_context_window_exceeded" if is_context_full else _STOP_REASONS[choice.finish_reason]
     return {"stop_reason": reason, "stop_sequence": choice.matched_stop if reason == "stop_sequence" else None}
 
