@@ -9,6 +9,7 @@ RETRY_AFTER_SECONDS = 1  # for callers that meet an OverloadedError or an Unavai
 
 
 OK, CANCELLED = "ok", "cancelled"  # the outcomes that are no fault
+OUTCOMES = (OK, CANCELLED, "invalid", "unknown_model", "overloaded", "dropped", "unavailable", "failed")
 
 
 class RequestError(Exception):

@@ -31,7 +31,7 @@ class ActiveRequest(ABC):
         self._api, self._arrived_at = api, time.monotonic()
         self._held: list[ServedModel] = []
         self._error: RequestError | None = None
-        metrics.REQUESTS_RECEIVED.labels(api).inc()
+        metrics.requests_received(api).inc()
         metrics.REQUESTS_IN_FLIGHT.inc()
         self._labels = {"request_id": self.id, **caller_id_field(headers), "api": api}
         attributes = {f"phalanx.{name}": value for name, value in self._labels.items()}

@@ -2,11 +2,13 @@
 
 import platform
 from collections.abc import Sequence
+from functools import cache
 
 from prometheus_client import Counter, Gauge, Histogram, Info, disable_created_metrics
 
 from phalanx import __version__
 from phalanx.internal.shard_pb2 import StepResult
+from phalanx_router.errors import OUTCOMES
 from phalanx_router.scheduling.scheduler import Plan
 from phalanx_router.telemetry.model_metrics import ModelMetrics, per_model
 
@@ -97,6 +99,14 @@ LANGUAGE_MODEL_COUNTERS = (
     REPLAYS,
     POISONOUS_REQUESTS,
 )
+
+
+@cache
+def requests_received(api: str) -> Counter:
+    """Also starts each outcome at zero, or a rate would miss the first burst of refusals altogether."""
+    for outcome in OUTCOMES:
+        REQUESTS_ENDED.labels(api, outcome)
+    return REQUESTS_RECEIVED.labels(api)
 
 
 def observe_step(

@@ -4,6 +4,7 @@ import collections
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from phalanx_router.errors import OUTCOMES
 from phalanx_router.telemetry.metrics import COUNT_BUCKETS, SECONDS_BUCKETS
 
 _VERSION = ("model", "version")
@@ -35,8 +36,7 @@ class VersionMetrics:
         self.request_seconds, self.queue_seconds = REQUEST_SECONDS.labels(*labels), QUEUE_SECONDS.labels(*labels)
         self.compute_seconds, self.batch_rows = COMPUTE_SECONDS.labels(*labels), BATCH_ROWS.labels(*labels)
         self.queued, self.restarts = QUEUED.labels(*labels), RESTARTS.labels(*labels)
-        outcomes = ("ok", "invalid", "failed", "dropped", "overloaded", "unavailable", "unknown_model", "cancelled")
-        self.requests = {outcome: REQUESTS.labels(*labels, outcome) for outcome in outcomes}
+        self.requests = {outcome: REQUESTS.labels(*labels, outcome) for outcome in OUTCOMES}
 
     def close(self) -> None:
         _users[self._labels] -= 1

@@ -378,7 +378,8 @@ def test_other_errors_have_anthropics_types(api):
         (401, "error", "authentication_error"),
         (413, "error", "request_too_large"),
     ]
-    assert 'phalanx_requests_ended_total{api="anthropic",outcome="unknown_model"}' in api.http.get("/metrics").text
+    counted = api.http.get("/metrics").text.partition('_requests_ended_total{api="anthropic",outcome="unknown_model"}')
+    assert float(counted[2].split()[0]) > 0
 
 
 def test_pings_fill_the_silence_of_omitted_thinking(api, monkeypatch):

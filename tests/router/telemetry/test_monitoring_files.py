@@ -5,6 +5,8 @@ from itertools import combinations, product
 
 from prometheus_client import REGISTRY
 
+from phalanx_router import errors
+from phalanx_router.engine.request import GenerationRequest
 from tests.support.monitoring import DASHBOARD, DIRECTORY, RULES, TARGETS, VARIABLE_QUERIES
 
 SUFFIXES = {"counter": ["_total"], "histogram": ["_bucket", "_sum", "_count"], "info": ["_info"], "gauge": [""]}
@@ -26,6 +28,18 @@ def test_every_metric_and_label_that_the_files_name_exists():
         for name, matchers in selectors:
             assert name in labels, query
             assert {*re.findall(r"(\w+)=", matchers), *grouped} <= labels[name] | ADDED_LABELS, query
+
+
+def test_every_outcome_has_a_zero_for_its_rate_to_begin_from():
+    with GenerationRequest("first of its API", {}):
+        pass
+    kinds = [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, errors.RequestError)]
+    manual = (DIRECTORY.parent / "docs/observability.md").read_text()
+    for outcome in {errors.OK, *(kind.outcome for kind in kinds)}:
+        count = REGISTRY.get_sample_value(
+            "phalanx_requests_ended_total", {"api": "first of its API", "outcome": outcome}
+        )
+        assert count == (outcome == errors.CANCELLED) and f"`{outcome}`" in manual
 
 
 def test_no_two_panels_share_an_id_or_a_place():
