@@ -9,7 +9,9 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
 
+from phalanx_router.api.common.intake import REPLY_SOURCE_BYTES
 from phalanx_router.engine.stream_throttle import StreamThrottle
 
 _ROWS_AT_ONCE = 16
@@ -68,9 +70,18 @@ async def in_slices(pieces: Iterable[bytes], throttle: StreamThrottle) -> AsyncI
     yield b"".join(made)
 
 
+class _ChunkedResponse(StreamingResponse):
+    kept_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[REPLY_SOURCE_BYTES] = scope.get(REPLY_SOURCE_BYTES, 0) + self.kept_bytes
+        await super().__call__(scope, receive, send)
+
+
 async def large_json_response(
-    value: Any, throttle: StreamThrottle, headers: Mapping[str, str] | None = None
+    value: Any, throttle: StreamThrottle, headers: Mapping[str, str] | None = None, kept_bytes: int = 0
 ) -> Response:
+    """`kept_bytes` are those that the value holds until it is written, unless an Exchange counts them."""
     slices, start = in_slices(json_pieces(value), throttle), bytearray()
 
     async def whole() -> AsyncIterator[bytes]:
@@ -81,5 +92,7 @@ async def large_json_response(
     async for each in slices:
         start += each
         if len(start) > _WHOLE_BYTES:
-            return StreamingResponse(whole(), 200, headers, "application/json")
+            response = _ChunkedResponse(whole(), 200, headers, "application/json")
+            response.kept_bytes = kept_bytes + len(start)
+            return response
     return Response(bytes(start), 200, headers, "application/json")

@@ -48,7 +48,7 @@ def read(registry: Registry, given: bytes) -> tuple[LanguageModel, Chat]:
 
 
 async def submit_for_text(request: GenerationRequest, model: LanguageModel, given: Json) -> None:
-    body = submission.addressed(parse(ChatBody, given), model, adapter="")
+    body = submission.addressed(await asyncio.to_thread(parse, ChatBody, given), model, adapter="")
     if body.n != 1:
         raise InvalidRequestError("n", "must be 1, since the reply has one text for each chat")
     await _submit(request, model, body)

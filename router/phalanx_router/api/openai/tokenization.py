@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import Response
 
-from phalanx_router.api.common.http import Json, json_response, parse
+from phalanx_router.api.common.http import Json, json_response, parse_bytes
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.openai import conversation, replies
 from phalanx_router.api.openai.bodies import DetokenizeBody, TokenizeChatBody, TokenizePromptBody
@@ -14,7 +14,7 @@ from phalanx_router.lifecycle.registry import Registry
 
 
 async def tokenize_prompt(registry: Registry, given: bytes) -> Response:
-    body = parse(TokenizePromptBody, given)
+    body = await parse_bytes(TokenizePromptBody, given)
     model, _ = find_model(registry, body.model)
     try:
         ids = await model.tokenize(body.prompt, add_special_tokens=body.add_special_tokens) if body.prompt else []
@@ -26,10 +26,10 @@ async def tokenize_prompt(registry: Registry, given: bytes) -> Response:
 
 
 async def tokenize_chat(registry: Registry, given: bytes) -> Response:
-    body = parse(TokenizeChatBody, given)
+    body = await parse_bytes(TokenizeChatBody, given)
     model, _ = find_model(registry, body.model)
     try:
-        ids = await model.tokenize(body.chat())
+        ids = await model.tokenize(await asyncio.to_thread(body.chat))
     except InvalidRequestError as error:
         raise error.spelled(conversation.FIELD_NAMES) from None
     ids = model.tokenizer.with_start_token(ids) if body.add_special_tokens else ids

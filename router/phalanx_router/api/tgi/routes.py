@@ -1,5 +1,7 @@
 """TGI's HTTP routes and errors."""
 
+import asyncio
+from collections.abc import Sized
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -19,6 +21,7 @@ from phalanx_router.api.tgi.headers import result_headers, stream_headers
 from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.lifecycle.registry import Registry
 
+_BYTES_PER_TOKEN = 220  # with its offsets
 _STATUS_AND_TYPE = {
     errors.InvalidRequestError: (422, "validation"),
     errors.TooLargeError: (413, "validation"),
@@ -109,7 +112,9 @@ async def tokenize_inputs(registry: Registry, given: bytes) -> Response:
         raise errors.InvalidRequestError("truncate", f"must be at least 1, not {truncate}")
     model = registry.find(GENERATE)
     tokens = (await model.tokenize_with_offsets(body.inputs))[-(truncate or 0) :]
-    return await large_json_response(_described(body.inputs, tokens), model.throttle)
+    return await large_json_response(
+        _described(body.inputs, tokens), model.throttle, kept_bytes=_count_kept_bytes(body.inputs, tokens)
+    )
 
 
 @router.post("/chat_tokenize", openapi_extra=takes("ChatBody"))
@@ -117,10 +122,14 @@ async def chat_tokenize(raw_request: Request) -> Response:
     """A chat's prompt as the template writes it, and its tokens."""
     bodies = protocols_of(raw_request).chat_bodies
     assert bodies is not None
-    model, chat = bodies.read(registry_of(raw_request), await read_bytes(raw_request))
+    model, chat = await asyncio.to_thread(bodies.read, registry_of(raw_request), await read_bytes(raw_request))
     text, tokens = await model.tokenize_chat_with_offsets(chat)
     reply = {"tokenize_response": _described(text, tokens), "templated_text": text}
-    return await large_json_response(reply, model.throttle)
+    return await large_json_response(reply, model.throttle, kept_bytes=_count_kept_bytes(text, tokens))
+
+
+def _count_kept_bytes(text: str, tokens: Sized) -> int:
+    return 2 * len(text) + _BYTES_PER_TOKEN * len(tokens)  # the body is kept too
 
 
 def _described(text: str, tokens: list[tuple[int, tuple[int, int]]]) -> LongList:
