@@ -50,6 +50,7 @@ class Choice:
         self.index = index
         self.valid = valid
         self.listener = listener
+        self.stop = request.stop
         self.sequence = Sequence(
             array("i", valid.prompt_ids),
             max_tokens=len(valid.prompt_ids) + valid.max_new_tokens,

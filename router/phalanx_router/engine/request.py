@@ -23,7 +23,8 @@ from phalanx_router.errors import OverloadedError, RequestError
 from phalanx_router.lifecycle.request import ActiveRequest
 from phalanx_router.telemetry.tracing import RequestTrace
 
-# The batch never waits for a reader. One that takes nothing for so long, or falls so far behind, is cancelled.
+# The batch never waits for a reader. One that takes nothing for so long is cancelled, and sooner if it is so far
+# behind. Being behind is not enough, since the router too may write more slowly than the shards generate.
 STALL_SECONDS = 60.0
 MAX_UNREAD_TOKENS = 1 << 15
 KEEP_ALIVE_SECONDS = 5.0
@@ -123,6 +124,11 @@ class GenerationRequest(ActiveRequest):
                 continue
             self._writing_since, self._is_quiet, self._is_keep_alive_due = None, False, False
 
+    def note_written(self) -> None:
+        """The caller is still reading, though it has yet to get all that `stream` last yielded."""
+        if self._writing_since is not None:
+            self._writing_since = time.monotonic()
+
     async def finish(self) -> None:
         """Wait for every choice, without reading its deltas."""
         while self._unfinished:
@@ -206,7 +212,8 @@ class GenerationRequest(ActiveRequest):
     def _tend_stream(self, task: asyncio.Task[Any] | None) -> None:
         """One slow timer per request, since one for each write would be a cost on every token."""
         if task and self._writing_since is not None:
-            if time.monotonic() - self._writing_since > STALL_SECONDS or len(self._unread) > MAX_UNREAD_TOKENS:
+            patience = KEEP_ALIVE_SECONDS if len(self._unread) > MAX_UNREAD_TOKENS else STALL_SECONDS
+            if time.monotonic() - self._writing_since > patience:
                 self.has_stalled = task.cancel()
                 return
         elif self._is_quiet:

@@ -1,6 +1,7 @@
 """The bounds on waiting, and the order in which waiting requests start."""
 
 import asyncio
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from phalanx import AsyncClient, PhalanxError
 from phalanx.v1 import generation_pb2 as pb
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
-from phalanx_router.engine.request import GenerationRequest
+from phalanx_router.api.common.exchange import Exchange
+from phalanx_router.engine.request import STALL_SECONDS, GenerationRequest
 from phalanx_router.engine.types import GenerationInput
 from phalanx_router.scheduling.queue import Queue
 from phalanx_router.scheduling.sequence import Sequence
@@ -110,6 +112,27 @@ async def test_a_reader_that_stalls_is_cancelled_and_holds_nobody_up(router, mon
     assert ids_of(await start(router, [6], 20)) == continuation([6], 20)
     await eventually(task.cancelled)
     await router.registry.drain()
+
+
+@pytest.mark.parametrize("echo", [False, True])
+async def test_a_reader_is_not_blamed_for_the_routers_slow_writing(router, monkeypatch, echo):
+    """Each piece of the reply takes a second on the request's clock, which is read after each."""
+    clock, requests, send = Mock(monotonic=Mock(return_value=0)), [], Exchange.write
+    monkeypatch.setattr("phalanx_router.engine.request.time", clock)
+    monkeypatch.setattr("phalanx_router.engine.request.MAX_UNREAD_TOKENS", -1)
+    monkeypatch.setattr("phalanx_router.api.common.large_json._SLICE_SECONDS", -1)
+
+    async def write(exchange, events):
+        requests.append(request := exchange.request)
+        clock.monotonic.return_value += 1
+        request._stream_timer.cancel()
+        request._tend_stream(asyncio.current_task())
+        await send(exchange, events)
+
+    monkeypatch.setattr(Exchange, "write", write)
+    body = {"prompt": [5] * 400, "max_tokens": 2, "logprobs": 1, "echo": echo, "stream": True}
+    assert (await router.http.post("/v1/completions", json=body)).text.endswith("[DONE]\n\n")
+    assert not echo or len(requests) > STALL_SECONDS
 
 
 async def test_a_body_that_never_ends_is_refused(router, monkeypatch):

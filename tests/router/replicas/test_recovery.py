@@ -71,7 +71,7 @@ async def test_a_poisonous_request_is_refused_for_a_while_and_so_are_its_waiting
         body = {"prompt": [66, 5], "max_tokens": 9, "temperature": 1}
         refused = await router.http.post("/v1/completions", json=body)
         assert refused.status_code == 400 and "`prompt` has crashed the shards" in refused.text
-        for other in ({"prompt": [66, 6]}, {"max_tokens": 8}, {"logprobs": 2}):
+        for other in ({"prompt": [66, 6]}, {"max_tokens": 8}, {"logprobs": 2}, {"stop": "a"}, {"ignore_eos": True}):
             assert (await router.http.post("/v1/completions", json=body | other)).status_code == 200
         assert (
             await router.http.post("/v1/completions", json=body, headers={"authorization": "Bearer theirs"})

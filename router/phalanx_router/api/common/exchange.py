@@ -115,6 +115,10 @@ class BaseExchange(Response, Generic[_Request]):
 class Exchange(BaseExchange[GenerationRequest]):
     _open_request = GenerationRequest
 
+    async def write(self, events: Iterable[bytes]) -> None:
+        await super().write(events)
+        self.request.note_written()
+
     def _count_kept_bytes(self) -> int:
         return super()._count_kept_bytes() + sum(
             (len(choice.valid.prompt_ids) + choice.num_output_tokens)
