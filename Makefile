@@ -7,6 +7,7 @@ TEXT_GENERATION_VENV := .venv-text-generation
 OLDEST_TRITON := .venv-oldest-triton
 QUANTIZERS := .venv-quantizers
 CHAT_TEMPLATES := .venv-chat-templates
+MISTRAL := .venv-mistral
 PROMETHEUS := .venv-prometheus
 # PyPI's torch needs driver 580. For an older one, `make install TORCH_BACKEND=cu126` takes the build for CUDA 12.
 TORCH := $(if $(TORCH_BACKEND),$(VENV)/.torch-$(TORCH_BACKEND))
@@ -30,7 +31,8 @@ test: lint
 	$(PYTEST) -m 'not models' $(ARGS)
 
 # Every model family, weight format and kernel variant, and real weights, which it downloads.
-test-models: $(VENV)/.installed-dev $(OLDEST_TRITON)/.installed $(QUANTIZERS)/.installed $(CHAT_TEMPLATES)/.installed
+test-models: $(VENV)/.installed-dev $(OLDEST_TRITON)/.installed $(QUANTIZERS)/.installed $(CHAT_TEMPLATES)/.installed \
+		$(MISTRAL)/.installed
 	$(PYTEST) -m models $(ARGS)
 
 test-clients: $(CLIENTS_VENV)/.installed $(TEXT_GENERATION_VENV)/.installed
@@ -116,6 +118,12 @@ $(QUANTIZERS)/.installed: Makefile | $(BIN)/pip
 $(CHAT_TEMPLATES)/.installed: Makefile | $(BIN)/pip
 	rm -rf $(@D)
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) trl==1.20.0 llama-cpp-python==0.3.38
+	@touch $@
+
+# The reference for tekken.json. It would hold NumPy back, so it stays out of $(VENV), which has what else it needs.
+$(MISTRAL)/.installed: Makefile | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) mistral-common==1.13.1 \
+		tiktoken==0.14.0 pydantic-extra-types pycountry
 	@touch $@
 
 # Unpacked, since installing the package would start a server.

@@ -47,7 +47,7 @@ def measure_limits() -> tuple[float, float]:
 def least_work(shard: LoadedShard, config: ModelConfig, load: Load) -> tuple[float, float]:
     """The bytes that an average step must read, and the operations that it must do."""
     projections, head = shard.model.projections, shard.model.head.table
-    token_bytes = shard.model.cache_bytes / (shard.info.num_blocks * shard.info.tokens_per_block)
+    token_bytes = shard.model.cache.nbytes / (shard.info.num_blocks * shard.info.tokens_per_block)
     # Each sequence's cached tokens and new ones.
     spans = [(tokens + WARM_UP_STEPS + (load.steps - 1) / 2, 1) for tokens in load.contexts]
     spans += [(load.chunk_tokens * (load.chunks_per_prompt - 1) / 2, load.chunk_tokens)] * load.chunks

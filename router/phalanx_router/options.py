@@ -13,7 +13,7 @@ from phalanx.internal.settings.server import ServerSettings
 class LanguageModelOptions(LanguageModelSettings):
     key: str = ""  # in control messages
     max_concurrent_requests: int = REQUESTS_PER_REPLICA
-    tokenizer_path: Path | None = None  # that of --tokenizer-name
+    tokenizer_path: Path | None = None  # a directory, if that is not the model's or not known to be
     shard_secret: str = ""
     # A router on its own learns these from the shards.
     names: tuple[str, ...] = ()

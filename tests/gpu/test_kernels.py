@@ -13,10 +13,12 @@ from torch.testing import assert_close
 from phalanx.internal.protocol import NULL_BLOCK, blocks_for
 from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.cuda.backend import CudaKernels
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, HeadNorms, NormSpec
+from phalanx_shard.kernels.interface import Activation, AttentionSpec, Draw, ExpertRouting, HeadNorms, NormSpec
 from phalanx_shard.kernels.reference import ReferenceKernels
 from phalanx_shard.quantization.rounding import quantize_int8
+from phalanx_shard.self_check.kernels import with_latent_values
 from tests.support.kv_cache import check_extreme_values
+from tests.support.routings import ROUTINGS, on_device
 from tests.support.triton_attention import SHORT_SEGMENTS, padded
 from tests.support.triton_interpreter import bounds_checked
 
@@ -100,22 +102,23 @@ def test_grouped_linear(tuned, rows, repeats, groups, outputs, depth, quantized,
     onto = randn(tuned, len(ids), outputs) if adds else None
     ours, theirs = tuned.group_rows(ids.to(DEVICE), groups), REFERENCE.group_rows(ids, groups)
     assert ours.starts.tolist() == theirs.starts.tolist()
-    actual = tuned.grouped_linear(moved(tuned, x), tuned.pack(weight, None, scales), ours, moved(tuned, onto))
-    assert_matches(tuned, actual, REFERENCE.grouped_linear(x, REFERENCE.pack(weight, None, scales), theirs, onto))
+    bias = randn(tuned, groups * outputs) if repeats > 1 else None
+    actual = tuned.grouped_linear(moved(tuned, x), tuned.pack(weight, bias, scales), ours, moved(tuned, onto))
+    assert_matches(tuned, actual, REFERENCE.grouped_linear(x, REFERENCE.pack(weight, bias, scales), theirs, onto))
 
 
-@pytest.mark.parametrize(("experts", "count", "normalize"), [(1, 1, True), (5, 5, True), (37, 3, False)])
-def test_choosing_and_mixing_experts(tuned, experts, count, normalize):
-    logits, x = (3 * torch.randn(4, experts)).round(), randn(tuned, 4 * count, 1040)  # with ties
-    chosen, shares = tuned.choose_experts(moved(tuned, logits), count, normalize)
-    assert_close((chosen, shares), REFERENCE.choose_experts(logits, count, normalize), check_device=False)
+@pytest.mark.parametrize(("experts", "routing"), ROUTINGS.values(), ids=ROUTINGS)
+def test_choosing_and_mixing_experts(tuned, experts, routing):
+    logits, x = (3 * torch.randn(4, experts)).round(), randn(tuned, 4 * routing.per_row, 1040)  # with ties
+    chosen, shares = tuned.choose_experts(moved(tuned, logits), on_device(routing, DEVICE))
+    assert_close((chosen, shares), REFERENCE.choose_experts(logits, routing), check_device=False)
     assert_matches(tuned, tuned.mix(moved(tuned, x), shares), REFERENCE.mix(x, shares.cpu()))
 
 
 def test_a_bad_row_has_valid_experts_and_harms_no_other(tuned_half):
     logits = torch.randn(5, 6)
     logits[0], logits[1, 3], logits[2, 1], logits[3] = math.nan, math.nan, math.inf, -math.inf
-    chosen, shares = tuned_half.choose_experts(moved(tuned_half, logits), 2, normalize=True)
+    chosen, shares = tuned_half.choose_experts(moved(tuned_half, logits), ExpertRouting(2, normalize=True))
     assert set(chosen.tolist()) <= set(range(6))
     assert shares.isfinite().all(dim=1).tolist() == [False] * 4 + [True]
 
@@ -141,9 +144,9 @@ def test_add_and_norm(tuned, width, subtract_mean, has_residual):
         assert_matches(tuned, part, expected)
 
 
-@pytest.mark.parametrize(("head_size", "kv_head_of_query"), [(10, (0, 0, 1)), (128, (0,) * 9)])
-def test_norm_heads(tuned, head_size, kv_head_of_query):
-    spec, weights = AttentionSpec(head_size, kv_head_of_query, 1.0), torch.randn(2, head_size)
+@pytest.mark.parametrize(("head_size", "kv_head_of_query", "kinds"), [(10, (0, 0, 1), 3), (128, (0,) * 9, 2)])
+def test_norm_heads(tuned, head_size, kv_head_of_query, kinds):
+    spec, weights = AttentionSpec(head_size, kv_head_of_query, 1.0), torch.randn(kinds, head_size)
     expected = randn(tuned, 3, (spec.num_query_heads + 2 * spec.num_kv_heads) * head_size)
     actual = moved(tuned, expected)
     tuned.norm_heads(actual, HeadNorms(weights.to(DEVICE), 1e-6), spec)
@@ -165,8 +168,9 @@ def attend_in_steps(kernels, spec, steps, inputs, rotary, cache_dtype, first_blo
     shuffled = torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(1)) + first_block
     *owned, unwritten = (part.tolist() for part in shuffled.split([*counts, 1]))
     blocks = dict(zip(lengths, owned, strict=True))
-    if spec.alibi_slopes is not None:
-        spec = replace(spec, alibi_slopes=spec.alibi_slopes.to(kernels.device))
+    for name in ("alibi_slopes", "sinks"):
+        if (by_head := getattr(spec, name)) is not None:
+            spec = replace(spec, **{name: by_head.to(kernels.device)})
     cache = kernels.new_cache(spec, first_block + len(shuffled), cache_dtype)
     for part in cache:
         part.view(torch.int8)[NULL_BLOCK] = part.view(torch.int8)[first_block:] = -1  # NaN in every type
@@ -189,8 +193,8 @@ def attend_in_steps(kernels, spec, steps, inputs, rotary, cache_dtype, first_blo
 
 
 def check_attention(tuned, spec, steps, rotated=None, cache_dtype=None, first_block=1):
-    width = (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size
-    inputs = [randn(tuned, sum(rows for _, rows in step.values()), width) for step in steps]
+    shapes = [(sum(rows for _, rows in step.values()), sum(spec.qkv_widths)) for step in steps]
+    inputs = [with_latent_values(randn(tuned, *shape), spec) for shape in shapes]
     longest = max(first + rows for step in steps for first, rows in step.values())
     angles = 3 * torch.randn(longest, (spec.head_size if rotated is None else rotated) // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if angles.numel() else None
@@ -210,6 +214,8 @@ SPECS = {  # and how many dimensions are rotated, if not all
     "window": (AttentionSpec(80, (0, 0, 0, 0), 0.11, window=7), 32),
     "soft cap": (AttentionSpec(256, (0, 0), 0.1, soft_cap=3.0), None),
     "alibi": (AttentionSpec(96, (0, 1), 0.1, alibi_slopes=torch.tensor([0.5, 0.01])), 0),
+    "sinks": (AttentionSpec(16, (0, 0, 1), 0.25, window=9, sinks=torch.tensor([2.0, -30.0, 200.0])), None),
+    "latent": (AttentionSpec(27, (0,) * 16 + (1,) * 3, 0.2, latent_size=21), 6),
 }
 
 
@@ -229,7 +235,9 @@ def test_attention_with_float32(dtype, cache_dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "name"), [(torch.float32, "uneven"), (torch.float16, "window"), (torch.bfloat16, "grouped")], ids=str
+    ("dtype", "name"),
+    [(torch.float32, "uneven"), (torch.float16, "window"), (torch.bfloat16, "grouped"), (torch.float32, "latent")],
+    ids=str,
 )
 def test_attention_with_an_int8_cache(dtype, name):
     spec, rotated = SPECS[name]
@@ -247,11 +255,33 @@ def test_split_contexts(dtype, window):
     kernels = CudaKernels(DEVICE, dtype)
     kernels.attention.tiling = SHORT_SEGMENTS
     steps = [{"long": (0, 60)}, {"short": (0, 2), "long": (60, 15)}, {"long": (75, 1), "short": (2, 3)}]
-    check_attention(kernels, AttentionSpec(16, (0, 0), 0.25, window=window), steps, rotated=0)
+    check_attention(
+        kernels,
+        AttentionSpec(16, (0, 0), 0.25, window=window, sinks=torch.tensor([3.0, 0.0]) if window else None),
+        steps,
+        rotated=0,
+    )
+
+
+def test_blocks_before_the_window_are_not_read(tuned_half):
+    spec = AttentionSpec(16, (0, 0), 0.25, window=20)
+    cache, qkv = tuned_half.new_cache(spec, 4, tuned_half.dtype), randn(tuned_half, 70, 64).to(DEVICE, tuned_half.dtype)
+    whole, last = (Batch.of([Chunk([0] * (70 - first), first, [1, 2, 3])], DEVICE) for first in (0, 67))
+    queries = tuned_half.rotate_and_cache(qkv, None, cache, spec, whole)
+    expected = tuned_half.attend(queries, cache, spec, whole)[67:]
+    for part in cache:
+        part[1] = math.nan
+    assert torch.equal(tuned_half.attend(queries[67:], cache, spec, last), expected)
 
 
 @ON_GPU
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_latent_attention_at_full_size(tuned):
+    spec = AttentionSpec(576, tuple(head // 16 for head in range(32)), 576**-0.5, latent_size=512)
+    check_attention(tuned, spec, [{"long": (0, 3000), "short": (0, 5)}, {"long": (3000, 1), "short": (5, 3)}], 64)
+
+
+@ON_GPU
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
 def test_attention_at_full_size(tuned, head_size):
     spec = AttentionSpec(head_size, tuple(head // 4 for head in range(8)), head_size**-0.5)
     steps = [

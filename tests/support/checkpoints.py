@@ -61,14 +61,16 @@ SHAPE = {
 }
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 23}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 54}
+_TOWERS = {"Gemma3": VISION, "Mistral3": VISION, "Gemma4": None, "Qwen3_5": _QWEN_VISION, "Qwen3_5Moe": _QWEN_VISION}
 
 
 def write(directory, family, **overrides):
     """`family` names a config class of transformers. An override of None also takes a field out of SHAPE."""
     fields = {key: value for key, value in (SHAPE | overrides).items() if value is not None or key not in SHAPE}
-    fields = deepcopy(fields) | {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-    if family == "Gemma3":
-        return _write(directory, transformers.Gemma3Config(text_config=fields, vision_config=VISION))
+    fields = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None} | deepcopy(fields)
+    if family in _TOWERS:
+        fields = {"text_config": fields, "vision_config": deepcopy(_TOWERS[family])}
     return _write(directory, getattr(transformers, f"{family}Config")(**fields))
 
 
@@ -81,12 +83,22 @@ def write_gpt2(directory, **overrides):
     return _write(directory, transformers.GPT2Config(**shape | overrides, bos_token_id=BOS, eos_token_id=EOS))
 
 
+def _auto_class(config):
+    has_towers = config.get_text_config() is not config
+    return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
+
+
 def _write(directory, config):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = _auto_class(config).from_config(config)
     with torch.no_grad():  # large enough that a wrong position, mask or bias shows
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if parameter.dim() == 1 and name.endswith("weight") else 0.0, 0.2)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("layer_scalar", "per_expert_scale", "router.scale", "e_score_correction_bias")):
+                tensor.normal_(1.0, 0.2)
+            elif name.endswith("A_log"):  # from memories that last a token to those that outlast the prompts
+                tensor.uniform_(-6, 0)
     model.save_pretrained(directory)
     return write_tokenizer(directory)
 
@@ -97,12 +109,16 @@ def edit_config(directory, **changes):
 
 
 def load_reference(directory):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        directory,
-        dtype=torch.float32,
-        attn_implementation="eager",  # the only one with soft caps
-        experts_implementation="eager",  # the only one for odd widths
-    ).eval()
+    return (
+        _auto_class(transformers.AutoConfig.from_pretrained(directory))
+        .from_pretrained(
+            directory,
+            dtype=torch.float32,
+            attn_implementation="eager",  # the only one with soft caps
+            experts_implementation="eager",  # the only one for odd widths
+        )
+        .eval()
+    )
 
 
 @torch.inference_mode()

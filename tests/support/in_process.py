@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.model_files import WEIGHT_INDEX
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
 from phalanx.internal.sampling_params import GREEDY
@@ -83,13 +84,13 @@ class Streams:
             wanted = blocks_for(len(prompt) + new_tokens)
             if len(blocks := list(islice(self._free_blocks, wanted))) < wanted:
                 raise MemoryError("the KV cache is too small for these sequences")
-            settings = GREEDY.to_proto(**sampling)
+            settings, number = GREEDY.to_proto(**sampling), next(self._numbers)
             admitted.append(
                 pb.Admission(
-                    id=next(self._numbers),
+                    id=number,
                     token_ids=prompt,
                     prompt_tokens=len(prompt),
-                    blocks=blocks,
+                    blocks=whole_table(self.runner.cache_groups, blocks, state=number),
                     sampling=settings,
                     adapter=adapter,
                 )

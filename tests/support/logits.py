@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.sampling_params import GREEDY
 from tests.support import checkpoints
 
@@ -15,8 +16,9 @@ PROMPT = random.Random(0).choices(range(3, 280), k=200)
 def prompt_logprobs(runner, token_counts=(131, 1, 68), adapter=0):
     """[positions, vocabulary]: the whole distribution after each token but the last."""
     sampling = GREEDY.to_proto(top_logprobs=runner.info.vocab_size)
+    table = whole_table(runner.info.cache_groups, range(9, 2, -1), state=3)
     admission = pb.Admission(
-        id=1, token_ids=PROMPT, prompt_tokens=200, blocks=range(9, 2, -1), sampling=sampling, prompt_logprobs=True
+        id=1, token_ids=PROMPT, prompt_tokens=200, blocks=table, sampling=sampling, prompt_logprobs=True
     )
     admission.adapter = adapter
     steps = [pb.Step(admissions=[1], token_counts=[count]) for count in token_counts]

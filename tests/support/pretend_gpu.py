@@ -36,4 +36,4 @@ def install(patch=setattr):
 
     patch(loading, "Gpu", PretendGpu)
     patch(Platform, "tuned_kernels", lambda platform: CpuKernels(Cores(1)))
-    patch(CpuKernels, "compile", lambda kernels, forward: forward)  # as on a GPU
+    patch(CpuKernels, "compile", lambda kernels, forward, _: forward)  # as on a GPU

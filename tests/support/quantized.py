@@ -27,7 +27,7 @@ from tests.support import checkpoints
 SHAPE = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 8, "num_key_value_heads": 2}
 SHAPE |= {"head_dim": 24}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
-_LINEAR = re.compile(r".*\.(layers|h)\.\d+\..*(?<!\.gate)\.weight")
+_LINEAR = re.compile(r".*\.(layers|h)\.\d+\..*(?<!\.gate)(?<!expert_gate)\.weight")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,10 @@ def padded(batch, rows, sequences, columns):
         token_ids=pad(batch.token_ids, (0, more_rows)),
         positions=pad(batch.positions, (0, more_rows)),
         sequence_of_row=pad(batch.sequence_of_row, (0, more_rows), value=sequences - 1),
+        state_flags=pad(batch.state_flags, (0, more_rows)),
         first_rows=pad(batch.first_rows, (0, sequences - old_sequences), value=len(batch.positions)),
-        block_table=pad(batch.block_table, (0, columns - old_columns, 0, sequences - old_sequences), value=NULL_BLOCK),
+        block_tables=pad(
+            batch.block_tables, (0, columns - old_columns, 0, sequences - old_sequences), value=NULL_BLOCK
+        ),
         max_query_tokens=rows,
     )

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -20,7 +21,15 @@ from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.cuda.attention_tiles import Chip
 from phalanx_shard.kernels.cuda.backend import CudaKernels
 from phalanx_shard.kernels.cuda.rowwise import add_in_order
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec, PenalizedRows
+from phalanx_shard.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    DeltaSpec,
+    ExpertRouting,
+    HeadNorms,
+    NormSpec,
+    PenalizedRows,
+)
 from phalanx_shard.loader.dummy_weights import quantized_noise
 from tests.support.gpu_chips import SHARED_BYTES
 from tests.support.layouts import LAYOUTS
@@ -47,6 +56,11 @@ SPECS = [  # and how many dimensions are rotated
     (grouped(80, 32, 32), 32),
     (grouped(256, 16, 8, window=4096, soft_cap=50.0), 256),
 ]
+NEWER_SPECS = [
+    (grouped(64, 64, 8, window=128, sinks=torch.empty(64, device=META)), 64),
+    (grouped(576, 32, 2, latent_size=512), 64),
+    (grouped(512, 32, 4), 512),
+]
 
 
 def step(kernels, rows, sequences, columns):
@@ -59,16 +73,23 @@ def step(kernels, rows, sequences, columns):
         """Slices of a buffer, whose alignment changes with the step."""
         return empty(rows + torch.Size(shape).numel(), dtype=torch.int32)[rows:].view(shape)
 
-    by_row = (integers(rows) for _ in range(3))
-    batch = Batch(*by_row, integers(sequences + 1), integers(sequences, columns), rows - sequences + 1)
+    by_row = (integers(rows) for _ in range(4))
+    batch = Batch(*by_row, integers(sequences + 1), integers(1, sequences, columns), rows - sequences + 1)
     # Each takes seconds to compile, so the types share out the int8 caches: the usual heads, and the widest.
     in_int8 = SPECS[0 if kernels.dtype == torch.bfloat16 else -1]
-    for spec, rotated, cache_dtype in [*((*each, kernels.dtype) for each in SPECS), (*in_int8, torch.int8)]:
+    specs = SPECS + NEWER_SPECS * (kernels.dtype == torch.bfloat16)
+    for spec, rotated, cache_dtype in [*((*each, kernels.dtype) for each in specs), (*in_int8, torch.int8)]:
         cache = kernels.new_cache(spec, 100_000, cache_dtype)
-        qkv = empty(rows, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
+        qkv = empty(rows, sum(spec.qkv_widths))
         rotary = empty(8192, rotated, dtype=torch.float32) if rotated else None
-        kernels.norm_heads(qkv, HeadNorms(empty(2, spec.head_size, dtype=torch.float32), 1e-6), spec)
+        if not spec.latent_size:
+            kernels.norm_heads(qkv, HeadNorms(empty(2, spec.head_size, dtype=torch.float32), 1e-6), spec)
         kernels.attend(kernels.rotate_and_cache(qkv, rotary, cache, spec, batch), cache, spec, batch)
+
+    floats = partial(empty, dtype=torch.float32)
+    delta, projected = DeltaSpec(16, 128, 128, floats(2, 32), floats(128), 1e-6), empty(rows, 8192 + 4096 + 64)
+    qkv = kernels.convolve(projected[:, :8192], floats(4, 8192), floats(500, 3, 8192), batch)
+    kernels.delta_rule(qkv, projected[:, 8192:], delta, floats(500, 32, 128, 128), batch)
 
     x, vector = empty(rows, HIDDEN), empty(HIDDEN)
     quantized = kernels.pack(empty(VOCAB, HIDDEN, dtype=torch.int8), empty(VOCAB), empty(VOCAB, dtype=torch.float32))
@@ -81,7 +102,8 @@ def step(kernels, rows, sequences, columns):
         kernels.activate(empty(rows, 2 * INNER), activation, gated=activation % 2 == 0)
 
     # Four experts for each row out of four, so that the rows per group are the step's. Then one adapter.
-    chosen, shares = kernels.choose_experts(empty(rows, 4), 4, normalize=True)
+    chosen, shares = kernels.choose_experts(empty(rows, 4), ExpertRouting(4, normalize=True))
+    kernels.choose_experts(empty(rows, 256), ExpertRouting(8, True, floats(256), floats(256), 8, 4))
     by_expert, by_adapter = kernels.group_rows(chosen, 4), kernels.group_rows(integers(rows), 1)
     if kernels.dtype == torch.bfloat16:  # these are shared out between the types, since each takes seconds to compile
         products = kernels.grouped_linear(x, kernels.pack(empty(4 * INNER, HIDDEN), None), by_expert)

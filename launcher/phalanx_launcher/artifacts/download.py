@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +18,13 @@ from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
 from phalanx_launcher.artifacts import s3
 from phalanx_launcher.artifacts.gguf import selection
 from phalanx_launcher.artifacts.gguf.architectures import find_architecture
+from phalanx_launcher.artifacts.ranked_tokenizers import TEKKEN, TIKTOKEN, convert, find_ranked
 
 logger = logging.getLogger(__name__)
 
 _HUB_SECONDS = 10
 _MODEL_CARD = "README.md"
+_RANKED_TOKENIZERS = (TEKKEN, TIKTOKEN)
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -30,6 +32,7 @@ SMALL_FILES = [
     "quant_config.json",
     "hf_quant_config.json",
     "tokenizer.json",
+    *_RANKED_TOKENIZERS,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -65,6 +68,19 @@ class ModelSource:
     def origin(self) -> Origin:
         path = self.gguf_files[0] if self.gguf_files else self.directory
         return Origin(self.model_id if self.commit or self.in_s3 else str(path), self.commit)
+
+    @cached_property
+    def tokenizer_directory(self) -> Path | None:
+        """One with a tokenizer.json, if the model has that or what it can be made from."""
+        if (self.directory / "tokenizer.json").exists():
+            return self.directory
+        ranked = find_ranked(self.directory)
+        return None if ranked is None else convert(ranked, _assets(self.cache) / "phalanx-tokenizers")
+
+    @property
+    def needs_download(self) -> bool:
+        is_remote = bool(self.commit or self.in_s3) and not self.gguf_files
+        return is_remote and not all(path.exists() for path in weight_files(self.directory))
 
     def fetch_weights(self) -> None:
         if self.gguf_files:
@@ -154,7 +170,8 @@ def _from_hub(
                 raise error from None
             chosen = gguf_among(_names_in(directory))
             # As with a directory, whatever cannot do without a file says so when it reads it.
-            wanted = [] if chosen else [name for name in files if name != _MODEL_CARD]
+            unneeded = (_MODEL_CARD, *(_RANKED_TOKENIZERS if (directory / "tokenizer.json").exists() else ()))
+            wanted = [] if chosen else [name for name in files if name not in unneeded]
             if not chosen and not any((directory / name).exists() for name in wanted):
                 raise
             logger.info(f"using the cached {repository}, since the Hub was not reached")

@@ -5,6 +5,7 @@ from pathlib import Path
 from phalanx.internal.errors import FatalError
 from phalanx.internal.settings.models import LanguageModelSettings
 from phalanx_launcher.artifacts.download import ModelSource, locate, small_files
+from phalanx_launcher.artifacts.preflight import refuse_unbuildable
 from phalanx_router.text.tokenizer import load_tokenizer
 from phalanx_shard.loader.config import ModelConfig
 
@@ -16,7 +17,10 @@ def find_draft_model(name: str, settings: LanguageModelSettings, served: ModelSo
         name, revision = name.rsplit("@", 1)
     try:
         draft = locate(name, revision, cache, small_files(settings.trust_remote_code))
-        ModelConfig(draft.directory, settings.max_total_tokens, settings.trust_remote_code)
+        config = ModelConfig(draft.directory, settings.max_total_tokens, settings.trust_remote_code)
+        config.check_can_draft()
+        if draft.needs_download:
+            refuse_unbuildable(config)
         _check_tokenizer(draft, locate(settings.tokenizer_name, cache=cache) if settings.tokenizer_name else served)
     except FatalError as error:
         raise FatalError(f"--draft-model: {error}") from error
@@ -35,8 +39,8 @@ def _check_tokenizer(draft: ModelSource, served: ModelSource) -> None:
 
 
 def _ordinary_tokens(source: ModelSource) -> dict[int, str]:
-    if not (path := source.directory / "tokenizer.json").exists():
+    if source.tokenizer_directory is None:
         raise FatalError(f"{source.model_id} has no tokenizer.json, so the two tokenizers cannot be compared")
-    tokenizer = load_tokenizer(path)
+    tokenizer = load_tokenizer(source.tokenizer_directory / "tokenizer.json")
     added = tokenizer.get_added_tokens_decoder()
     return {token_id: token for token, token_id in tokenizer.get_vocab().items() if token_id not in added}

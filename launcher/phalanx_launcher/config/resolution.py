@@ -5,7 +5,6 @@ Whatever can be refused is refused here, before the weights are downloaded or lo
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
@@ -13,6 +12,7 @@ from phalanx.internal.settings.models import REQUESTS_PER_REPLICA, LanguageModel
 from phalanx_launcher.artifacts.adapters import fetch_adapters
 from phalanx_launcher.artifacts.download import ModelSource, Origin, locate, small_files
 from phalanx_launcher.artifacts.draft_model import find_draft_model
+from phalanx_launcher.artifacts.preflight import refuse_unbuildable
 from phalanx_launcher.config import devices
 from phalanx_launcher.config.settings import Settings
 from phalanx_launcher.supervision import ray_cluster
@@ -66,10 +66,13 @@ def language_model_options(settings: LanguageModelSettings, key: str) -> Languag
         ChatTemplate.read(settings.chat_template, {})
     GenerationDefaults().overridden(settings.override_generation_config or {})
     name, limit = settings.tokenizer_name, settings.max_concurrent_requests
+    tokenizer_path = locate(name, cache=settings.huggingface_hub_cache).tokenizer_directory if name else None
+    if name and tokenizer_path is None:
+        raise FatalError(f"{name} has no tokenizer.json; --tokenizer-name needs a model with one")
     return LanguageModelOptions(
         **vars(replace(settings, max_concurrent_requests=limit or REQUESTS_PER_REPLICA * settings.num_replicas)),
         key=key,
-        tokenizer_path=locate(name, cache=settings.huggingface_hub_cache).directory if name else None,
+        tokenizer_path=tokenizer_path,
     )
 
 
@@ -77,12 +80,12 @@ def with_found_model(options: LanguageModelOptions, found: FoundModel) -> Langua
     resolve_limits(options, found.config.context_tokens, options.max_batch_total_tokens)
     adapters = tuple(name for name, _ in found.options.adapters)
     names = model_names(options, found.source.model_id, adapters)
-    if not Path(options.tokenizer_path or found.source.directory, "tokenizer.json").exists():
-        if options.tokenizer_name:
-            raise FatalError(f"{options.tokenizer_name} has no tokenizer.json; --tokenizer-name needs a model with one")
+    if (tokenizer_path := options.tokenizer_path or found.source.tokenizer_directory) is None:
         problem = f"{found.source.model_id} {found.source.tokenizer_problem}"
         raise FatalError(f"{problem}; --tokenizer-name can name a model to take the tokenizer from")
-    return replace(options, names=names, adapter_names=adapters, model_path=found.source.directory)
+    return replace(
+        options, names=names, adapter_names=adapters, model_path=found.source.directory, tokenizer_path=tokenizer_path
+    )
 
 
 def find_model(settings: LanguageModelSettings, on_ray: bool = False) -> FoundModel:
@@ -104,6 +107,8 @@ def find_model(settings: LanguageModelSettings, on_ray: bool = False) -> FoundMo
     settings = replace(settings, quantize=rounding_for(settings.quantize, config.quantization))
     if config.family is None and settings.lora_adapters:
         raise FatalError(f"{config.architecture} runs through transformers, which does not go with --lora-adapters")
+    if source.needs_download:
+        refuse_unbuildable(config)
     if settings.max_total_tokens is None and config.context_tokens < config.longest_context_tokens:
         longest = config.longest_context_tokens
         logger.info(

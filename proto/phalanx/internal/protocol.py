@@ -3,12 +3,12 @@
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 GRAMMAR_FAULT = "the grammar "  # begins those of StepResult.errors that are the request's own doing
 
 TOKENS_PER_BLOCK = 32
 
-# Padding rows write to the null block, and the liveness probe has two blocks of its own.
+# Padding rows write to the null block, and the liveness probe has two blocks of its own, in every cache group.
 NULL_BLOCK = 0
 PROBE_BLOCKS = (1, 2)
 RESERVED_BLOCKS = 3

@@ -24,7 +24,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol_version", "rank", "peer_addresses", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks", "adapters", "batch_invariant", "draft_model")
+    __slots__ = ("protocol_version", "rank", "peer_addresses", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks", "adapters", "batch_invariant", "draft_model", "cache_groups", "num_states", "max_idle_states")
     class SizedForEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,9 @@ class ShardInfo(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     BATCH_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    NUM_STATES_FIELD_NUMBER: _ClassVar[int]
+    MAX_IDLE_STATES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     rank: int
     peer_addresses: _containers.RepeatedScalarFieldContainer[str]
@@ -78,7 +81,18 @@ class ShardInfo(_message.Message):
     adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
     batch_invariant: bool
     draft_model: str
-    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., batch_invariant: bool = ..., draft_model: _Optional[str] = ...) -> None: ...
+    cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
+    num_states: int
+    max_idle_states: int
+    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., batch_invariant: bool = ..., draft_model: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., num_states: _Optional[int] = ..., max_idle_states: _Optional[int] = ...) -> None: ...
+
+class CacheGroup(_message.Message):
+    __slots__ = ("window", "is_recurrent")
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    IS_RECURRENT_FIELD_NUMBER: _ClassVar[int]
+    window: int
+    is_recurrent: bool
+    def __init__(self, window: _Optional[int] = ..., is_recurrent: bool = ...) -> None: ...
 
 class Adapter(_message.Message):
     __slots__ = ("name", "digest")

@@ -202,9 +202,8 @@ class Engine:
             recipients = self._recipients(plan) if failed else recipients  # a failed one's siblings have left too
             finished = self._deliver(result, recipients)
             delivered = time.perf_counter()
-            self.scheduler.settle_drafts(plan, {admission: draft.right for admission, draft in result.drafts.items()})
-            if result.finite:
-                self.scheduler.commit(plan)
+            right_tokens = {admission: draft.right for admission, draft in result.drafts.items()}
+            self.scheduler.commit(plan, right_tokens, is_sound=result.finite)
             for choice in finished:
                 self.remove(choice)
             phase_seconds = (plan_seconds, received - started, delivered - received, time.perf_counter() - delivered)

@@ -12,12 +12,11 @@ from typing import Self, TypeVar
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.grammars import read_tokenizer
-from phalanx.internal.protocol import blocks_for
 from phalanx_router.chat.codec import ChatCodec
 from phalanx_router.chat.detection import FormatChoice
 from phalanx_router.chat.types import Chat
 from phalanx_router.engine.admission_control import AdmissionControl
-from phalanx_router.engine.capacity import new_scheduler, sure_cache_tokens, usable_blocks
+from phalanx_router.engine.capacity import longest_tokens, new_scheduler, new_tables, sure_longest_tokens
 from phalanx_router.engine.engine import Engine
 from phalanx_router.engine.limits import check_step_limits, resolve_limits
 from phalanx_router.engine.model_card import pipeline_tag
@@ -120,7 +119,7 @@ class LanguageModel(ServedModel):
         """`shards` are any one replica's. The others have to be like them."""
         self.options = replace(self.options, draft_model=shards.info.draft_model)  # news to a router on its own
         options, tokenizer = self.options, self.tokenizer
-        limits = resolve_limits(options, shards.info.context_tokens, sure_cache_tokens(shards, options))
+        limits = resolve_limits(options, shards.info.context_tokens, sure_longest_tokens(shards, options))
         self._take_names(shards.info)
         self.pipeline_tag = pipeline_tag(directory)
         self.info = ModelInfo.of(self.name, shards, len(self.groups), tokenizer, limits, options)
@@ -155,7 +154,7 @@ class LanguageModel(ServedModel):
             tokenizer_json=None if options.disable_grammar_support else read_tokenizer(tokenizer.path),
             eos_ids=sorted(tokenizer.eos_ids),
         )
-        reference = ProbeReference(self.info.vocab_size, like.info.context_tokens, self.groups[0].state.baseline)
+        reference = ProbeReference(self.info.vocab_size, like, self.groups[0].state.baseline)
         replicas, suspects = [], Suspects()
         for group in self.groups:
             shards = ShardClient(group.replica, options.shard_secret)
@@ -168,9 +167,8 @@ class LanguageModel(ServedModel):
 
     def _adopt_new_shards(self, engine: Engine) -> None:
         """The probe shows whether they compute the same model."""
-        shards, blocks = engine.shards, usable_blocks(engine.shards, self.options)
-        if len(blocks) < blocks_for(self.info.max_total_tokens):
-            room = len(blocks) * shards.info.tokens_per_block
+        shards = engine.shards
+        if (room := longest_tokens(shards, self.options)) < self.info.max_total_tokens:
             raise FatalError(f"the shards' cache holds {room} tokens, fewer than --max-total-tokens")
         if shards.info.context_tokens < self.info.max_total_tokens:
             needed = f"the router's --max-total-tokens is {self.info.max_total_tokens}"
@@ -180,7 +178,7 @@ class LanguageModel(ServedModel):
         if list(shards.info.adapters) != self._adapters:
             raise FatalError("the new shards have other adapters, or an adapter's files have changed")
         check_step_limits(self.options, shards.info.sized_for)
-        engine.scheduler.pool.reset(blocks)
+        engine.scheduler.tables = new_tables(shards, self.options)  # the new shards have nothing cached
         gauges.register(self.replicas.engines, shards.size, self.metrics)
         self.info = self.info.with_new_shards(shards, self.options)
 

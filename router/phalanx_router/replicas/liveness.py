@@ -8,6 +8,7 @@ import math
 import time
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.control import Baseline
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import PROBE_ADMISSION, PROBE_BLOCKS, TOKENS_PER_BLOCK
@@ -28,14 +29,14 @@ _KERNEL_FIELDS = ("kernels", "device", "dtype", "compute_dtype", "kv_cache_dtype
 class ProbeReference:
     """The probe's prompt and the model's baseline. Replicas share them, since a stream may go on in any of them."""
 
-    def __init__(self, vocab_size: int, context_tokens: int, baseline: Baseline | None) -> None:
+    def __init__(self, vocab_size: int, like: ShardClient, baseline: Baseline | None) -> None:
         """The baseline is an earlier router's. Without one, the first shards to be probed set it."""
-        length = min(_PROMPT_TOKENS, context_tokens)
+        length = min(_PROMPT_TOKENS, like.info.context_tokens)
         self.admission = pb.Admission(
             id=PROBE_ADMISSION,
             token_ids=[(101 + 7919 * index) % vocab_size for index in range(length)],
             prompt_tokens=length,
-            blocks=PROBE_BLOCKS,
+            blocks=whole_table(like.cache_groups, PROBE_BLOCKS),
             sampling=GREEDY.to_proto(),
             prompt_logprobs=True,
         )

@@ -9,6 +9,7 @@ import grpc
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.awake import AwakeTimer
+from phalanx.internal.cache_groups import FULL_ATTENTION, Group
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import PROTOCOL_VERSION, credentials
 from phalanx.internal.shard_pb2_grpc import ShardStub
@@ -22,6 +23,7 @@ _LATE_SECONDS = 2
 _STALLED_SECONDS = 8
 _DECAY_PER_STEP = 0.99
 _SAME_ON_ALL_RANKS = (
+    "cache_groups",
     "model_path",
     "dtype",
     "compute_dtype",
@@ -37,7 +39,9 @@ class ShardClient(StreamClient[pb.Command, pb.StepResult]):
     """`connect` finds whichever shards listen at an address now."""
 
     info: pb.ShardInfo  # rank 0's
-    num_blocks: int
+    num_blocks: int  # these two are the least of any rank
+    num_states: int
+    cache_groups: Sequence[Group]
 
     def __init__(self, replica: int, secret: str) -> None:
         super().__init__()
@@ -64,6 +68,8 @@ class ShardClient(StreamClient[pb.Command, pb.StepResult]):
                 if (theirs := getattr(info, name)) != (expected := getattr(infos[0], name)):
                     raise FatalError(f"shard {info.rank} has {name} {theirs}, but shard 0 has {expected}")
         self.info, self.size, self.num_blocks = infos[0], len(infos), min(info.num_blocks for info in infos)
+        self.cache_groups = [Group(each.window, each.is_recurrent) for each in self.info.cache_groups] or FULL_ATTENTION
+        self.num_states = min(info.num_states for info in infos)
 
     async def run(self, command: pb.Command, timeout_seconds: float) -> pb.StepResult:
         self.send(command)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple
 
+from phalanx_router.scheduling.block_tables import NO_HIT, BlockTables, Demand, Hit
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.budget import Claim, share_budget
 from phalanx_router.scheduling.queue import Queue
@@ -22,7 +23,6 @@ from phalanx_router.scheduling.sequence import SENIORITY, Sequence
 
 @dataclass(frozen=True)
 class Policy:
-    tokens_per_block: int
     max_batch_size: int
     max_prefill_tokens: int
     max_waiting_steps: int
@@ -52,12 +52,17 @@ class Scheduler:
     _arrivals = count(1)
     _admissions = count(1)
 
-    def __init__(self, pool: BlockPool, policy: Policy) -> None:
-        self.pool = pool
+    def __init__(self, tables: BlockTables, policy: Policy) -> None:
+        self.tables = tables
         self.waiting = Queue()
         self.running: list[Sequence] = []  # oldest first
         self.policy = policy
         self._released: list[int] = []
+        self._promised = Demand()  # to running prompts, which take their blocks chunk by chunk
+
+    @property
+    def pool(self) -> BlockPool:
+        return self.tables.blocks
 
     @property
     def has_work(self) -> bool:
@@ -68,11 +73,11 @@ class Scheduler:
         return len(self.waiting) + len(self.running)
 
     def has_room_for(self, sequence: Sequence) -> bool:
-        return self.num_sequences < self.policy.max_batch_size and self._blocks_for(sequence) <= self.pool.num_available
+        return self.num_sequences < self.policy.max_batch_size and self._fits(self._prompt_demand(sequence))
 
     def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
         """The blocks that the sequence would take from a prefix cache which had them."""
-        blocks = range(self._blocks_for(sequence))
+        blocks = range(self.tables.columns_for(len(sequence.token_ids)))
         return [each for index in blocks if (each := self._reusable_hash(sequence, index))]
 
     def add(self, sequence: Sequence) -> None:
@@ -91,8 +96,10 @@ class Scheduler:
         else:
             del self.running[bisect_left(self.running, sequence.seniority, key=SENIORITY)]
             self._released.append(sequence.admission)
-            self.pool.release(sequence.blocks)
-            sequence.admission, sequence.blocks, sequence.is_prefilling = None, [], True
+            self.tables.release(sequence)
+            sequence.admission, sequence.is_prefilling = None, True
+            if not self.running:  # no plan may follow
+                self._promised = Demand()
 
     def requeue_all(self) -> list[Sequence]:
         """For when the shards have lost their sequences. Returns those that were running."""
@@ -109,147 +116,158 @@ class Scheduler:
             plan.preempted = [sequence for sequence in self.running if sequence is not only]
             for sequence in plan.preempted:
                 self.requeue(sequence)
-        self._plan_decodes(plan)
+        self._plan_running(plan)
         self._plan_prefills(plan, only)
         self._plan_drafts(plan)
         if plan.work:
             plan.released, self._released = self._released, []
         return plan
 
-    def commit(self, plan: Plan) -> None:
-        """Offer a finished step's full blocks to the prefix cache, after its tokens have been appended.
+    def commit(self, plan: Plan, right_tokens: Mapping[int, int], is_sound: bool = True) -> None:
+        """Take in a finished step, after its tokens have been appended and failed sequences have been removed.
 
-        Failed sequences must be removed first.
+        `right_tokens` counts by admission the drafts that were right. Only a sound step's blocks are published.
         """
-        if not self.policy.prefix_cache:
-            return
-        size = self.policy.tokens_per_block
-        for sequence, admission, first_token, num_tokens in plan.work:
-            computed_tokens = min(first_token + num_tokens, len(sequence.token_ids) - 1)
-            while sequence.admission == admission and sequence.published_blocks < computed_tokens // size:
-                index = sequence.published_blocks
-                self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
-                sequence.published_blocks += 1
-
-    def settle_drafts(self, plan: Plan, right_tokens: Mapping[int, int]) -> None:
-        """Take back the positions that a finished step could have computed and did not. The keys are admissions."""
         for work, limit in plan.draft_limits.items():
             if work.sequence.admission == work.admission:
                 work.sequence.computed_tokens -= limit - right_tokens.get(work.admission, 0)
-
-    def _plan_drafts(self, plan: Plan) -> None:
-        """Drafts get the tokens and blocks that are left over, so they never hold up or preempt real work."""
-        size, budget = self.policy.tokens_per_block, self.policy.max_prefill_tokens - plan.prefill_tokens
-        for work in plan.work:
-            sequence = work.sequence
-            if not sequence.max_draft_tokens or sequence.is_prefilling or sequence in plan.admitted:
-                continue
-            # A draft that is right throughout yields one token more.
-            end = min((len(sequence.blocks) + self.pool.num_available) * size, sequence.max_tokens - 1)
-            if (limit := min(sequence.max_draft_tokens, budget, end - sequence.computed_tokens)) > 0:
-                sequence.computed_tokens += limit
-                while len(sequence.blocks) * size < sequence.computed_tokens:
-                    self._grow(sequence, plan)
-                plan.draft_limits[work] = limit
-                budget -= limit
-
-    def _plan_decodes(self, plan: Plan) -> None:
-        # Preemption shortens the list from its end, so it never takes a sequence that is already in the plan.
-        for sequence in self.running:
-            if sequence.is_prefilling or sequence.computed_tokens + 1 >= sequence.max_tokens:
-                continue
-            if sequence.computed_tokens == len(sequence.blocks) * self.policy.tokens_per_block:
-                self._grow(sequence, plan)
-            if sequence.admission is not None:
-                self._schedule(sequence, 1, plan)
-
-    def _grow(self, sequence: Sequence, plan: Plan) -> None:
-        """Add a block, preempting the youngest sequences for it, which may end with this one."""
-        while sequence.admission is not None:
-            if self.pool.num_available:
-                sequence.blocks.append(self.pool.allocate())
-                plan.grown.append((sequence.admission, sequence.blocks[-1]))
-                return
-            plan.preempted.append(self.running[-1])
-            self.requeue(self.running[-1])
+        size = self.tables.tokens_per_block
+        for sequence, admission, first_token, num_tokens in plan.work:
+            if sequence.admission == admission:
+                # Without the drafts, which a recurrent state takes in only with the next step.
+                settled = min(first_token + num_tokens, len(sequence.token_ids) - 1 - right_tokens.get(admission, 0))
+                if settled // size > sequence.settled_columns:
+                    self.tables.settle(sequence, settled // size, publishes=is_sound and self.policy.prefix_cache)
 
     def requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.waiting.add(sequence)
 
+    def _plan_running(self, plan: Plan) -> None:
+        """Oldest first, give each decode its token, and promise each prompt the blocks that it has yet to take."""
+        self._promised = Demand()
+        # Preemption shortens the list from its end, so it never takes a sequence that is already in the plan.
+        for sequence in self.running:
+            if sequence.is_prefilling:
+                demand = self._prompt_demand(sequence) - self.tables.held(sequence.blocks)
+                if self._make_room(demand, sequence, plan):
+                    self._promised += demand
+            elif sequence.computed_tokens + 1 >= sequence.max_tokens:
+                continue
+            elif sequence.computed_tokens < self.tables.room_tokens(sequence):
+                self._schedule(sequence, 1, plan)
+            elif self._make_room(self.tables.column_demand, sequence, plan):
+                self._schedule(sequence, 1, plan)
+                self._grow(sequence, plan, every_state=True)
+
+    def _make_room(self, demand: Demand, sequence: Sequence, plan: Plan) -> bool:
+        """Preempt the youngest sequences until the demand fits. False if that has ended with this one."""
+        while sequence.admission is not None and not self._fits(demand):
+            plan.preempted.append(self.running[-1])
+            self.requeue(self.running[-1])
+        return sequence.admission is not None
+
+    def _fits(self, demand: Demand) -> bool:
+        return all(count + self._promised[pool] <= pool.num_available for pool, count in demand.items())
+
+    def _prompt_demand(self, sequence: Sequence) -> Demand:
+        return self.tables.prompt_demand(sequence, self.policy.max_prefill_tokens)
+
+    def _grow(self, sequence: Sequence, plan: Plan, every_state: bool) -> None:
+        assert sequence.admission is not None
+        plan.grown += [(sequence.admission, block) for block in self.tables.grow(sequence, every_state)]
+
     def _plan_prefills(self, plan: Plan, only: Sequence | None) -> None:
         policy = self.policy
         started = [sequence for sequence in self.running if sequence.is_prefilling]
-        cached_blocks = {} if plan.preempted else self._find_admissible(started, only)
-        sequences = sorted([*started, *cached_blocks], key=SENIORITY)
+        hits = {} if plan.preempted else self._find_admissible(started, only)
+        sequences = sorted([*started, *hits], key=SENIORITY)
         claims = []
         for sequence in sequences:
-            if sequence in cached_blocks:
-                sequence.computed_tokens = len(cached_blocks[sequence]) * policy.tokens_per_block
-            overdue = sequence in cached_blocks and sequence.passed_over_steps >= policy.max_waiting_steps
+            if sequence in hits:
+                sequence.computed_tokens = hits[sequence].columns * self.tables.tokens_per_block
+            overdue = sequence in hits and sequence.passed_over_steps >= policy.max_waiting_steps
             claims.append(Claim(len(sequence.token_ids) - sequence.computed_tokens, overdue))
 
         grants = share_budget(policy.max_prefill_tokens, claims)
         for sequence, num_tokens in zip(sequences, grants, strict=True):
-            if sequence in cached_blocks and num_tokens:
-                self._admit(sequence, cached_blocks[sequence], plan)
-            elif sequence in cached_blocks:
+            if sequence in hits and num_tokens:
+                self._admit(sequence, hits[sequence], plan)
+            elif sequence in hits:
                 sequence.passed_over_steps += 1
             if num_tokens:
                 self._schedule(sequence, num_tokens, plan)
                 sequence.is_prefilling = sequence.computed_tokens < len(sequence.token_ids)
         # Only now that every admitted sequence holds its cached blocks can allocating not evict one of them.
         for sequence in plan.admitted:
-            sequence.blocks += [self.pool.allocate() for _ in range(self._blocks_for(sequence) - len(sequence.blocks))]
+            self.tables.grow(sequence, every_state=False)
+        for sequence in started:
+            self._grow(sequence, plan, every_state=False)
+        self._promised = Demand()
+        for sequence in (*started, *plan.admitted):
+            if sequence.is_prefilling:
+                self._promised += self._prompt_demand(sequence) - self.tables.held(sequence.blocks)
         plan.prefill_tokens = sum(grants)
 
-    def _find_admissible(self, started: list[Sequence], only: Sequence | None) -> dict[Sequence, list[int]]:
-        """The head of the queue, as far as it fits, with each sequence's blocks in the prefix cache.
+    def _plan_drafts(self, plan: Plan) -> None:
+        """Drafts get the tokens and blocks that are left over, so they never hold up or preempt real work."""
+        size, budget = self.tables.tokens_per_block, self.policy.max_prefill_tokens - plan.prefill_tokens
+        for work in plan.work:
+            sequence = work.sequence
+            if not sequence.max_draft_tokens or sequence.is_prefilling or sequence in plan.admitted:
+                continue
+            demand = self.tables.column_demand.items()
+            spare_columns = min((pool.num_available - self._promised[pool]) // count for pool, count in demand)
+            # A draft that is right throughout yields one token more.
+            end = min(self.tables.room_tokens(sequence) + max(spare_columns, 0) * size, sequence.max_tokens - 1)
+            if (limit := min(sequence.max_draft_tokens, budget, end - sequence.computed_tokens)) > 0:
+                sequence.computed_tokens += limit
+                self._grow(sequence, plan, every_state=True)
+                plan.draft_limits[work] = limit
+                budget -= limit
+
+    def _find_admissible(self, started: list[Sequence], only: Sequence | None) -> dict[Sequence, Hit]:
+        """The head of the queue, as far as it fits, with what the prefix cache has for each sequence.
 
         Stopping at the first that does not fit keeps small requests from starving a large one. A sequence is left
-        waiting while another is computing the block that it needs next.
+        waiting while another is computing the column that it needs next.
         """
-        policy, available = self.policy, self.pool.num_available
+        policy, demand = self.policy, Demand()
         room = min(policy.max_batch_size - len(self.running), policy.max_prefill_tokens - len(started))
         if not room or not self.waiting or (only is not None and only.admission is not None):
             return {}
         waiting = self.waiting.in_turn(self.running) if only is None else [only]
-        coming = {self._reusable_hash(sequence, sequence.published_blocks) for sequence in self.running}
+        coming = {self._reusable_hash(each, each.settled_columns) for each in self.running}
+        coming |= {self._next_needed(each, each.settled_columns, each.resume_columns[0]) for each in started}
         admissible = {}
         for sequence in islice(waiting, room):
-            cached = self._find_cached(sequence)
-            wanted = self._reusable_hash(sequence, len(cached))
+            hit = self.tables.find(sequence) if policy.prefix_cache and sequence.reads_cache else NO_HIT
+            wanted = self._next_needed(sequence, hit.columns, hit.shared_columns)
             if wanted is not None and wanted in coming and sequence.reads_cache:
                 continue
-            available -= self._blocks_for(sequence) - sum(map(self.pool.is_held, cached))
-            if available < 0:
+            demand += self._prompt_demand(sequence) - self.tables.held_by_others(hit)
+            if not self._fits(demand):
                 break
-            admissible[sequence] = cached
+            admissible[sequence] = hit
             coming.add(wanted)
         return admissible
 
-    def _find_cached(self, sequence: Sequence) -> list[int]:
-        blocks: list[int] = []
-        while sequence.reads_cache and (wanted := self._reusable_hash(sequence, len(blocks))):
-            if (block := self.pool.find(wanted)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def _next_needed(self, sequence: Sequence, columns: int, shared_columns: int) -> bytes | None:
+        """The name of the column that would lengthen its hit: the last of a shared prefix, or else the next."""
+        return self._reusable_hash(sequence, shared_columns - 1 if shared_columns > columns else columns)
 
     def _reusable_hash(self, sequence: Sequence, index: int) -> bytes | None:
         """The block with the last token is never reused: that token has to be computed to get its logits."""
-        size = self.policy.tokens_per_block
+        size = self.tables.tokens_per_block
         if self.policy.prefix_cache and (index + 1) * size < len(sequence.token_ids):
             return sequence.block_hash(index, size)
         return None
 
-    def _admit(self, sequence: Sequence, cached: list[int], plan: Plan) -> None:
+    def _admit(self, sequence: Sequence, hit: Hit, plan: Plan) -> None:
         self.remove(sequence)
         insort(self.running, sequence, key=SENIORITY)
-        for block in cached:
-            self.pool.share(block)
+        self.tables.take(sequence, hit)
         sequence.admission, sequence.passed_over_steps = next(self._admissions), 0
-        sequence.blocks, sequence.published_blocks = cached, len(cached)
         sequence.cached_tokens = sequence.computed_tokens
         plan.admitted.append(sequence)
 
@@ -257,6 +275,3 @@ class Scheduler:
         assert sequence.admission is not None
         plan.work.append(Work(sequence, sequence.admission, sequence.computed_tokens, num_tokens))
         sequence.computed_tokens += num_tokens
-
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self.policy.tokens_per_block)

@@ -29,8 +29,9 @@ class Sequence:
     computed_tokens: int = 0  # steps that are still running included, as if all their drafts were right
     cached_tokens: int = 0  # how many of them were found in the prefix cache
     is_prefilling: bool = True
-    blocks: list[int] = field(default_factory=list)
-    published_blocks: int = 0
+    blocks: list[int] = field(default_factory=list)  # column by column, an entry for each cache group
+    settled_columns: int = 0  # that are full, in steps that have come back
+    resume_columns: tuple[int, int] = (0, 0)  # where others may go on: after a shared prefix, and after the prompt
 
     _block_hashes: list[bytes] = field(default_factory=list)
 

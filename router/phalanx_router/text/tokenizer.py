@@ -111,7 +111,7 @@ class Tokenizer:
             return str(self.added_tokens[token_id]).encode()
         piece = self._tokenizer.id_to_token(token_id) or ""
         if "ByteLevel" in self._decoders:
-            return b"".join(_BYTE_OF_CHARACTER.get(character) or character.encode() for character in piece)
+            return b"".join(BYTE_OF_CHARACTER.get(character) or character.encode() for character in piece)
         if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])
         decoder = self._tokenizer.decoder
@@ -155,7 +155,7 @@ def _byte_level_alphabet() -> dict[str, bytes]:
     return {chr(byte if chr(byte) in alphabet else next(stand_ins)): bytes([byte]) for byte in range(256)}
 
 
-_BYTE_OF_CHARACTER = _byte_level_alphabet()
+BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from phalanx_shard.layers.causal_lm import CausalLM
 class ForwardPass:
     def __init__(self, model: CausalLM, kernels: Kernels, state: DeviceState) -> None:
         self.model, self._state = model, state
-        self._forward = kernels.compile(model) if model.is_recordable else model
+        self._forward = kernels.compile(model, len(model.cache.groups)) if model.is_recordable else model
 
     def __call__(self, work: StepWork, graphs: StepGraphs | None) -> Tensor:
         """The final hidden states."""

@@ -34,10 +34,10 @@ _PROMPT_ROWS_PER_SLICE = 64
 
 class ModelRunner:
     def __init__(self, model: CausalLM, kernels: Kernels, group: ProcessGroup) -> None:
-        self.group = group
+        self.group, self.cache_groups = group, model.cache.groups
         self.graphs: StepGraphs | None = None
         self.overlaps_steps = False  # whether a server should launch a step before it has collected the last
-        self.device_state = DeviceState(kernels.device)
+        self.device_state = DeviceState(kernels.device, len(self.cache_groups))
         self.sampler = Sampler(kernels)
         self.grammars = Grammars(pb.Open())
         self.forward = ForwardPass(model, kernels, self.device_state)
@@ -45,7 +45,7 @@ class ModelRunner:
         self.max_drafting_sequences = sys.maxsize  # a larger step gets no drafts, and so need not wait for the last
         self._model = model
         self._device = kernels.device
-        self._sequences = SequenceTable()
+        self._sequences = SequenceTable(self.cache_groups)
         self._unabsorbed: deque[LaunchedStep] = deque()
         self._vocab_size = 0
 
@@ -53,7 +53,7 @@ class ModelRunner:
         # A dead router may have sent its last step to some ranks only. Those must not answer the next router, or its
         # steps' collectives would be paired with that one's.
         self._absorb(keep=0)
-        self._sequences = SequenceTable()
+        self._sequences = SequenceTable(self.cache_groups)
         self._vocab_size = request.vocab_size
         if self.group.rank == 0:
             self.grammars = Grammars(request)

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import FULL_ATTENTION, Group
 from phalanx.internal.protocol import blocks_for
-from phalanx_shard.execution.batch import NO_ADAPTER
+from phalanx_shard.execution.batch import NO_ADAPTER, state_flags
 
 Ints = NDArray[np.int64]
 
@@ -33,7 +34,7 @@ class SequenceState:
         self.token_ids = list(admission.token_ids)  # without those of steps that have not been absorbed
         self.prompt_tokens = admission.prompt_tokens
         self.settings = admission.sampling
-        self.blocks = list(admission.blocks)
+        self.blocks = list(admission.blocks)  # column by column
 
 
 class Span(NamedTuple):
@@ -74,7 +75,8 @@ class StepWork(NamedTuple):
     drafts: dict[int, list[int]]  # by index; none is empty
     sampled: SampledRows
     scored: list[int]  # the indexes of those whose chunk has prompt logprobs
-    table_width: int  # the most blocks that one of them has
+    table_width: int  # the most columns that one of them has
+    state_flags: Ints | None = None  # by row, if the model has recurrent layers
 
     @staticmethod
     def of(spans: Sequence[Span]) -> "StepWork":
@@ -116,6 +118,7 @@ _COUNTS = np.dtype(
     [
         ("length", np.int64),  # tokens that are known, on the host or on the device
         ("computed", np.int64),
+        ("behind", np.int64),  # right draft tokens that a recurrent state has yet to take in; not in `computed`
         ("blocks", np.int64),
         ("adapter", np.int64),
         ("scored", np.int64),  # the positions below this have a prompt logprob to report
@@ -126,7 +129,8 @@ _COUNTS = np.dtype(
 
 
 class SequenceTable:
-    def __init__(self) -> None:
+    def __init__(self, groups: Sequence[Group] = FULL_ATTENTION) -> None:
+        self._num_groups, self._is_recurrent = len(groups), any(group.is_recurrent for group in groups)
         self._sequences: dict[int, SequenceState] = {}  # by admission
         self._free_slots: list[int] = []
         self._counts = np.zeros(1, _COUNTS)
@@ -135,7 +139,7 @@ class SequenceTable:
         return self._sequences[admission]
 
     def apply_changes(self, step: pb.Step) -> tuple[list[SequenceState], Ints]:
-        """Returns the admitted sequences, and the block table's new entries as [3, n]: slots, columns and blocks."""
+        """Returns the admitted sequences, and the block tables' new entries as [3, n]: slots, places and blocks."""
         for admission in step.released:
             self._free_slots.append(self._sequences.pop(admission).slot)
         if not step.admitted and not step.grown_admissions:
@@ -162,6 +166,9 @@ class SequenceTable:
         sequences = [self._sequences[admission] for admission in admissions]
         slots = np.array([sequence.slot for sequence in sequences], np.int64)
         known_counts, before = np.array(step.token_counts[:], np.int64), self._counts.take(slots)
+        if self._is_recurrent:
+            known_counts += before["behind"]
+            self._counts["behind"][slots] = 0
         draft_counts = np.zeros(len(slots), np.int64)
         for index, draft in drafts.items():
             draft_counts[index] = len(draft)
@@ -185,6 +192,10 @@ class SequenceTable:
         owners = np.arange(len(slots)).repeat(rows_each)
         guesses = np.arange(len(owners)) - (rows_each.cumsum() - rows_each)[owners]
         rows = (first_rows[1:] - rows_each)[owners] + guesses
+        flags = None
+        if self._is_recurrent:
+            positions = np.arange(len(token_ids)) + (before["computed"] - first_rows[:-1]).repeat(counts)
+            flags = state_flags(positions, first_rows, draft_counts)
         return StepWork(
             admissions,
             sequences,
@@ -197,7 +208,8 @@ class SequenceTable:
             drafts,
             SampledRows(rows, owners, slots[owners], guesses, before["length"][owners] + guesses),
             (before["computed"] < before["scored"]).nonzero()[0].tolist(),
-            int(before["blocks"].max()),
+            int(before["blocks"].max()) // self._num_groups,
+            flags,
         )
 
     def absorb(self, work: StepWork, sampled_ids: NDArray[np.int32]) -> None:
@@ -208,7 +220,7 @@ class SequenceTable:
         for index, count in right.items():
             sequence = work.sequences[index]
             self._counts["length"][sequence.slot] += count
-            self._counts["computed"][sequence.slot] += count
+            self._counts["behind" if self._is_recurrent else "computed"][sequence.slot] += count
 
     def _admit(self, admission: pb.Admission) -> SequenceState:
         if earlier := self._sequences.pop(admission.id, None):  # the liveness probe's, which is never released
@@ -219,5 +231,5 @@ class SequenceTable:
         scored = admission.prompt_tokens - 1 if admission.prompt_logprobs else 0
         adapter = admission.adapter - 1  # which makes the base model NO_ADAPTER
         length, num_blocks = len(sequence.token_ids), len(admission.blocks)
-        self._counts[slot] = (length, admission.computed_tokens, num_blocks, adapter, scored, False)
+        self._counts[slot] = (length, admission.computed_tokens, 0, num_blocks, adapter, scored, False)
         return sequence

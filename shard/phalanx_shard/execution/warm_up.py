@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.errors import FallbackError, FatalError
 from phalanx.internal.protocol import NULL_BLOCK, RESERVED_BLOCKS, blocks_for
 from phalanx.internal.sampling_params import GREEDY
@@ -16,7 +17,7 @@ from phalanx_shard.execution.model_runner import ModelRunner
 from phalanx_shard.execution.sequence import Span
 from phalanx_shard.layers.causal_lm import CausalLM, allocate_caches
 from phalanx_shard.loader.config import ModelConfig
-from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_blocks
+from phalanx_shard.loader.memory_estimate import LEAST_STATES, MemoryEstimate, cache_size
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.gpu import Gpu
 from phalanx_shard.self_check.fallback import SelfCheck
@@ -46,16 +47,20 @@ class WarmUp:
         self._max_tokens = config.context_tokens
         if options.max_batch_total_tokens is not None:
             self._max_tokens = min(self._max_tokens, options.max_batch_total_tokens)
+        # A recurrent model computes the last step's right drafts again.
+        drafts = options.max_sampled_rows - options.max_batch_size
+        self._repeated_rows = drafts if runner.cache_groups[-1].is_recurrent else 0
 
     @torch.inference_mode()
-    def run(self, cache_dtype: torch.dtype, estimate: MemoryEstimate, with_graphs: bool) -> int:
-        """Leaves the model with its cache and the runner with its graphs. Returns the number of blocks."""
-        gpu, runner = self._gpu, self._runner
-        block_bytes = allocate_caches(self._models, _SMALLEST_CACHE_BLOCKS, cache_dtype) // _SMALLEST_CACHE_BLOCKS
-        least_blocks = estimate.cache_bytes // estimate.block_bytes  # these kernels' blocks may not be as estimated
-        estimate = estimate._replace(cache_bytes=least_blocks * block_bytes, block_bytes=block_bytes)
+    def run(self, cache_dtype: torch.dtype, estimate: MemoryEstimate, with_graphs: bool) -> tuple[int, int]:
+        """Leaves the model with its cache and the runner with its graphs. Returns the numbers of blocks and states."""
+        gpu, runner, least_state_bytes = self._gpu, self._runner, LEAST_STATES * estimate.state_bytes
+        smallest_bytes = allocate_caches(self._models, _SMALLEST_CACHE_BLOCKS, cache_dtype, LEAST_STATES)
+        block_bytes = smallest_bytes // _SMALLEST_CACHE_BLOCKS  # these kernels' blocks may not be as estimated
+        least_bytes = (estimate.cache_bytes - least_state_bytes) // estimate.block_bytes * block_bytes
+        estimate = estimate._replace(cache_bytes=least_bytes + least_state_bytes, block_bytes=block_bytes)
         self._reserve_state()
-        self._zero_cache(slice(None))
+        self._zero_cache()
         for sampled_rows, prompt_tokens in self._smaller_shapes():
             self._step(sampled_rows, prompt_tokens)
         # Graphs are recorded twice: now to see what they take, and then with the addresses of the real cache.
@@ -63,7 +68,7 @@ class WarmUp:
         with_graphs = runner.graphs is not None
         gpu.release_unused()
         self._largest_steps()
-        needed_bytes = gpu.used_bytes() + MARGIN_BYTES - _SMALLEST_CACHE_BLOCKS * block_bytes
+        needed_bytes = gpu.used_bytes() + MARGIN_BYTES - smallest_bytes - least_state_bytes
         # All of them, and before the next capture: destroying one frees the cuBLAS workspace of all on its stream.
         self._drop_graphs()
         gpu.release_unused()
@@ -71,34 +76,37 @@ class WarmUp:
         if needed_bytes + estimate.cache_bytes > gpu.allowed_bytes:
             measured = estimate._replace(step_bytes=needed_bytes - estimate.weight_bytes)
             raise FatalError(measured.refusal(self._options, gpu.allowed_bytes))
-        num_blocks = cache_blocks(self._options, gpu.allowed_bytes - needed_bytes, block_bytes)
-        allocate_caches(self._models, num_blocks, cache_dtype)
-        self._zero_cache(slice(_SMALLEST_CACHE_BLOCKS))
+        spare_bytes = gpu.allowed_bytes - needed_bytes
+        num_blocks, num_states = cache_size(self._options, spare_bytes, block_bytes, estimate.state_bytes)
+        allocate_caches(self._models, num_blocks, cache_dtype, num_states)
+        self._zero_cache()
         runner.graphs = self._record_graphs() if with_graphs else None
         self._check.attempt("overlap", lambda: check_overlap(runner, self._config, len(self._options.adapters)))
         runner.overlaps_steps = "overlap" not in self._check.fallbacks
         # From here on torch reuses what it has cached before it takes more, and what does not fit shows now.
         gpu.cap_allocator()
         self._largest_steps()
-        return num_blocks
+        return num_blocks, num_states
 
     def _reserve_state(self) -> None:
         """All that the device keeps by slot, so that it is measured, and never moves under a graph."""
         options = self._options
-        prompts = -(-options.prefill_tokens // (self._max_tokens - 1))
+        prompts = -(-(options.prefill_tokens + self._repeated_rows) // (self._max_tokens - 1))
         num_slots = options.max_sampled_rows + prompts + _SPARE_SLOTS
         self._runner.device_state.reserve(num_slots, max(blocks_for(self._max_tokens), 2))  # the checks use two
         if self._runner.group.rank == 0:
             self._runner.sampler.penalties.reserve(options.max_batch_size + _SPARE_SLOTS, self._config.vocab_size)
 
-    def _zero_cache(self, blocks: slice) -> None:
+    def _zero_cache(
+        self,
+    ) -> None:
         """The steps attend to positions that nothing has written."""
-        for attention in (each for model in self._models for each in model.attentions):
-            for part in attention.cache:
-                part[blocks].zero_()
+        for model in self._models:
+            model.cache.zero(_SMALLEST_CACHE_BLOCKS)
 
     def _largest_steps(self) -> None:
-        self._step(self._options.max_sampled_rows, self._options.max_step_rows - self._options.max_sampled_rows)
+        rows = self._options.max_step_rows + self._repeated_rows
+        self._step(self._options.max_sampled_rows, rows - self._options.max_sampled_rows)
         self._step(self._options.max_sampled_rows, 0)
 
     def _smaller_shapes(self) -> Iterator[tuple[int, int]]:
@@ -113,10 +121,14 @@ class WarmUp:
 
     def _step(self, sampled_rows: int, prompt_tokens: int) -> None:
         """So many rows that need logits, as decodes and drafts do, beside prompt chunks at the end of the context."""
-        longest, blocks = self._max_tokens - 1, [NULL_BLOCK] * blocks_for(self._max_tokens)
+        groups, longest = self._runner.cache_groups, self._max_tokens - 1
+        blocks = whole_table(groups, [NULL_BLOCK] * blocks_for(self._max_tokens))
         admitted = [
             pb.Admission(
-                token_ids=[0], prompt_tokens=1, blocks=blocks if row == 0 else blocks[:1], sampling=_costly(row)
+                token_ids=[0],
+                prompt_tokens=1,
+                blocks=blocks if row == 0 else blocks[: len(groups)],
+                sampling=_costly(row),
             )
             for row in range(sampled_rows)
         ]

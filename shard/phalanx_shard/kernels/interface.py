@@ -22,6 +22,10 @@ from phalanx_shard.quantization.matrix import QuantizedMatrix
 
 Forward = Callable[[Batch], Tensor]
 
+L2_NORM_EPS = 1e-6  # of the delta rule's queries and keys
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+LEAST_SHARE = 1e-20  # added to the sum of the chosen experts' scores, since sigmoids can all round to 0
+
 
 class Activation(IntEnum):
     SILU = 0
@@ -29,6 +33,9 @@ class Activation(IntEnum):
     GELU_TANH = 2
     RELU = 3
     TANH = 4
+    SIGMOID = 5
+    # x * sigmoid(alpha * x) of x capped at the limit. What it gates is clamped to that either way, plus 1.
+    CLAMPED_SWIGLU = 6
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,22 @@ class NormSpec:
 
 
 class HeadNorms(NamedTuple):
-    weights: Tensor  # [2, head_size] in float32: for the queries, and for the keys
+    weights: Tensor  # [2 or 3, head_size] in float32: for the queries, the keys, and perhaps the values
     eps: float
+
+
+@dataclass(frozen=True)
+class ExpertRouting:
+    """How a router's logits choose experts. Its tensors are float32 [experts]."""
+
+    per_row: int
+    normalize: bool  # whether a row's shares add up to 1, before the scales
+    scales: Tensor | None = None
+    # Without this, scores are a softmax. With it they are sigmoids, to which it is added for the choice alone.
+    sigmoid_bias: Tensor | None = None
+    # With sigmoids, the choice is among those equal groups of experts whose two best have the largest sum.
+    num_groups: int = 1
+    kept_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -77,6 +98,29 @@ class AttentionSpec:
     window: int = 0  # how many keys a query sees, its own included; 0 is all
     soft_cap: float = 0.0
     alibi_slopes: Tensor | None = None  # [query heads], float32
+    sinks: Tensor | None = None  # likewise: the score of one more key, whose value is zero
+    # If set, one key and one value are cached for all the KV heads, which then only divide the work. The value is the
+    # key's last so many numbers, none of which are rotated, so kernels need not cache it again.
+    latent_size: int = 0
+    reads_only: bool = False  # another layer writes the cache, and `qkv` has only queries
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
+    @property
+    def num_cached_heads(self) -> int:
+        return 1 if self.latent_size else self.num_kv_heads
+
+    @property
+    def num_written_heads(self) -> int:
+        """How many keys, and as many values, a row of `qkv` has."""
+        return 0 if self.reads_only else self.num_cached_heads
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        keys, values = (self.num_written_heads * size for size in (self.head_size, self.value_size))
+        return [self.num_query_heads * self.head_size, keys, values]
 
     @property
     def num_query_heads(self) -> int:
@@ -97,10 +141,33 @@ class AttentionSpec:
 
 
 class KVCache(NamedTuple):
-    """One layer's blocks, which are the first axis. The other axes are the kernels' own choice."""
+    """One layer's blocks, which are the first axis and may lie any stride apart. The rest is the kernels' choice."""
 
     keys: Tensor
     values: Tensor
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """One rank's heads of a gated delta rule. Its tensors are float32 and contiguous."""
+
+    num_key_heads: int  # each serves an equal run of the value heads
+    key_size: int
+    value_size: int
+    decay: Tensor  # [2, value heads]: a memory fades by exp(first * softplus(its decay gate + second)) a token
+    norm_weight: Tensor  # [value_size]
+    eps: float
+
+    @property
+    def num_value_heads(self) -> int:
+        return self.decay.shape[1]
+
+
+class RecurrentCache(NamedTuple):
+    """One layer's states, in float32."""
+
+    inputs: Tensor  # [states, taps - 1, channels]: the convolution's latest inputs, oldest first
+    memories: Tensor  # [states, value heads, key_size, value_size]
 
 
 class Draw(NamedTuple):
@@ -136,9 +203,13 @@ class Kernels(ABC):
     dtype: torch.dtype  # of activations
     batch_invariant = False  # whether a row's bits are the same whatever rows come with it
 
-    def compile(self, forward: Forward) -> Forward:
+    def compile(self, forward: Forward, num_cache_groups: int) -> Forward:
         """Return a faster equivalent of `forward`. Its result is valid until its next call."""
         return forward
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for a cache, with arbitrary contents."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
@@ -154,12 +225,27 @@ class Kernels(ABC):
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 
-    @abstractmethod
-    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        """Each row's likeliest experts, as int32 [rows * count], and their probabilities, as float32 [rows, count].
+    def add(self, x: Tensor, y: Tensor, scale: Tensor | None = None) -> Tensor:
+        """Their sum, times the one float32 in `scale`."""
+        return x + y if scale is None else (x + y).mul_(scale)
 
-        If normalized, a row's add up to 1. A tie goes to the lower expert, and the experts are valid even if the
-        logits have NaNs. May overwrite the logits.
+    def split_heads(self, x: Tensor, heads: int) -> Tensor:
+        """[rows, heads * size] as [rows * heads, size]."""
+        return x.reshape(len(x) * heads, -1)
+
+    def merge_heads(self, x: Tensor, heads: int) -> Tensor:
+        return x.reshape(len(x) // heads, -1)
+
+    def group_heads(self, x: Tensor, heads: int) -> Grouping:
+        """By head, the rows that `split_heads` makes of as many rows as x has."""
+        numbers = torch.arange(len(x) * heads + 1, dtype=torch.int32, device=self.device)
+        return Grouping(numbers[:-1] % heads, numbers[:-1].view(-1, heads).T.flatten(), numbers[: heads + 1] * len(x))
+
+    @abstractmethod
+    def choose_experts(self, logits: Tensor, routing: ExpertRouting) -> tuple[Tensor, Tensor]:
+        """Each row's best experts, as int32 [rows * per_row], and their shares, as float32 [rows, per_row].
+
+        A tie goes to the lower expert, and the experts are valid even if the logits have NaNs. May overwrite those.
         """
 
     @abstractmethod
@@ -167,7 +253,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: PackedWeight, grouping: Grouping, onto: Tensor | None = None) -> Tensor:
-        """Multiply each row by its group's matrix. The weight is those matrices, one under the other, with no bias.
+        """Multiply each row by its group's matrix. The weight is those matrices, one under the other.
 
         If the grouping has n times the rows of x, each row of x stands for n in a run. With `onto`, the products are
         added to it in place. A row that is in no group is left as it is there, and is otherwise arbitrary.
@@ -175,7 +261,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def mix(self, x: Tensor, shares: Tensor) -> Tensor:
-        """Add up each run of rows of x, weighted by one row of the shares that `choose_experts` gave."""
+        """Add up each run of rows of x, weighted by one row of shares that another kernel gave."""
 
     @abstractmethod
     def embed(self, ids: Tensor, table: PackedWeight, first_id: int) -> Tensor:
@@ -199,7 +285,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
-        """Apply RMSNorm to each query head and each key head, in place."""
+        """Apply RMSNorm, in place, to each head of the kinds that there are weights for."""
 
     @abstractmethod
     def rotate_and_cache(
@@ -221,7 +307,23 @@ class Kernels(ABC):
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
         """Causal attention over the cache, which already holds this batch's keys and values.
 
-        The results of padding rows are arbitrary.
+        The results of padding rows are arbitrary. Blocks that lie before a sequence's window may be another's by now.
+        """
+
+    @abstractmethod
+    def convolve(self, x: Tensor, filters: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """SiLU of each channel's causal convolution with its column of the float32 [taps, channels] filters.
+
+        A sequence starts from the state in the column of its previous position, or from zeros. A row that SAVES
+        leaves the state in its own column, unless that has the null block.
+        """
+
+    @abstractmethod
+    def delta_rule(self, qkv: Tensor, gates: Tensor, spec: DeltaSpec, states: Tensor, batch: Batch) -> Tensor:
+        """Linear attention by the gated delta rule, and then a gated RMSNorm of each head. States are as in `convolve`.
+
+        Queries and keys are scaled to unit length. The columns of `gates` are the output's gates, and then for each
+        head how strongly to write, and for each head how fast to forget.
         """
 
     @abstractmethod

@@ -8,11 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from phalanx.internal.cache_groups import Group
 from phalanx.internal.protocol import TOKENS_PER_BLOCK, blocks_for
 from phalanx_shard.execution.batch import Batch, Grouping
+from phalanx_shard.kernels import reference_recurrence
 from phalanx_shard.kernels.interface import (
+    LEAST_SHARE,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     AttentionSpec,
+    DeltaSpec,
+    ExpertRouting,
     HeadNorms,
     Kernels,
     KVCache,
@@ -55,10 +62,19 @@ class ReferenceKernels(Kernels):
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return functional.linear(x, self._rows(weight, slice(None)), weight.bias)
 
-    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        experts = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
-        shares = logits.float().softmax(dim=1).gather(1, experts)
-        return experts.flatten().int(), shares / shares.sum(dim=1, keepdim=True) if normalize else shares
+    def choose_experts(self, logits: Tensor, routing: ExpertRouting) -> tuple[Tensor, Tensor]:
+        scores, ranks = logits.float().softmax(dim=1), logits
+        if routing.sigmoid_bias is not None:
+            scores = logits.float().sigmoid()
+            by_group = torch.unflatten(scores + routing.sigmoid_bias, 1, (routing.num_groups, -1))
+            merits = by_group.sort(dim=2, descending=True).values[:, :, :2].sum(dim=2)
+            places = merits.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+            ranks = by_group.masked_fill(places[:, :, None] >= routing.kept_groups, -math.inf).flatten(1)
+        experts = ranks.argsort(dim=1, descending=True, stable=True)[:, : routing.per_row]
+        shares = scores.gather(1, experts)
+        if routing.normalize:
+            shares = shares / (shares.sum(dim=1, keepdim=True) + LEAST_SHARE)
+        return experts.flatten().int(), shares if routing.scales is None else shares * routing.scales[experts]
 
     def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
         groups, order = group_of_row.masked_fill(group_of_row < 0, num_groups).sort(stable=True)
@@ -72,8 +88,9 @@ class ReferenceKernels(Kernels):
         for group, (start, end) in enumerate(pairwise(grouping.starts.tolist())):
             if start < end:
                 rows = grouping.order[start:end]
-                own = self._rows(weight, slice(group * outputs, (group + 1) * outputs), group)
-                y[rows] += x[rows // repeats] @ own.T
+                own = slice(group * outputs, (group + 1) * outputs)
+                bias = None if weight.bias is None else weight.bias[own]
+                y[rows] += functional.linear(x[rows // repeats], self._rows(weight, own, group), bias)
         return y
 
     def mix(self, x: Tensor, shares: Tensor) -> Tensor:
@@ -105,31 +122,37 @@ class ReferenceKernels(Kernels):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if gated:
             gate, up = x.chunk(2, dim=1)
+            if activation is Activation.CLAMPED_SWIGLU:
+                up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
             return self.activate(gate, activation, gated=False) * up
         if activation is Activation.SILU:
             return functional.silu(x)
         if activation is Activation.TANH:
             return x.tanh()
+        if activation is Activation.CLAMPED_SWIGLU:
+            x = x.clamp(max=SWIGLU_LIMIT)
+            return x * (SWIGLU_ALPHA * x).sigmoid()
+        if activation is Activation.SIGMOID:
+            return x.sigmoid()
         if activation is Activation.RELU:
             return functional.relu(x)
         return functional.gelu(x, approximate="tanh" if activation is Activation.GELU_TANH else "none")
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCache:
         width = spec.head_size + (torch.float32.itemsize if dtype == torch.int8 else 0)
-        shape = (num_blocks, TOKENS_PER_BLOCK, spec.num_kv_heads, width)
-        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2)))
+        shape = (num_blocks, TOKENS_PER_BLOCK, spec.num_cached_heads)
+        return KVCache(*(self.allocate((*shape, each), dtype) for each in (width, 0 if spec.latent_size else width)))
 
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
-        counts = [spec.num_query_heads, spec.num_kv_heads, spec.num_kv_heads]
-        queries, keys, _ = torch.unflatten(qkv, 1, (-1, spec.head_size)).split_with_sizes(counts, dim=1)
-        for heads, weight in zip((queries, keys), norms.weights, strict=True):
+        for part, weight in zip(qkv.split_with_sizes(spec.qkv_widths, dim=1), norms.weights, strict=False):
+            heads = part.view(len(part), part.shape[1] // spec.head_size, spec.head_size)
             heads.copy_(functional.rms_norm(heads.float(), [spec.head_size], weight, norms.eps))
 
     def rotate_and_cache(
         self, qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        heads = torch.unflatten(qkv, 1, (-1, spec.head_size))
-        rotated, values = heads[:, : -spec.num_kv_heads], heads[:, -spec.num_kv_heads :]
+        first_value = sum(spec.qkv_widths[:2])
+        rotated = torch.unflatten(qkv[:, :first_value], 1, (-1, spec.head_size))
         if rotary is not None:
             cos, sin = rotary[batch.positions, None].chunk(2, dim=2)
             half = cos.shape[2]
@@ -137,26 +160,37 @@ class ReferenceKernels(Kernels):
             rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(qkv.dtype)
         blocks = batch.block_table[batch.sequence_of_row, batch.positions // TOKENS_PER_BLOCK]
         offsets = batch.positions % TOKENS_PER_BLOCK
-        cache.keys[blocks, offsets] = _to_cached(rotated[:, spec.num_query_heads :], cache.keys.dtype)
-        cache.values[blocks, offsets] = _to_cached(values, cache.values.dtype)
+        if not spec.reads_only:
+            cache.keys[blocks, offsets] = _to_cached(rotated[:, spec.num_query_heads :], cache.keys.dtype)
+        if not spec.reads_only and not spec.latent_size:
+            values = torch.unflatten(qkv[:, first_value:], 1, (-1, spec.head_size))
+            cache.values[blocks, offsets] = _to_cached(values, cache.values.dtype)
         return rotated[:, : spec.num_query_heads].flatten(1)
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
         by_head = torch.unflatten(queries, 1, (-1, spec.head_size)).transpose(0, 1)  # [heads, rows, head_size]
-        kv_heads = torch.tensor(spec.kv_head_of_query, device=self.device)
+        kv_heads = torch.tensor(spec.kv_head_of_query, device=self.device) % spec.num_cached_heads
         outputs, row = [], 0
         for blocks, (first_position, length) in zip(batch.block_table, batch.spans, strict=True):
+            dropped = Group(spec.window).first_needed(first_position // TOKENS_PER_BLOCK, TOKENS_PER_BLOCK)
+            held, start = blocks[dropped : blocks_for(length)], dropped * TOKENS_PER_BLOCK
             keys, values = (
-                _from_cached(part[blocks[: blocks_for(length)]].flatten(0, 1)[:length, kv_heads], self.dtype).transpose(
-                    0, 1
-                )
-                for part in cache
+                _from_cached(part[held].flatten(0, 1)[: length - start, kv_heads], self.dtype).transpose(0, 1)
+                for part in (cache.keys, cache.keys if spec.latent_size else cache.values)
             )
+            values = values[..., -spec.value_size :]
             for first in range(first_position, length, _QUERIES_PER_CALL):
                 end = min(first + _QUERIES_PER_CALL, length)
-                outputs.append(_attend(by_head[:, row : row + end - first], keys[:, :end], values[:, :end], spec))
+                seen = slice(end - start)
+                outputs.append(_attend(by_head[:, row : row + end - first], keys[:, seen], values[:, seen], spec))
                 row += end - first
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
+
+    def convolve(self, x: Tensor, filters: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        return reference_recurrence.convolve(x, filters, states, batch)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, spec: DeltaSpec, states: Tensor, batch: Batch) -> Tensor:
+        return reference_recurrence.delta_rule(qkv, gates, spec, states, batch)
 
     def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
         places, slots, guesses, lengths = rows.places.long().T
@@ -219,7 +253,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) 
     positions = torch.arange(keys.shape[1], device=keys.device)
     distance = positions[-queries.shape[1] :, None] - positions
     visible = (distance >= 0) & (distance < (spec.window or keys.shape[1]))
-    if not spec.soft_cap and spec.alibi_slopes is None:
+    if not spec.soft_cap and spec.alibi_slopes is None and spec.sinks is None:
         return functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=spec.scale
         )[0]
@@ -228,7 +262,10 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) 
         scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
     if spec.alibi_slopes is not None:
         scores = scores - spec.alibi_slopes[:, None, None] * distance
-    return scores.masked_fill(~visible, -math.inf).softmax(dim=2).to(values.dtype) @ values
+    scores = scores.masked_fill(~visible, -math.inf)
+    if spec.sinks is not None:
+        scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=2)
+    return scores.softmax(dim=2)[..., : keys.shape[1]].to(values.dtype) @ values
 
 
 def _keep_mass(scores: Tensor, keys: Tensor, masses: Tensor, target: Tensor, off: Tensor) -> Tensor:

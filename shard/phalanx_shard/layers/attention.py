@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from phalanx_shard.execution.batch import Batch
-from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, Kernels, KVCache
-from phalanx_shard.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, Kernels, KVCache, PackedWeight
+from phalanx_shard.layers.linear import ColumnParallelLinear, Linear, Projection, RowParallelLinear
 from phalanx_shard.loader.weight_loader import WeightLoader
 
 
@@ -22,30 +23,50 @@ class Heads:
     window: int = 0
     soft_cap: float = 0.0
     alibi_slopes: Sequence[float] = ()  # of all the model's heads
+    sinks: Tensor | None = None  # likewise
+    query_scales: PackedWeight | None = None  # [positions, 1]
+    lender: "PagedAttention | None" = None  # an earlier block, whose keys and values stand in for this one's
 
 
 class PagedAttention:
     """A rank's heads of one block, and their KV cache."""
 
     cache: KVCache
+    cache_group = 0
+    lender: "PagedAttention | None" = None  # whose cache it reads, if it has none
+    query_scales: PackedWeight | None = None
 
     def __init__(
         self, kernels: Kernels, spec: AttentionSpec, norms: HeadNorms | None = None, rotary: Tensor | None = None
     ) -> None:
         self._kernels = kernels
         self.spec, self.norms, self.rotary = spec, norms, rotary
+        self.model_cache_width = 2 * spec.num_kv_heads * spec.head_size  # numbers per token, over all ranks
 
     def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> None:
         self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
 
     def plan(self, batch: Batch) -> Batch:
-        return self._kernels.plan_attention(self.cache, self.spec, batch)
+        return self._kernels.plan_attention((self.lender or self).cache, self.spec, batch)
 
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
+        kernels, owner = self._kernels, self.lender or self
+        batch = batch.of_group(owner.cache_group)
         if self.norms is not None:
-            self._kernels.norm_heads(qkv, self.norms, self.spec)
-        queries = self._kernels.rotate_and_cache(qkv, self.rotary, self.cache, self.spec, batch)
-        return self._kernels.attend(queries, self.cache, self.spec, batch)
+            kernels.norm_heads(qkv, self.norms, self.spec)
+        queries = kernels.rotate_and_cache(qkv, self.rotary, owner.cache, self.spec, batch)
+        if self.query_scales is not None:
+            queries = kernels.mix(queries, kernels.embed(batch.positions, self.query_scales, 0))
+        return kernels.attend(queries, owner.cache, self.spec, batch)
+
+
+class AnyAttention(Protocol):
+    """A block's first layer, whatever its cache."""
+
+    @property
+    def linears(self) -> list[Linear]: ...
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
 
 
 class Attention(PagedAttention):
@@ -58,10 +79,10 @@ class Attention(PagedAttention):
         output: Projection,
         heads: Heads,
     ) -> None:
-        size, group = loader.config.head_size, loader.config.num_heads // loader.config.num_kv_heads
-        own = loader.group.share(loader.config.num_heads)
+        size, group = len(query.span) // loader.config.num_heads, len(query.span) // len(key.span)
+        own, device = loader.group.share(loader.config.num_heads), loader.kernels.device
         first_kv_head, last_kv_head = own[0] // group, own[-1] // group
-        query_span = range(own.start * size, own.stop * size)
+        self.query_span = range(own.start * size, own.stop * size)
         kv_span = range(first_kv_head * size, (last_kv_head + 1) * size)
         slopes = heads.alibi_slopes[own.start : own.stop]
 
@@ -71,11 +92,19 @@ class Attention(PagedAttention):
             heads.scale,
             heads.window,
             heads.soft_cap,
-            torch.tensor(slopes).to(loader.kernels.device) if slopes else None,
+            torch.tensor(slopes).to(device) if slopes else None,
+            None if heads.sinks is None else heads.sinks[own.start : own.stop].to(device, torch.float32, copy=True),
+            reads_only=heads.lender is not None,
         )
         super().__init__(loader.kernels, spec, heads.norms, heads.rotary)
-        self.qkv = ColumnParallelLinear(loader, query.part(query_span), key.part(kv_span), value.part(kv_span))
-        self.output = RowParallelLinear(loader, output, query_span)
+        self.lender, self.query_scales, self.model_cache_width = heads.lender, heads.query_scales, 2 * len(key.span)
+        written = [] if heads.lender else [key.part(kv_span), value.part(kv_span)]
+        self.qkv = ColumnParallelLinear(loader, query.part(self.query_span), *written)
+        self.output = RowParallelLinear(loader, output, self.query_span)
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [self.qkv, self.output]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.output(self.attend(self.qkv(x, batch), batch), batch)

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from phalanx.internal.cache_groups import count_attention
 from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import PagedAttention
+from phalanx_shard.layers.model_cache import ModelCache
 
 
 class CausalLM(ABC):
@@ -28,6 +30,10 @@ class CausalLM(ABC):
 
     @property
     @abstractmethod
+    def cache(self) -> ModelCache: ...
+
+    @property
+    @abstractmethod
     def weights(self) -> list[PackedWeight]:
         """All the base model's matrices."""
 
@@ -40,17 +46,11 @@ class CausalLM(ABC):
             batch = attention.plan(batch)
         return batch
 
-    def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> int:
-        """Returns the bytes that it takes on this rank."""
-        for attention in self.attentions:
-            attention.allocate_cache(num_blocks, dtype)
-        return self.cache_bytes
 
-    @property
-    def cache_bytes(self) -> int:
-        return sum(part.nbytes for attention in self.attentions for part in attention.cache)
-
-
-def allocate_caches(models: Sequence[CausalLM], num_blocks: int, dtype: torch.dtype) -> int:
-    """A served model and its draft model have the same blocks. Returns the bytes of all."""
-    return sum(model.allocate_cache(num_blocks, dtype) for model in models)
+def allocate_caches(models: Sequence[CausalLM], blocks_per_group: int, dtype: torch.dtype, num_states: int = 1) -> int:
+    """Returns the bytes of all blocks. A draft model follows the first group's table, which may have any block."""
+    served, *drafts = (model.cache for model in models)
+    all_blocks = blocks_per_group * count_attention(served.groups)
+    return served.allocate(blocks_per_group, dtype, num_states) + sum(
+        each.allocate(all_blocks, dtype) for each in drafts
+    )

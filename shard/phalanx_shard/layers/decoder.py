@@ -2,29 +2,42 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
 from phalanx_shard.execution.batch import Batch, Grouping
 from phalanx_shard.kernels.interface import PackedWeight
-from phalanx_shard.layers.attention import Attention
+from phalanx_shard.layers.attention import AnyAttention, PagedAttention
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.embedding import Embedding
 from phalanx_shard.layers.experts import Experts
+from phalanx_shard.layers.latent_attention import LatentAttention
 from phalanx_shard.layers.linear import Linear
+from phalanx_shard.layers.linear_attention import GatedDeltaNet
 from phalanx_shard.layers.lora import LoraLayer
 from phalanx_shard.layers.mlp import Mlp
+from phalanx_shard.layers.model_cache import ModelCache
 from phalanx_shard.layers.norm import Norm
+from phalanx_shard.layers.per_layer_embedding import PerLayerEmbedding
 
 
 @dataclass(frozen=True)
 class Block:
     attention_norm: Norm
-    attention: Attention
+    attention: AnyAttention
     mlp_norm: Norm
     mlp: Mlp | Experts
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    @property
+    def linears(self) -> list[Linear]:
+        return [*self.attention.linears, *self.mlp.linears]
+
+    @property
+    def moe_layers(self) -> list[Experts]:
+        return [self.mlp] if isinstance(self.mlp, Experts) else []
+
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The residual stream is x + residual. The next norm does that addition."""
         x, residual = self.attention_norm(x, residual)
         x, residual = self.mlp_norm(self.attention(x, batch), residual)
@@ -38,7 +51,7 @@ class SandwichBlock(Block):
     after_attention: Norm
     after_mlp: Norm
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
         x, residual = self.attention_norm(x, residual)
         x, _ = self.after_attention(self.attention(x, batch), None)
         x, residual = self.mlp_norm(x, residual)
@@ -48,7 +61,7 @@ class SandwichBlock(Block):
 class ParallelBlock(Block):
     """Both layers read the same residual stream."""
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
         x, residual = self.attention_norm(x, residual)
         mlp_input, _ = self.mlp_norm(residual, None)
         _, residual = self.mlp_norm(self.attention(x, batch), residual)  # for its addition alone
@@ -64,6 +77,7 @@ class Decoder(CausalLM):
     position_embedding: Embedding | None = None
     embedding_norm: Norm | None = None
     logit_soft_cap: float = 0.0
+    per_layer_embedding: PerLayerEmbedding | None = None
     group_by_adapter: Callable[[Tensor], Grouping] | None = None  # if there are adapters
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -73,6 +87,8 @@ class Decoder(CausalLM):
         x = self.embedding(batch.token_ids)
         if self.embedding_norm is not None:
             x, _ = self.embedding_norm(x, None)
+        if self.per_layer_embedding is not None:
+            batch = replace(batch, per_layer_inputs=self.per_layer_embedding(x, batch))
         residual = None if self.position_embedding is None else self.position_embedding(batch.positions)
         for block in self.blocks:
             x, residual = block(x, residual, batch)
@@ -82,17 +98,32 @@ class Decoder(CausalLM):
         return self.head.logits(hidden, self.logit_soft_cap)
 
     @property
-    def attentions(self) -> list[Attention]:
-        return [block.attention for block in self.blocks]
+    def attentions(self) -> list[PagedAttention]:
+        return [block.attention for block in self.blocks if isinstance(block.attention, PagedAttention)]
+
+    @property
+    def recurrents(self) -> list[GatedDeltaNet]:
+        return [block.attention for block in self.blocks if isinstance(block.attention, GatedDeltaNet)]
+
+    @cached_property
+    def cache(self) -> ModelCache:
+        return ModelCache(
+            self.embedding.kernels, [each for each in self.attentions if each.lender is None], self.recurrents
+        )
 
     @property
     def projections(self) -> list[PackedWeight]:
         """The matrices that every row is multiplied by."""
-        return [weight for each in self._linears for weight in each.weights] + [each.router for each in self.moe_layers]
+        gates = [gate for each in self.moe_layers for gate in each.gates]
+        return [weight for each in self._linears for weight in each.weights] + gates
 
     @property
     def moe_layers(self) -> list[Experts]:
-        return [block.mlp for block in self.blocks if isinstance(block.mlp, Experts)]
+        return [layer for block in self.blocks for layer in block.moe_layers]
+
+    @property
+    def latent_layers(self) -> list[LatentAttention]:
+        return [each for each in self.attentions if isinstance(each, LatentAttention)]
 
     @property
     def lora_layers(self) -> list[LoraLayer]:
@@ -100,15 +131,17 @@ class Decoder(CausalLM):
 
     @property
     def weights(self) -> list[PackedWeight]:
-        return [*self.projections, *self.tables, *(stack for each in self.moe_layers for stack in (each.up, each.down))]
+        stacks = [(each.up, each.down) for each in self.moe_layers] + [each.head_stacks for each in self.latent_layers]
+        return [*self.projections, *self.tables, *(stack for pair in stacks for stack in pair)]
 
     @property
     def _linears(self) -> list[Linear]:
-        attentions = [layer for each in self.blocks for layer in (each.attention.qkv, each.attention.output)]
-        mlps = [each.mlp for each in self.blocks if isinstance(each.mlp, Mlp)]
-        return [*attentions, *(layer for mlp in mlps for layer in (mlp.up, mlp.down))]
+        own = [self.per_layer_embedding.projection] if self.per_layer_embedding else []
+        return own + [layer for block in self.blocks for layer in block.linears]
 
     @property
     def tables(self) -> list[PackedWeight]:
         """A tied head counts once."""
-        return [each.table for each in dict.fromkeys([self.embedding, self.head, self.position_embedding]) if each]
+        per_layer = self.per_layer_embedding.embedding if self.per_layer_embedding else None
+        embeddings = dict.fromkeys([self.embedding, self.head, self.position_embedding, per_layer])
+        return [each.table for each in embeddings if each]

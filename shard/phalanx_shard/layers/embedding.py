@@ -11,12 +11,12 @@ from phalanx_shard.loader.weight_loader import WeightLoader
 
 
 class Embedding:
-    def __init__(self, loader: WeightLoader, name: str, num_ids: int, scale: float = 1.0) -> None:
+    def __init__(self, loader: WeightLoader, name: str, num_ids: int, scale: float = 1.0, width: int = 0) -> None:
         """The scale is for look-ups only, and not for logits."""
-        self._kernels, self._group = loader.kernels, loader.group
+        self.kernels, self._group = loader.kernels, loader.group
         self._ids = loader.group.share_width(num_ids)
         self._widths = [len(loader.group.share_width(num_ids, peer)) for peer in range(loader.group.size)]
-        rows = Projection(name, num_ids, loader.config.hidden_size).part(self._ids)
+        rows = Projection(name, num_ids, width or loader.config.hidden_size).part(self._ids)
         self.table = self._scaled_table = loader.pack(rows.read_weight(loader), is_table=True)
         if scale != 1:
             scales = (
@@ -26,15 +26,15 @@ class Embedding:
             self._scaled_table = replace(self.table, scales=scales * rounded)
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return self._group.all_reduce(self._kernels.embed(ids, self._scaled_table, self._ids.start))
+        return self._group.all_reduce(self.kernels.embed(ids, self._scaled_table, self._ids.start))
 
     def logits(self, hidden: Tensor, soft_cap: float) -> Tensor | None:
         """[rows, ids] in float32 on rank 0, and None on the others."""
-        whole = self._group.gather_columns(self._kernels.linear(hidden, self.table), self._widths)
+        whole = self._group.gather_columns(self.kernels.linear(hidden, self.table), self._widths)
         if whole is None:
             return None
         if soft_cap:  # torch's own tanh does not promise the same bits in every batch
-            return self._kernels.activate(whole.float().div_(soft_cap), Activation.TANH, gated=False).mul_(soft_cap)
+            return self.kernels.activate(whole.float().div_(soft_cap), Activation.TANH, gated=False).mul_(soft_cap)
         return whole.float()
 
 

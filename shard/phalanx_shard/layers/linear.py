@@ -40,6 +40,7 @@ class Projection:
     transposed: bool = False  # an ordinary checkpoint stores it as [in, out]
     outputs: range | None = None
     interleaving: Interleaving = _WHOLE  # `outputs` counts within it
+    order: Sequence[int] | None = None  # in which to take those outputs
 
     @property
     def span(self) -> range:
@@ -47,6 +48,9 @@ class Projection:
 
     def part(self, outputs: range) -> "Projection":
         return replace(self, outputs=self.span[outputs.start : outputs.stop])
+
+    def reordered(self, order: Sequence[int]) -> "Projection":
+        return replace(self, order=order)
 
     def split(self, *widths: int) -> list["Projection"]:
         """Take apart layers that are stored one after the other."""
@@ -62,9 +66,10 @@ class Projection:
         stored = read(range(self.span.start * count, self.span.stop * count))
 
         def own(rows: Tensor) -> Tensor:
-            return torch.unflatten(rows, 0, (-1, count, run))[:, index].flatten(0, 1)
+            rows = torch.unflatten(rows, 0, (-1, count, run))[:, index].flatten(0, 1)
+            return rows if self.order is None else rows[list(self.order)]
 
-        return stored if count == 1 else cast(Part, map_rows(cast(Matrix, stored), own))
+        return stored if count == 1 and self.order is None else cast(Part, map_rows(cast(Matrix, stored), own))
 
     def read_weight(self, loader: WeightLoader, inputs: range | None = None) -> Matrix:
         name, shape = f"{self.name}.weight", (self.out_features, self.in_features)
@@ -120,8 +125,12 @@ class RowParallelLinear(Linear):
         adds_bias = projection.bias and loader.group.rank == 0  # or the sum would have it once per rank
         super().__init__(loader, [projection], inputs, projection.read_bias(loader) if adds_bias else None)
 
+    def own_part(self, x: Tensor, batch: Batch) -> Tensor:
+        """This rank's term of the sum."""
+        return super().__call__(x, batch)
+
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._group.all_reduce(super().__call__(x, batch))
+        return self._group.all_reduce(self.own_part(x, batch))
 
 
 def _joined_factors(adapter: Adapter, parts: Sequence[Projection], inputs: range) -> tuple[Tensor, Tensor]:

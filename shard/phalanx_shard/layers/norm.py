@@ -16,9 +16,13 @@ class Norm:
         return self._kernels.add_and_norm(x, residual, self.spec)
 
 
-def rms_norm(loader: WeightLoader, name: str, eps: float, offset: float = 0.0) -> Norm:
+def rms_norm(loader: WeightLoader, name: str, eps: float, offset: float = 0.0, width: int | None = None) -> Norm:
     """`offset` is added to the stored weights."""
-    return Norm(loader, NormSpec(_read(loader, f"{name}.weight", offset), None, eps, subtract_mean=False))
+    return rms_norm_by(loader, _read(loader, f"{name}.weight", offset, width), eps)
+
+
+def rms_norm_by(loader: WeightLoader, weight: Tensor, eps: float) -> Norm:
+    return Norm(loader, NormSpec(weight, None, eps, subtract_mean=False))
 
 
 def layer_norm(loader: WeightLoader, name: str, eps: float) -> Norm:
@@ -30,6 +34,12 @@ def layer_norm(loader: WeightLoader, name: str, eps: float) -> Norm:
 def head_norms(loader: WeightLoader, query_name: str, key_name: str, eps: float, offset: float = 0.0) -> HeadNorms:
     weights = (_read(loader, f"{name}.weight", offset, loader.config.head_size) for name in (query_name, key_name))
     return HeadNorms(torch.stack(list(weights)).float(), eps)
+
+
+def head_and_value_norms(loader: WeightLoader, query_name: str, key_name: str, eps: float, size: int) -> HeadNorms:
+    """The values' norm has no weights."""
+    queries, keys = (loader.vector(f"{name}.weight", size) for name in (query_name, key_name))
+    return HeadNorms(torch.stack([queries, keys, torch.ones_like(keys)]), eps)
 
 
 def _read(loader: WeightLoader, name: str, offset: float = 0.0, width: int | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE): the cos/sin table, with linear, dynamic, Llama 3, YaRN and LongRoPE scaling."""
+"""Rotary position embeddings (RoPE): the cos/sin table, with each type of scaling."""
 
 import math
 
@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from phalanx.internal.errors import FatalError
+from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.loader.rope_config import Rope
 from phalanx_shard.loader.weight_loader import WeightLoader
 
 
-def rotary_table(loader: WeightLoader, rope: Rope) -> Tensor:
+def rotary_table(loader: WeightLoader, rope: Rope, head_size: int = 0) -> Tensor:
     """[positions, rotated dimensions]: the cosines, then the sines. In float32 throughout, as models were trained."""
-    size, length = int(loader.config.head_size * rope["partial_rotary_factor"]), loader.config.context_tokens
+    head_size, length = head_size or loader.config.head_size, loader.config.context_tokens
+    turning = int(head_size * rope["partial_rotary_factor"])
+    size = head_size if rope["rope_type"] == "proportional" else turning
     theta = rope["rope_theta"]
     if rope["rope_type"] == "dynamic":
         theta *= (1 + rope["factor"] * (length / loader.config.max_positions - 1)) ** (size / (size - 2))
@@ -21,6 +24,9 @@ def rotary_table(loader: WeightLoader, rope: Rope) -> Tensor:
     match rope["rope_type"]:
         case "linear":
             frequencies /= rope["factor"]
+        case "proportional":  # the whole head's frequencies, of which the low ones stand still
+            frequencies /= rope["factor"]
+            frequencies[turning // 2 :] = 0
         case "llama3":
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
             stretched = 1 - _ramp(turns, rope["low_freq_factor"], rope["high_freq_factor"])
@@ -38,6 +44,14 @@ def rotary_table(loader: WeightLoader, rope: Rope) -> Tensor:
         magnitude = rope.get("attention_factor", magnitude)
     angles = torch.arange(length).float().outer(frequencies)
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude).to(loader.kernels.device)
+
+
+def query_scales(loader: WeightLoader, rope: Rope) -> PackedWeight | None:
+    """[positions, 1], if the model sharpens its attention each time that a position passes its original context."""
+    if not (beta := rope.get("llama_4_scaling_beta")):
+        return None
+    contexts = torch.arange(loader.config.context_tokens) // rope["original_max_position_embeddings"]
+    return loader.kernels.pack(1 + beta * contexts[:, None].float().log1p(), None)
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

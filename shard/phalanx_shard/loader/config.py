@@ -1,6 +1,7 @@
 """The model config: a checkpoint's config.json, with defaults filled in and aliases resolved. Imports no torch."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ _STRUCTURED_FIELDS = {
     "quantization_config": dict,
     "text_config": dict,
     "auto_map": dict,
+    "per_layer_config": dict,
 }
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_ATTENTION_TYPES = ("full_attention", "sliding_attention")
+LINEAR_ATTENTION = "linear_attention"
 
 
 class ModelConfig:
@@ -42,14 +45,14 @@ class ModelConfig:
         if self.family is None:
             values = read_fields(directory, raw, self.architecture, trust_remote_code, bool(self.quantization))
         else:
-            values = {**self.family.defaults, **{self.family.aliases.get(key, key): merged[key] for key in merged}}
+            values = self._with_defaults(self.family, merged, text.get("model_type"))
         # A null switches off what the family has by default, such as a window.
         self._values = {key: value for key, value in values.items() if value is not None}
-        self._check_layer_types()
+        self.layer_types = self._read_layer_types()
 
         self.vocab_size = self.count("vocab_size")
         self.hidden_size = self.count("hidden_size")
-        self.num_layers = self.count("num_hidden_layers")
+        self.num_layers = self.stored_layers = self.count("num_hidden_layers")  # a trial may build only the first few
         self.num_heads = self.count("num_attention_heads")
         self.num_kv_heads = self.count("num_key_value_heads", self.num_heads)
         self.head_size = self.count("head_dim", self.hidden_size // self.num_heads)
@@ -57,6 +60,9 @@ class ModelConfig:
         if self.num_heads % self.num_kv_heads:
             raise FatalError(f"{self._path}: num_key_value_heads must divide num_attention_heads")
         self.max_shards = 1 if self.family is None else self.num_heads
+        if LINEAR_ATTENTION in self.layer_types:
+            self._check_linear_attention()
+            self.max_shards = min(self.max_shards, self.count("linear_num_key_heads"))
         self.max_positions = self.count("max_position_embeddings")
         self.rope, self.window_rope = read_rope(self._values), read_rope(self._values, for_windows=True)
         usual, longest = context_limits(self.rope, self.max_positions)
@@ -91,8 +97,34 @@ class ModelConfig:
     def check_num_shards(self, num_shards: int) -> None:
         if self.family is None and num_shards > 1:
             raise FatalError(f"{self.architecture} runs through transformers, which needs --num-shard 1")
-        if num_shards > self.num_heads:
-            raise FatalError(f"--num-shard {num_shards} is more than the model's {self.num_heads} attention heads")
+        if num_shards > self.max_shards:
+            raise FatalError(f"--num-shard {num_shards} is more than the model's {self.max_shards} attention heads")
+
+    def has_no_use_for(self, tensor: str) -> bool:
+        """Checkpoints store multi-token prediction layers after the last block, and keys of blocks that borrow."""
+        if (layer := re.search(r"\blayers\.(\d+)\.(self_attn\.[kv]_)?", tensor)) is None:
+            return False
+        if int(layer[1]) >= self.num_layers:
+            return bool(self.get("num_nextn_predict_layers") or self.get("num_mtp_layers"))
+        return bool(layer[2]) and int(layer[1]) >= self.num_layers - self.get("num_kv_shared_layers", 0)
+
+    def check_can_draft(self) -> None:
+        if LINEAR_ATTENTION in self.layer_types:
+            raise FatalError(
+                f"{self.architecture} has recurrent layers, which cannot take back a guess; use --speculate"
+            )
+
+    def _with_defaults(self, family: Family, given: dict[str, Any], text_type: str | None) -> dict[str, Any]:
+        defaults = dict(family.defaults)
+        if family.text_types and text_type:
+            if text_type not in family.text_types:
+                refuse(self.architecture, f"its text model is {text_type}, and not {' or '.join(family.text_types)}")
+            [inner] = (each for each in FAMILIES.values() if each.model_type == text_type)
+            defaults = {**inner.defaults, "tie_word_embeddings": defaults["tie_word_embeddings"]}
+        for key, choices in family.choices.items():
+            if given.get(key) not in (None, *choices):
+                refuse(self.architecture, f"{key} is {given[key]!r}, and not {' or '.join(map(repr, choices))}")
+        return defaults | {family.aliases.get(key, key): value for key, value in given.items()}
 
     def _checked(self, raw: dict[str, Any]) -> dict[str, Any]:
         for key, kind in _STRUCTURED_FIELDS.items():
@@ -100,19 +132,38 @@ class ModelConfig:
                 raise FatalError(f"{self._path}: {key} must be a JSON {'list' if kind is list else 'object'}")
         return raw
 
-    def _check_layer_types(self) -> None:
-        types = self.get("layer_types", [])
-        if others := {str(kind) for kind in types if kind not in _LAYER_TYPES}:
+    def _read_layer_types(self) -> list[str]:
+        """Where the config lists none, a sliding layer counts as full here; see `window`."""
+        types, is_hybrid = (
+            self.get("layer_types", []),
+            bool(self.family and "linear_key_head_dim" in self.family.defaults),
+        )
+        known = ("full_attention", LINEAR_ATTENTION) if is_hybrid else _ATTENTION_TYPES
+        if others := {str(kind) for kind in types if kind not in known}:
             refuse(self.architecture, f"it has {', '.join(sorted(others))} layers")
-        if 0 < len(types) < (num_layers := self.count("num_hidden_layers")):
+        num_layers = self.count("num_hidden_layers")
+        if 0 < len(types) < num_layers:
             raise FatalError(f"{self._path}: layer_types must have an entry for each of {num_layers} layers")
+        interval = self.count("full_attention_interval") if is_hybrid and not types else 1
+        usual = [LINEAR_ATTENTION if (index + 1) % interval else "full_attention" for index in range(num_layers)]
+        return list(types[:num_layers]) or usual
+
+    def _check_linear_attention(self) -> None:
+        if "full_attention" not in self.layer_types:
+            raise FatalError(f"{self._path}: Phalanx needs at least one full_attention layer")
+        if self.count("linear_num_value_heads") % self.count("linear_num_key_heads"):
+            raise FatalError(f"{self._path}: linear_num_key_heads must divide linear_num_value_heads")
+        if self.count("linear_conv_kernel_dim") < 2 or self.get("hidden_act") not in ("silu", "swish"):
+            raise FatalError(f"{self._path}: linear attention needs a linear_conv_kernel_dim above 1, and silu")
 
 
 def _find_family(raw: dict[str, Any]) -> tuple[str, Family | None]:
     """As in transformers, `model_type` chooses the code. `architectures` has to say that the model generates text."""
     declared = [str(name) for name in raw.get("architectures") or ()]
     named = [name for name in (OLDER_NAMES.get(name, name) for name in declared) if name in FAMILIES]
-    typed = [name for name, family in FAMILIES.items() if family.model_type == raw.get("model_type")]
+    typed = [
+        name for name, family in FAMILIES.items() if raw.get("model_type") in (family.model_type, *family.other_types)
+    ]
     has_own_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
     if (named or not declared) and (found := typed or ([] if has_own_code else named)):
         return found[0], FAMILIES[found[0]]

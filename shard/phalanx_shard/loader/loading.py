@@ -20,7 +20,7 @@ from phalanx_shard.loader.checkpoint import Checkpoint, Weights
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.gguf.checkpoint import GgufCheckpoint
 from phalanx_shard.loader.gguf.index import is_gguf
-from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_blocks, cache_tokens
+from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_size, cache_tokens
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import open_adapters
 from phalanx_shard.options import ShardOptions
@@ -64,7 +64,8 @@ def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
             "read exactly, and --compute-dtype and --kv-cache-dtype set the precision of the rest"
         )
     shard = assemble(options, rendezvous, config, checkpoint)
-    if config.family is not None and options.rank == 0 and (unread := checkpoint.unread):  # rank 0 reads from all
+    is_whole = config.family is not None and options.rank == 0  # rank 0 reads from every tensor
+    if is_whole and (unread := [name for name in checkpoint.unread if not config.has_no_use_for(name)]):
         logger.warning(
             f"{config.architecture} as config.json describes it has no place for {len(unread)} of the checkpoint's "
             f"tensors, such as {min(unread)}. If they matter, its answers will be wrong"
@@ -115,13 +116,15 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         """The served one, and then the draft model if this rank has one."""
         kernels, model = build_best()
         model.verify()
+        if options.draft_path is not None and model.cache.groups[0].window:
+            model.cache.keep_whole_history()  # the draft model reads through the first group's table
         if options.draft is None:
             return kernels, [model]
         return kernels, [model, _build_draft(options.draft, kernels, dtype, platform.cache_dtype)]
 
     if gpu is None:
         kernels, models = build_models()
-        num_blocks = _allocate_host_cache(options, models, platform.cache_dtype)
+        num_blocks, num_states = _allocate_host_cache(options, models, platform.cache_dtype)
         runner = _runner(options, models, kernels, platform.group)  # it records the caches' addresses
     else:
         estimate = MemoryEstimate.of(config, options, dtype)
@@ -133,7 +136,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
             warm_up = WarmUp(options, config, gpu, models, runner, check)
             # The reference attention loops over sequences on the host, which a graph cannot hold.
             with_graphs = kernels.name == "tuned" and models[0].is_recordable
-            num_blocks = warm_up.run(platform.cache_dtype, estimate, with_graphs)
+            num_blocks, num_states = warm_up.run(platform.cache_dtype, estimate, with_graphs)
         except torch.OutOfMemoryError as error:
             step_bytes = max(estimate.step_bytes, gpu.allowed_bytes - estimate.weight_bytes)
             refusal = estimate._replace(step_bytes=step_bytes).refusal(options, gpu.allowed_bytes)
@@ -142,6 +145,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         with platform.cores.pinning(0):
             profile(runner, options, config.vocab_size)
 
+    idle_blocks, idle_states = _host_idle_limits(options, models, num_blocks, num_states) if gpu is None else (0, 0)
     info = pb.ShardInfo(
         protocol_version=PROTOCOL_VERSION,
         rank=options.rank,
@@ -164,7 +168,10 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         cuda_graphs=runner.graphs.sizes if runner.graphs else [],
         fallbacks=check.fallbacks,
         adapters=[pb.Adapter(name=adapter.name, digest=adapter.digest()) for adapter in adapters],
-        max_idle_blocks=_host_idle_blocks(options, models, num_blocks) if gpu is None else 0,
+        max_idle_blocks=idle_blocks,
+        cache_groups=[pb.CacheGroup(**group._asdict()) for group in runner.cache_groups],
+        num_states=num_states,
+        max_idle_states=idle_states,
         sized_for={} if gpu is None else _step_limits(options),
     )
     return LoadedShard(runner, models[0], info, platform.device, platform.cores, gpu)
@@ -182,9 +189,11 @@ def _build_draft(options: ShardOptions, kernels: Kernels, dtype: torch.dtype, ca
     """The options are the draft model's. It shares the served model's kernels, and so its types."""
     config = ModelConfig.of(options)
     try:
+        config.check_can_draft()
         checkpoint = open_checkpoint(config, options.device)
         model = _build(WeightLoader(config, checkpoint, kernels, ProcessGroup(), dtype, options.quantize))
         model.verify()
+        model.cache.keep_whole_history()
         if kernels.name == "tuned":
             check_kernels(kernels, model, config, dtype, cache_dtype)
     except (FatalError, MismatchError) as error:
@@ -196,7 +205,9 @@ def _runner(options: ShardOptions, models: list[CausalLM], kernels: Kernels, gro
     runner = ModelRunner(models[0], kernels, group)
     if options.draft is not None:
         forward = ForwardPass(models[1], kernels, runner.device_state)
-        runner.drafter = ModelDrafter(forward, ModelConfig.of(options.draft), runner.sampler, options.prefill_tokens)
+        runner.drafter = ModelDrafter(
+            forward, ModelConfig.of(options.draft), runner.sampler, options.prefill_tokens, len(runner.cache_groups)
+        )
     return runner
 
 
@@ -213,21 +224,28 @@ def _step_limits(options: ShardOptions) -> dict[str, int]:
     }
 
 
-def _host_idle_blocks(options: ShardOptions, models: list[CausalLM], num_blocks: int) -> int:
+def _host_idle_limits(
+    options: ShardOptions, models: list[CausalLM], num_blocks: int, num_states: int
+) -> tuple[int, int]:
+    """Of blocks and of states."""
     weight_bytes = sum(weight.nbytes for model in models for weight in model.weights)
-    cache_bytes = sum(model.cache_bytes for model in models)
-    return max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard) * num_blocks // cache_bytes
+    idle_bytes, state_bytes = (
+        max(weight_bytes, _LEAST_HOST_IDLE_BYTES // options.num_shard),
+        models[0].cache.state_bytes,
+    )
+    block_bytes = (sum(model.cache.nbytes for model in models) - num_states * state_bytes) // num_blocks
+    return idle_bytes // block_bytes, max(idle_bytes // state_bytes, 1) if state_bytes else 0
 
 
-def _allocate_host_cache(options: ShardOptions, models: list[CausalLM], dtype: torch.dtype) -> int:
-    """Returns the number of blocks."""
-    block_bytes = allocate_caches(models, 1, dtype)
+def _allocate_host_cache(options: ShardOptions, models: list[CausalLM], dtype: torch.dtype) -> tuple[int, int]:
+    """Returns the number of blocks for each group, and of states."""
+    block_bytes, state_bytes = allocate_caches(models, 1, dtype), models[0].cache.state_bytes
     free_bytes = Resources().free_bytes() // (options.most_shards_on_host or options.num_slots)
-    num_blocks = cache_blocks(options, free_bytes, block_bytes)
-    if num_blocks * block_bytes > free_bytes:
+    num_blocks, num_states = cache_size(options, free_bytes, block_bytes, state_bytes)
+    if (needed_bytes := num_blocks * block_bytes + num_states * state_bytes) > free_bytes:
         raise FatalError(
             f"a KV cache of {cache_tokens(num_blocks)} tokens needs "
-            f"{num_blocks * block_bytes:,} bytes, and {free_bytes:,} are free; lower --max-batch-total-tokens"
+            f"{needed_bytes:,} bytes, and {free_bytes:,} are free; lower --max-batch-total-tokens"
         )
-    allocate_caches(models, num_blocks, dtype)
-    return num_blocks
+    allocate_caches(models, num_blocks, dtype, num_states)
+    return num_blocks, num_states

@@ -1,9 +1,11 @@
 """Estimates a rank's memory for weights, activations and KV cache, from the model's config alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from phalanx.internal.cache_groups import FULL_ATTENTION, MOST_STATES_HELD, Group, count_attention
 from phalanx.internal.protocol import RESERVED_BLOCKS, TOKENS_PER_BLOCK, blocks_for
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.kernels.reference import ReferenceKernels
@@ -22,14 +24,21 @@ from phalanx_shard.sampling import penalties
 _COPIES_OF_LOGITS = 4
 # The share of a host's free memory that the cache may take, since a host has other tenants.
 _HOST_CACHE_SHARE = 0.5
+# The most of the cache's memory that recurrent states may take.
+_STATE_SHARE = 0.5
+_STATES_PER_SEQUENCE = 4  # two while it runs, and as many for the prefix cache
+LEAST_STATES = RESERVED_BLOCKS + MOST_STATES_HELD
 
 
-def cache_blocks(options: ShardOptions, spare_bytes: int, block_bytes: int) -> int:
-    """The size of a rank's KV cache, given the memory that is left for it. The caller checks that it fits."""
-    if options.max_batch_total_tokens is not None:
-        return RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens)
-    share = 1 if options.device == "cuda" else _HOST_CACHE_SHARE
-    return max(int(spare_bytes * share) // block_bytes, RESERVED_BLOCKS + 1)
+def cache_size(options: ShardOptions, spare_bytes: int, block_bytes: int, state_bytes: int) -> tuple[int, int]:
+    """A rank's blocks for each group and its states, given the memory that is left. The caller checks that they fit."""
+    room = int(spare_bytes * (1 if options.device == "cuda" else _HOST_CACHE_SHARE))
+    tokens = options.max_batch_total_tokens
+    chosen_blocks = 0 if tokens is None else RESERVED_BLOCKS + blocks_for(tokens)
+    state_room = min(int(room * _STATE_SHARE), room - chosen_blocks * block_bytes)
+    wanted = LEAST_STATES + _STATES_PER_SEQUENCE * options.max_batch_size
+    states = max(min(state_room // state_bytes, wanted), LEAST_STATES) if state_bytes else 0
+    return chosen_blocks or max((room - states * state_bytes) // block_bytes, RESERVED_BLOCKS + 1), states
 
 
 def cache_tokens(num_blocks: int) -> int:
@@ -40,24 +49,30 @@ class MemoryEstimate(NamedTuple):
     weight_bytes: int
     step_bytes: int  # an estimate; a GPU shard measures it at warm-up
     cache_bytes: int  # the least that the settings allow
-    block_bytes: int
+    block_bytes: int  # of one block for each group
     is_quantized: bool = False
+    state_bytes: int = 0
+    groups: Sequence[Group] = FULL_ATTENTION
 
     @staticmethod
     def of(config: ModelConfig, options: ShardOptions, dtype: torch.dtype) -> "MemoryEstimate":
         activation_dtype = activation_dtype_of(options, dtype)
         cache_dtype = cache_dtype_of(options, dtype, activation_dtype)
         measure = _estimate_for_transformers if config.family is None else _measure_on_meta
-        weight_bytes, widest, block_bytes = measure(config, options, dtype, activation_dtype, cache_dtype)
+        weight_bytes, widest, block_bytes, state_bytes, groups = measure(
+            config, options, dtype, activation_dtype, cache_dtype
+        )
         step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
         step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
         step_bytes += penalties.state_bytes(options.max_batch_size, config.vocab_size)
         if (draft := options.draft) is not None:  # its passes come between steps, and reuse their memory
             own = MemoryEstimate.of(ModelConfig.of(draft), draft, dtype)
-            weight_bytes, block_bytes = weight_bytes + own.weight_bytes, block_bytes + own.block_bytes
+            weight_bytes += own.weight_bytes
+            block_bytes += own.block_bytes * count_attention(groups)
         least_blocks = RESERVED_BLOCKS + blocks_for(options.max_batch_total_tokens or 1)
         is_quantized = config.quantized_format is not None
-        return MemoryEstimate(weight_bytes, step_bytes, least_blocks * block_bytes, block_bytes, is_quantized)
+        cache_bytes = least_blocks * block_bytes + LEAST_STATES * state_bytes
+        return MemoryEstimate(weight_bytes, step_bytes, cache_bytes, block_bytes, is_quantized, state_bytes, groups)
 
     @property
     def total_bytes(self) -> int:
@@ -82,10 +97,17 @@ class MemoryEstimate(NamedTuple):
         )
 
 
+class _Sizes(NamedTuple):
+    weight_bytes: int
+    widest: int  # the most numbers that a layer reads and writes per row
+    block_bytes: int
+    state_bytes: int = 0
+    groups: Sequence[Group] = FULL_ATTENTION
+
+
 def _measure_on_meta(
     config: ModelConfig, options: ShardOptions, dtype: torch.dtype, activations: torch.dtype, cache: torch.dtype
-) -> tuple[int, int, int]:
-    """The bytes of the weights, the most that a layer reads and writes per row, and the bytes of a block."""
+) -> _Sizes:
     kernels = ReferenceKernels(torch.device("meta"), dtype if options.kernels != "reference" else activations)
     group = ProcessGroup(options.rank, options.num_shard)
     directory = config.directory
@@ -96,16 +118,20 @@ def _measure_on_meta(
     )
     adapted = sum(each.shrink.data.numel() + each.expand.data.numel() for each in model.lora_layers)
     widths = [weight.out_features + weight.in_features for weight in model.projections]
-    widths += [each.per_row * (each.up_width + config.hidden_size) for each in model.moe_layers]
-    return weight_bytes + adapted * activations.itemsize, max(widths), model.allocate_cache(1, cache)
+    widths += [each.routing.per_row * (each.up_width + config.hidden_size) for each in model.moe_layers]
+    widths += [2 * sum(each.spec.qkv_widths) for each in model.latent_layers]
+    weight_bytes += adapted * activations.itemsize
+    return _Sizes(
+        weight_bytes, max(widths), model.cache.allocate(1, cache), model.cache.state_bytes, model.cache.groups
+    )
 
 
 def _estimate_for_transformers(
     config: ModelConfig, options: ShardOptions, dtype: torch.dtype, activations: torch.dtype, cache: torch.dtype
-) -> tuple[int, int, int]:
+) -> _Sizes:
     from phalanx_shard.models.transformers_backend.model import count_weight_bytes  # needs the extra
 
     kernels, weights = ReferenceKernels(torch.device("meta"), dtype), MetaWeights(dtype, config.quantization)
     weight_bytes = count_weight_bytes(WeightLoader(config, weights, kernels, ProcessGroup(), dtype, options.quantize))
     block_bytes = 2 * config.num_layers * config.kv_width * TOKENS_PER_BLOCK * cache.itemsize
-    return weight_bytes, 9 * config.hidden_size, block_bytes  # as in a gated layer of the usual width
+    return _Sizes(weight_bytes, 9 * config.hidden_size, block_bytes)  # as in a gated layer of the usual width

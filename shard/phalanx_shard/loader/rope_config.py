@@ -13,6 +13,7 @@ _NEEDED = {
     "linear": ("factor",),
     "dynamic": ("factor",),
     "yarn": (),
+    "proportional": (),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("short_factor", "long_factor"),
 }

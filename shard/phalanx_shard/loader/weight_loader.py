@@ -29,6 +29,10 @@ class WeightLoader:
     quantize: str | None = None  # what to round dense weights to
     adapters: Sequence[Adapter] = ()
 
+    def vector(self, name: str, size: int) -> Tensor:
+        """A copy in float32, on the device."""
+        return self.checkpoint.read(name, (size,)).to(self.kernels.device, torch.float32, copy=True)
+
     def pack(self, weight: Matrix, bias: Tensor | None = None, is_table: bool = False) -> PackedWeight:
         """An embedding or an output head is rounded to no less than int8, since its errors go straight to logits."""
         # Each weight passes through a few copies on the heap, whose holes glibc would keep: half the weights' size.

@@ -1,6 +1,5 @@
 """Gemma 2: norms on both sides of each layer, a sliding window in every other block, and logit soft-capping."""
 
-from phalanx.internal.errors import FatalError
 from phalanx_shard.layers.attention import Heads
 from phalanx_shard.layers.decoder import Block, Decoder, SandwichBlock
 from phalanx_shard.layers.embedding import token_tables
@@ -10,9 +9,8 @@ from phalanx_shard.models.llama import Llama
 
 
 class Gemma2(Llama):
-    def decoder(self, root: str = "model", head_name: str = "lm_head") -> Decoder:
-        if self.config.get("use_bidirectional_attention"):
-            raise FatalError("config.json sets use_bidirectional_attention, so this model does not generate text")
+    def decoder(self) -> Decoder:
+        root, head_name = self.roots()
         embedding, head = token_tables(self.loader, f"{root}.embed_tokens", head_name, scale=self.hidden**0.5)
         soft_cap = self.config.number("final_logit_softcapping", 0.0)
         return Decoder(embedding, self.blocks(root), self.norm(f"{root}.norm"), head, logit_soft_cap=soft_cap)

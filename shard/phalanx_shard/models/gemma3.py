@@ -22,9 +22,4 @@ class Gemma3(Gemma2):
 
 
 def build(loader: WeightLoader) -> Decoder:
-    """A multimodal checkpoint has the text model under one of two names. Its other weights are never read."""
-    if "model.norm.weight" in loader.checkpoint:
-        return Gemma3(loader).decoder()
-    if "language_model.model.norm.weight" in loader.checkpoint:
-        return Gemma3(loader).decoder("language_model.model", "language_model.lm_head")
-    return Gemma3(loader).decoder("model.language_model")
+    return Gemma3(loader).decoder()

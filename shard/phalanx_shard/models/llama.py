@@ -2,15 +2,19 @@
 
 from functools import partial
 
-from phalanx_shard.layers.attention import Attention, Heads
+from phalanx_shard.layers.attention import AnyAttention, Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
 from phalanx_shard.layers.embedding import token_tables
-from phalanx_shard.layers.experts import Experts
+from phalanx_shard.layers.expert_weights import USUAL_LAYERS, read_experts
+from phalanx_shard.layers.experts import ExpertRouting, Experts, SharedExpert
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import Norm, rms_norm
 from phalanx_shard.layers.rotary import rotary_table
 from phalanx_shard.loader.weight_loader import WeightLoader
+
+# Where the text model and its head may be. A multimodal checkpoint's other weights are never read.
+_ROOTS = [("model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head")]
 
 
 class Llama:
@@ -19,11 +23,18 @@ class Llama:
     def __init__(self, loader: WeightLoader) -> None:
         self.loader, self.config = loader, loader.config
         self.hidden = loader.config.hidden_size
-        self.rotary = rotary_table(loader, loader.config.rope)
+        self.rotary = rotary_table(loader, loader.config.rope, self.rotated_head_size())
 
     def decoder(self) -> Decoder:
-        embedding, head = token_tables(self.loader, "model.embed_tokens", "lm_head")
-        return Decoder(embedding, self.blocks("model"), self.norm("model.norm"), head)
+        root, head_name = self.roots()
+        embedding, head = token_tables(self.loader, f"{root}.embed_tokens", head_name)
+        return Decoder(embedding, self.blocks(root), self.norm(f"{root}.norm"), head)
+
+    def roots(self) -> tuple[str, str]:
+        return next((names for names in _ROOTS if f"{names[0]}.norm.weight" in self.loader.checkpoint), _ROOTS[0])
+
+    def rotated_head_size(self) -> int:
+        return self.config.head_size
 
     def blocks(self, root: str) -> list[Block]:
         return [self.block(f"{root}.layers.{index}", index) for index in range(self.config.num_layers)]
@@ -39,7 +50,7 @@ class Llama:
     def norm(self, name: str) -> Norm:
         return rms_norm(self.loader, name, self.config.number("rms_norm_eps"))
 
-    def attention(self, name: str, index: int) -> Attention:
+    def attention(self, name: str, index: int) -> AnyAttention:
         bias = self.config.get("attention_bias", False)
         output = Projection(f"{name}.o_proj", self.hidden, self.config.query_width, bias)
         return Attention(self.loader, *self.qkv(name, bias), output, self.heads(name, index))
@@ -53,15 +64,32 @@ class Llama:
         return Heads(scale=self.config.head_size**-0.5, rotary=self.rotary)
 
     def mlp(self, block_name: str, index: int) -> Mlp | Experts:
-        inner = self.config.count("intermediate_size")
+        return self.gated_mlp(f"{block_name}.mlp", self.config.count("intermediate_size"))
+
+    def gated_mlp(self, name: str, inner: int) -> Mlp:
         layer = partial(Projection, bias=self.config.get("mlp_bias", False))
         return Mlp(
             self.loader,
             self.activation(),
-            gate=layer(f"{block_name}.mlp.gate_proj", inner, self.hidden),
-            up=layer(f"{block_name}.mlp.up_proj", inner, self.hidden),
-            down=layer(f"{block_name}.mlp.down_proj", self.hidden, inner),
+            gate=layer(f"{name}.gate_proj", inner, self.hidden),
+            up=layer(f"{name}.up_proj", inner, self.hidden),
+            down=layer(f"{name}.down_proj", self.hidden, inner),
         )
+
+    def experts(
+        self,
+        name: str,
+        inner: int,
+        routing: ExpertRouting,
+        shared: SharedExpert | None = None,
+        layers: tuple[str, str, str] = USUAL_LAYERS,
+    ) -> Experts:
+        router = Projection(f"{name}.gate", self.config.count("num_experts"), self.hidden)
+        stacks = read_experts(self.loader, f"{name}.experts", router.out_features, inner, layers)
+        return Experts(self.loader, router, routing, stacks, self.activation(), shared)
+
+    def routing(self, normalize: bool) -> ExpertRouting:
+        return ExpertRouting(self.config.count("num_experts_per_tok"), normalize)
 
     def activation(self) -> str:
         return str(self.config.get("hidden_act"))

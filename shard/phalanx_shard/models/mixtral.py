@@ -12,7 +12,7 @@ class Mixtral(Mistral):
         if f"{block_name}.mlp.gate.weight" in self.loader.checkpoint:  # as transformers 5 names it in memory
             name = f"{block_name}.mlp"
         inner = self.config.count("intermediate_size")
-        return Experts(self.loader, name, inner=inner, normalize=True, layers=("w1", "w3", "w2"))
+        return self.experts(name, inner, self.routing(normalize=True), layers=("w1", "w3", "w2"))
 
 
 def build(loader: WeightLoader) -> Decoder:

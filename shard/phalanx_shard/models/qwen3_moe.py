@@ -5,7 +5,7 @@ from dataclasses import replace
 from phalanx.internal.errors import FatalError
 from phalanx_shard.layers.attention import Heads
 from phalanx_shard.layers.decoder import Decoder
-from phalanx_shard.layers.experts import Experts
+from phalanx_shard.layers.experts import Experts, SharedExpert
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.models.qwen3 import Qwen3
@@ -23,13 +23,11 @@ class Qwen3Moe(Qwen3):
             raise FatalError(f"config.json: mlp_only_layers must be a list of integers, not {dense_blocks!r}")
         if index in dense_blocks or not config.get("num_experts") or (index + 1) % config.count("decoder_sparse_step"):
             return super().mlp(block_name, index)
-        return Experts(
-            self.loader,
-            f"{block_name}.mlp",
-            inner=config.count("moe_intermediate_size"),
-            normalize=bool(config.get("norm_topk_prob")),
-            layers=("gate_proj", "up_proj", "down_proj"),
-        )
+        name, routing = f"{block_name}.mlp", self.routing(bool(config.get("norm_topk_prob")))
+        return self.experts(name, config.count("moe_intermediate_size"), routing, self.shared_expert(name))
+
+    def shared_expert(self, name: str) -> SharedExpert | None:
+        return None
 
 
 def build(loader: WeightLoader) -> Decoder:

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import torch
 
+from phalanx.internal.cache_groups import longest_sequence
 from phalanx.internal.errors import FatalError
+from phalanx.internal.protocol import TOKENS_PER_BLOCK, blocks_for
 from phalanx_shard.execution.warm_up import MARGIN_BYTES
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import DummyWeights
 from phalanx_shard.loader.gguf.index import is_gguf
 from phalanx_shard.loader.loading import assemble, held_as, open_checkpoint
-from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_blocks, cache_tokens
+from phalanx_shard.loader.memory_estimate import MemoryEstimate, cache_size, cache_tokens
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.platform.driver import check_driver
 from phalanx_shard.platform.gpu import Gpu
@@ -95,21 +97,23 @@ def _fit(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_by
         return Finding(topic, f"does not fit: {parts}")
     # When a shard sizes its cache, a GPU has run its largest step, and a CPU has not.
     spare_bytes = room_bytes - needs.weight_bytes - (needs.step_bytes if options.device == "cuda" else 0)
-    tokens = cache_tokens(cache_blocks(options, spare_bytes, needs.block_bytes))
+    tokens = cache_tokens(cache_size(options, spare_bytes, needs.block_bytes, needs.state_bytes)[0])
     cache = f"a KV cache of {'' if options.max_batch_total_tokens else 'about '}{tokens:,} tokens"
-    if (options.max_total_tokens or 0) > tokens:
+    sizes = blocks_for(tokens), options.prefill_tokens, TOKENS_PER_BLOCK, config.context_tokens
+    if (options.max_total_tokens or 0) > (options.max_batch_total_tokens or longest_sequence(needs.groups, *sizes)):
         return Finding(topic, f"--max-total-tokens {options.max_total_tokens} is more than {cache} holds", is_chosen)
     return Finding(topic, f"fits: {parts}, and {cache}")
 
 
 def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, room_bytes: int) -> Finding:
-    """Starts one shard as a server would, but with one layer, of random weights or a GGUF file's."""
+    """Starts one shard as a server would, but with one layer of each type, of random weights or a GGUF file's."""
     if options.kernels == "reference":
         return Finding("Self-check", "not run: the reference kernels are what others are checked against")
     if config.family is None:
         return Finding("Self-check", "not run: this model runs through transformers, and is checked when it starts")
     config = copy(config)
-    config.num_layers = 1
+    types = config.layer_types
+    config.num_layers = 1 + max(map(types.index, types))
     options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, adapters=())
     options = replace(options, draft_model=None, draft_path=None, num_replicas=1)
     if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.errors import FatalError
 from phalanx.internal.protocol import RESERVED_BLOCKS, blocks_for
 from phalanx_shard.distributed.ordered_group import MOST_GATHERED_BYTES
@@ -18,11 +19,12 @@ from phalanx_shard.layers.attention import PagedAttention
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
+from phalanx_shard.layers.model_cache import ModelCache
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import noise
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.self_check.fallback import MismatchError
-from phalanx_shard.self_check.kernels import kind_of
+from phalanx_shard.self_check.kernels import distinct_attentions, kind_of, with_latent_values
 
 
 class Effort(NamedTuple):
@@ -84,13 +86,14 @@ def check(
         bits.grouped_product(lora.expand, lora.num_adapters, adds=True)
     bits.rowwise(model)
     bits.sampling()
-    for layer in {(each.spec.window, each.rotary is None): each for each in model.attentions}.values():
-        bits.attention(layer)
+    for layer in distinct_attentions(model):
+        if layer.lender is None:
+            bits.attention(layer, model.cache)
     if group.size > 1:
         bits.all_reduce(group)
     for adapter in [NO_ADAPTER, 0] if model.lora_layers else [NO_ADAPTER]:
         bits.forward_pass(model, adapter)
-    model.allocate_cache(1, cache_dtype)
+    model.cache.allocate(1, cache_dtype)
     if failed := group.ranks_where(bool(bits.differences)):
         raise MismatchError("; ".join(bits.differences[:3]) or f"bits differ on shard {', '.join(map(str, failed))}")
 
@@ -113,14 +116,17 @@ class _BitCheck:
 
     def experts(self, layer: Experts) -> None:
         def route(logits: Tensor, outputs: Tensor) -> Sequence[Tensor]:
-            chosen, shares = self._kernels.choose_experts(logits, layer.per_row, layer.normalize)
+            chosen, shares = self._kernels.choose_experts(logits, layer.routing)
             return chosen.view(shares.shape), shares, self._kernels.mix(outputs.flatten(0, 1), shares)
 
         rows = self._effort.rows
-        inputs = [self._random(rows[-1], layer.count), self._random(rows[-1], layer.per_row, self._config.hidden_size)]
+        inputs = [
+            self._random(rows[-1], layer.count),
+            self._random(rows[-1], layer.routing.per_row, self._config.hidden_size),
+        ]
         self._by_rows("choose_experts and mix", route, inputs, rows)
         for weight in (layer.up, layer.down):
-            self.grouped_product(weight, layer.count, layer.per_row)
+            self.grouped_product(weight, layer.count, layer.routing.per_row)
 
     def grouped_product(self, weight: PackedWeight, num_groups: int, repeats: int = 1, adds: bool = False) -> None:
         def multiply(x: Tensor, groups: Tensor, onto: Tensor | None = None) -> Sequence[Tensor]:
@@ -164,27 +170,27 @@ class _BitCheck:
                 f"all_reduce of {rows} rows, and the sum in rank order", group.all_reduce(parts[group.rank]), expected
             )
 
-    def attention(self, layer: PagedAttention) -> None:
+    def attention(self, layer: PagedAttention, cache: ModelCache) -> None:
         spec, length = layer.spec, min(self._effort.attention_tokens, self._config.context_tokens)
-        qkv = self._random(length, (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
+        qkv = with_latent_values(self._random(length, sum(spec.qkv_widths)), spec)
 
         def attend(chunks: list[Chunk]) -> Sequence[Tensor]:
-            batch = Batch.of(chunks, self._kernels.device)
+            batch = Batch.of(chunks, self._kernels.device, len(cache.groups))
             return [layer.attend(qkv[batch.positions], batch)]
 
-        self._by_steps("attention", attend, layer.allocate_cache, length, NO_ADAPTER)
+        self._by_steps("attention", attend, cache, length, NO_ADAPTER)
 
     def forward_pass(self, model: Decoder, adapter: int) -> None:
         def forward(chunks: list[Chunk]) -> Sequence[Tensor]:
             if model.lora_layers:  # the neighbours differ from the sequence in having one
                 other = 0 if adapter == NO_ADAPTER else NO_ADAPTER
                 chunks = [*(chunk._replace(adapter=other) for chunk in chunks[:-1]), chunks[-1]]
-            hidden = model(Batch.of(chunks, self._kernels.device))
+            hidden = model(Batch.of(chunks, self._kernels.device, len(model.cache.groups)))
             logits = model.logits(hidden[-self._effort.neighbours - sum(_LAST_STEPS) :])
             return [hidden] if logits is None else [hidden, logits]
 
         length = min(self._effort.forward_tokens, self._config.context_tokens)
-        self._by_steps("the forward pass", forward, model.allocate_cache, length, adapter)
+        self._by_steps("the forward pass", forward, model.cache, length, adapter)
 
     def _by_rows(
         self, what: str, run: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], counts: Sequence[int]
@@ -199,7 +205,7 @@ class _BitCheck:
         self,
         what: str,
         run: Callable[[list[Chunk]], Sequence[Tensor]],
-        allocate: Callable[[int, torch.dtype], object],
+        cache: ModelCache,
         length: int,
         adapter: int,
     ) -> None:
@@ -208,11 +214,13 @@ class _BitCheck:
         `run` gives tensors that each end at the step's last row, and have all its rows or only the last ones.
         """
         size, neighbours = blocks_for(length), self._effort.neighbours
-        allocate(RESERVED_BLOCKS + 2 * size + neighbours, self._cache_dtype)
+        cache.allocate(RESERVED_BLOCKS + 2 * size + neighbours, self._cache_dtype, num_states=3 + neighbours)
         blocks = list(range(RESERVED_BLOCKS, RESERVED_BLOCKS + 2 * size + neighbours))
         token_ids = [(101 + 7919 * index) % self._config.vocab_size for index in range(length)]
-        others = [Chunk(token_ids[-1:], 0, [block]) for block in blocks[2 * size :]]
-        whole = run([Chunk(token_ids, 0, blocks[:size], adapter)])
+        columns = [blocks[:size], blocks[size : 2 * size][::-1], *([block] for block in blocks[2 * size :])]
+        alone, in_chunks, *tables = (whole_table(cache.groups, each, state) for state, each in enumerate(columns, 1))
+        others = [Chunk(token_ids[-1:], 0, table) for table in tables]
+        whole = run([Chunk(token_ids, 0, alone, adapter)])
 
         prompt = max(length - sum(_LAST_STEPS), 0)
         first = 0
@@ -220,7 +228,7 @@ class _BitCheck:
             if (end := min(first + count, length)) == first:
                 continue
             beside = others if index % 2 == 0 else []
-            parts = run([*beside, Chunk(token_ids[first:end], first, blocks[size : 2 * size][::-1], adapter)])
+            parts = run([*beside, Chunk(token_ids[first:end], first, in_chunks, adapter)])
             for actual, expected in zip(parts, whole, strict=True):
                 expected = expected[: max(len(expected) - (length - end), 0)]
                 if rows := min(end - first, len(actual), len(expected)):

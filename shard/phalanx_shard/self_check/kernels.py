@@ -1,5 +1,6 @@
 """Checks each tuned kernel against the reference one, on random inputs of the model's shapes."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
@@ -20,14 +21,18 @@ from phalanx_shard.kernels.interface import (
     PenalizedRows,
 )
 from phalanx_shard.kernels.reference import ReferenceKernels
+from phalanx_shard.layers.attention import PagedAttention
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
+from phalanx_shard.layers.linear_attention import GatedDeltaNet
 from phalanx_shard.layers.mlp import Mlp
+from phalanx_shard.layers.scaled_block import ScaledBlock
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.dummy_weights import noise, quantized_noise
 from phalanx_shard.quantization.rounding import quantize_int8
 from phalanx_shard.self_check.fallback import MismatchError, compare
+from phalanx_shard.self_check.recurrence import check_recurrence
 
 
 class _Effort(NamedTuple):
@@ -61,10 +66,10 @@ def check_kernels(
         check.product(weight)
     if isinstance(model, Decoder):
         _check_layers(check, model, config)
-    for layer in {(each.spec.window, each.rotary is None): each for each in model.attentions}.values():
+    for layer in distinct_attentions(model):
         check.attention(layer.spec, layer.rotary, config.context_tokens)
         if layer.norms is not None:
-            check.head_norms(layer.spec)
+            check.head_norms(layer.spec, len(layer.norms.weights))
     check.penalties(config.vocab_size)
     check.sampling(config.vocab_size)
 
@@ -74,14 +79,32 @@ def kind_of(weight: PackedWeight) -> tuple[object, ...]:
     return weight.out_features, weight.in_features, weight.layout, weight.bias is None, weight.input_columns is None
 
 
+def distinct_attentions(model: CausalLM) -> Iterable[PagedAttention]:
+    return {(each.spec.window, each.spec.reads_only, each.rotary is None): each for each in model.attentions}.values()
+
+
+def with_latent_values(qkv: Tensor, spec: AttentionSpec) -> Tensor:
+    """Makes random inputs valid, in place."""
+    if size := spec.latent_size:
+        qkv[:, -size:] = qkv[:, -2 * size : -size]
+    return qkv
+
+
 def _check_layers(check: "_Comparison", model: Decoder, config: ModelConfig) -> None:
     for experts in {(kind_of(each.up), kind_of(each.down)): each for each in model.moe_layers}.values():
         check.choice(experts)
-        check.grouped_product(experts.up, experts.count, repeats=experts.per_row)
+        check.grouped_product(experts.up, experts.count, repeats=experts.routing.per_row)
         check.grouped_product(experts.down, experts.count)
     for lora in {(each.shrink.in_features, each.expand.data.shape): each for each in model.lora_layers}.values():
         check.grouped_product(lora.shrink, lora.num_adapters)
         check.grouped_product(lora.expand, lora.num_adapters, adds=True)
+    for latent in model.latent_layers[:1]:
+        for stack in latent.head_stacks:
+            check.product_by_head(stack, latent.spec.num_query_heads)
+    if any(each.linears for each in model.moe_layers) or isinstance(model.blocks[0], ScaledBlock):
+        check.sum(config.hidden_size)
+    for recurrent in model.recurrents[:1]:
+        check.recurrence(recurrent)
     check.norm(model.norm.spec)
     check.activation(model.blocks[0].mlp)
     if model.logit_soft_cap:
@@ -109,9 +132,13 @@ class _Comparison:
 
     def choice(self, like: Experts) -> None:
         rows = self._effort.rows[-1]
-        logits = self._random(rows, like.count)
+        logits, routing = self._random(rows, like.count), like.routing
+        if routing.sigmoid_bias is not None:  # scores of 0, 1/2 or 1 and coarse biases, so that rounding breaks no tie
+            bias = self._random(like.count).float().mul(4).round() / 32
+            logits, routing = logits.sign() * 128, replace(routing, sigmoid_bias=bias)
+            logits[:, :: like.count // 2] = 0
         (experts, shares), (expected, expected_shares) = (
-            kernels.choose_experts(logits.clone(), like.per_row, like.normalize) for kernels in self._both
+            kernels.choose_experts(logits.clone(), routing) for kernels in self._both
         )
         compare("choose_experts", experts.view(rows, -1), expected.view(rows, -1), tolerance=0)
         self._compare("choose_experts", shares, expected_shares)
@@ -136,6 +163,17 @@ class _Comparison:
             ours, theirs = (each.reshape(1, -1) for each in products)
             compare("grouped_linear", ours, theirs, self._tolerance_of(like))
 
+    def product_by_head(self, like: PackedWeight, heads: int) -> None:
+        x, results = self._random(self._effort.rows[1], heads * like.in_features), []
+        for kernels, weight in zip(self._both, self._weights(like, like.out_features), strict=True):
+            by_head = kernels.grouped_linear(kernels.split_heads(x, heads), weight, kernels.group_heads(x, heads))
+            results.append(kernels.merge_heads(by_head, heads))
+        self._compare("split_heads, group_heads and merge_heads", *results)
+
+    def sum(self, width: int) -> None:
+        x, y, scale = self._random(3, width), self._random(3, width), self._random(1).float()
+        self._compare("add", *(kernels.add(x, y, scale) for kernels in self._both))
+
     def norm(self, like: NormSpec) -> None:
         width, rows = len(like.weight), self._effort.rows[-1]
         spec = replace(like, weight=self._random(width), bias=None if like.bias is None else self._random(width))
@@ -146,16 +184,16 @@ class _Comparison:
                 self._compare("add_and_norm", ours, theirs)
 
     def activation(self, mlp: Mlp | Experts) -> None:
-        x = self._random(self._effort.rows[-1], mlp.up_width)
+        x = 3 * self._random(self._effort.rows[-1], mlp.up_width)
         self._compare("activate", *(kernels.activate(x, mlp.activation, mlp.gated) for kernels in self._both))
 
     def soft_cap(self, vocab_size: int) -> None:
         x = noise(2, vocab_size).to(self._tuned.device)
         self._compare("activate", *(kernels.activate(x, Activation.TANH, gated=False) for kernels in self._both))
 
-    def head_norms(self, spec: AttentionSpec) -> None:
-        norms = HeadNorms(self._random(2, spec.head_size).float(), eps=1e-6)
-        ours = self._random(self._effort.rows[-1], (spec.num_query_heads + 2 * spec.num_kv_heads) * spec.head_size)
+    def head_norms(self, spec: AttentionSpec, kinds: int) -> None:
+        norms = HeadNorms(self._random(kinds, spec.head_size).float(), eps=1e-6)
+        ours = self._random(self._effort.rows[-1], sum(spec.qkv_widths))
         theirs = ours.clone()
         self._tuned.norm_heads(ours, norms, spec)
         self._reference.norm_heads(theirs, norms, spec)
@@ -171,7 +209,7 @@ class _Comparison:
         caches = [kernels.new_cache(spec, num_blocks, self._cache_dtype) for kernels in self._both]
         for part in caches[0]:
             part.view(torch.int8).fill_(-1)  # NaN in every type, so that reading what was never written shows
-        query_width = spec.num_query_heads * spec.head_size
+        query_width, writer = spec.qkv_widths[0], replace(spec, reads_only=False)
         # Keys that differ in their last bit may get neighbouring int8 codes, which are 1% of the largest apart.
         tolerance, computed = self._tolerance + (0.03 if self._cache_dtype == torch.int8 else 0), [0, 0]
         for counts in steps:
@@ -183,14 +221,21 @@ class _Comparison:
             if not chunks:
                 return
             batch = Batch.of(chunks, self._tuned.device)
-            qkv = self._random(len(batch.positions), query_width + 2 * spec.num_kv_heads * spec.head_size)
+            qkv = with_latent_values(self._random(len(batch.positions), sum(writer.qkv_widths)), writer)
             qkv[:, :query_width] /= spec.scale * spec.head_size**0.5  # scores near 1, which rounding barely moves
             queries, outputs = [], []
             for kernels, cache in zip(self._both, caches, strict=True):
-                queries.append(kernels.rotate_and_cache(qkv.clone(), rotary, cache, spec, batch))
+                if spec.reads_only:
+                    kernels.rotate_and_cache(qkv.clone(), rotary, cache, writer, batch)
+                queries.append(
+                    kernels.rotate_and_cache(qkv[:, : sum(spec.qkv_widths)].clone(), rotary, cache, spec, batch)
+                )
                 outputs.append(kernels.attend(queries[-1], cache, spec, batch))
             self._compare("rotate_and_cache", *queries)
             compare("attend", outputs[0], outputs[1], tolerance)
+
+    def recurrence(self, like: GatedDeltaNet) -> None:
+        check_recurrence(self._tuned, self._reference, like, self._tolerance)
 
     def penalties(self, vocab_size: int) -> None:
         """Three rows of one sequence, each after one more draft token, and one of another. Row 0 is left alone."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.execution.cuda_graphs import StepGraphs
 from phalanx_shard.execution.model_runner import ModelRunner
@@ -24,7 +25,7 @@ def check_replay(runner: ModelRunner, graphs: StepGraphs, config: ModelConfig, a
     """Two prompts, then two tokens beside one as with a draft, and then a decode of tokens from the device."""
 
     def hidden_states(used: StepGraphs | None, salt: int) -> torch.Tensor:
-        runner.graphs, admitted = used, _admissions(config, adapter, salt)
+        runner.graphs, admitted = used, _admissions(runner, config, adapter, salt)
         runner.open(pb.Open(vocab_size=config.vocab_size))
         try:
             step = pb.Step(admitted=admitted, admissions=[1, 2], token_counts=[admitted[0].prompt_tokens - 2, 1])
@@ -45,7 +46,7 @@ def check_replay(runner: ModelRunner, graphs: StepGraphs, config: ModelConfig, a
 
 def check_overlap(runner: ModelRunner, config: ModelConfig, adapter: int) -> None:
     """The same steps have the same shapes, so the results must be equal, unless one step disturbs another's memory."""
-    admitted = _admissions(config, adapter, salt=1, temperature=1, repetition_penalty=1.3, top_logprobs=1)
+    admitted = _admissions(runner, config, adapter, salt=1, temperature=1, repetition_penalty=1.3, top_logprobs=1)
     steps = [pb.Step(admitted=admitted, admissions=[1, 2], token_counts=[len(each.token_ids) for each in admitted])]
     steps += [pb.Step(admissions=each, token_counts=[1] * len(each)) for each in ([1, 2], [2], [2, 1])]
     runner.open(pb.Open(vocab_size=config.vocab_size))
@@ -57,13 +58,16 @@ def check_overlap(runner: ModelRunner, config: ModelConfig, adapter: int) -> Non
         raise MismatchError("steps that were launched ahead gave other tokens or logprobs than serial ones")
 
 
-def _admissions(config: ModelConfig, adapter: int, salt: int, **sampling: object) -> list[pb.Admission]:
+def _admissions(
+    runner: ModelRunner, config: ModelConfig, adapter: int, salt: int, **sampling: object
+) -> list[pb.Admission]:
     length = min(_PROMPT_TOKENS, config.context_tokens - 2)
     ids = [(101 * salt + 7919 * index) % config.vocab_size for index in range(length)]
     settings = GREEDY.to_proto(**sampling)
+    first, second = (whole_table(runner.cache_groups, blocks) for blocks in ([3, 1], [2]))
     return [
-        pb.Admission(id=1, token_ids=ids, prompt_tokens=length, blocks=[3, 1], sampling=settings, adapter=adapter),
-        pb.Admission(id=2, token_ids=ids[-2:], prompt_tokens=2, blocks=[2], sampling=settings),
+        pb.Admission(id=1, token_ids=ids, prompt_tokens=length, blocks=first, sampling=settings, adapter=adapter),
+        pb.Admission(id=2, token_ids=ids[-2:], prompt_tokens=2, blocks=second, sampling=settings),
     ]
 
 

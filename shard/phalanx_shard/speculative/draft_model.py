@@ -1,7 +1,7 @@
 """Speculative decoding with a draft model: a small model with the same tokenizer guesses one token per pass.
 
-Its KV cache has the same blocks as the served model's, so the router's block tables, prefix cache and preemption serve
-both. It is filled only when a sequence is about to draft, so prompts and busy batches pay nothing for it.
+Its KV cache follows the served model's first block table, so the router's prefix cache and preemption serve both.
+It is filled only when a sequence is about to draft, so prompts and busy batches pay nothing for it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,12 +38,15 @@ class _Progress:
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, forward: ForwardPass, config: ModelConfig, sampler: Sampler, max_catch_up_tokens: int) -> None:
+    def __init__(
+        self, forward: ForwardPass, config: ModelConfig, sampler: Sampler, max_catch_up_tokens: int, num_groups: int = 1
+    ) -> None:
         """The sampler is the served model's, so that a guess is drawn with the number that the real token will get."""
         self.forward, self.context_tokens = forward, config.context_tokens
         self.graphs: StepGraphs | None = None
         self.costs: Costs | None = None  # it makes no drafts until they are measured
         self._sampler, self._max_catch_up_tokens = sampler, max_catch_up_tokens
+        self._num_groups = num_groups  # of the served model
         self._own_vocab_size = self._vocab_size = config.vocab_size
         self._progress: WeakKeyDictionary[SequenceState, _Progress] = WeakKeyDictionary()
         self._full_blocks: set[int] = set()  # in its own cache
@@ -54,9 +57,10 @@ class ModelDrafter(Drafter):
         self._full_blocks.clear()
 
     def note_step(self, step: pb.Step) -> None:
-        self._full_blocks.difference_update(step.grown_blocks)
+        self._full_blocks.difference_update(step.grown_blocks[:: self._num_groups])
         for admission in step.admitted:
-            self._full_blocks.difference_update(admission.blocks[admission.computed_tokens // TOKENS_PER_BLOCK :])
+            first = admission.computed_tokens // TOKENS_PER_BLOCK * self._num_groups
+            self._full_blocks.difference_update(admission.blocks[first :: self._num_groups])
 
     def propose(self, limits: Mapping[SequenceState, int], step: pb.Step) -> Mapping[SequenceState, list[int]]:
         if self.costs is None:
@@ -127,13 +131,15 @@ class ModelDrafter(Drafter):
                 spans.append(Span(sequence, state.computed_tokens, state.guesses[-1:], samples=True))
                 state.computed_tokens += 1
                 continue
-            block = state.computed_tokens // TOKENS_PER_BLOCK
-            while (block + 1) * TOKENS_PER_BLOCK < length and sequence.blocks[block] in self._full_blocks:
+            block, stride = state.computed_tokens // TOKENS_PER_BLOCK, self._num_groups
+            while (block + 1) * TOKENS_PER_BLOCK < length and sequence.blocks[block * stride] in self._full_blocks:
                 block += 1
             first = max(state.computed_tokens, block * TOKENS_PER_BLOCK)
             state.computed_tokens = end = min(length, first + 1 + spare_tokens)
             spare_tokens -= end - first - 1
             spans.append(Span(sequence, first, sequence.token_ids[first:end], samples=end == length))
             # From the block before, which may have been completed by a guess that has turned out right.
-            self._full_blocks.update(sequence.blocks[max(block - 1, 0) : end // TOKENS_PER_BLOCK])
+            self._full_blocks.update(
+                sequence.blocks[max(block - 1, 0) * stride : end // TOKENS_PER_BLOCK * stride : stride]
+            )
         return spans

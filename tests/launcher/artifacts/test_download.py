@@ -8,8 +8,8 @@ from huggingface_hub import HfApi, constants
 
 from phalanx.internal.errors import FatalError
 from phalanx_launcher.artifacts import download
-from tests.support import hub
-from tests.support.servers import Server
+from tests.support import checkpoints, hub
+from tests.support.servers import Process, Server
 
 MODEL = "owner/model"
 
@@ -21,6 +21,15 @@ def test_the_commit_is_the_one_that_the_files_have_and_is_remembered_for_offline
             environment = {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": offline}
             with Server("--model-id", MODEL, "--huggingface-hub-cache", tmp_path, environment=environment) as server:
                 assert server.client.info().revision == hub.COMMIT
+
+
+def test_what_building_the_model_would_refuse_is_refused_before_its_weights_are_fetched(tiny_llama, tmp_path):
+    checkpoints.edit_config(model := shutil.copytree(tiny_llama, tmp_path / "model"), hidden_act="mish")
+    with hub.serving("http://127.0.0.1:0", {MODEL: model}) as (url, requests):
+        flags = ["--model-id", MODEL, "--huggingface-hub-cache", tmp_path / "cache", "--port", 0, "--grpc-port", 0]
+        with Process("serve", *flags, environment={"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0"}) as process:
+            assert process.wait() == 1 and "the activation 'mish' is not supported" in process.log
+    assert not [path for _, path in requests if path.endswith(".safetensors")]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from phalanx import PhalanxError
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.control import GroupState
 from phalanx.internal.errors import FatalError
+from phalanx_router.scheduling.block_tables import BlockTables
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.routing import Routing
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
@@ -18,8 +19,8 @@ from tests.support.fake_shard import FakeShard, continuation, eventually, fake_r
 
 class Placing:
     def __init__(self, by_prefix=True, max_batch_size=100):
-        policy = Policy(4, max_batch_size, 100, 20, prefix_cache=True)
-        self.schedulers = [Scheduler(BlockPool(range(100), 100), policy) for _ in range(3)]
+        policy = Policy(max_batch_size, 100, 20, prefix_cache=True)
+        self.schedulers = [Scheduler(BlockTables(4, BlockPool(range(1, 101), 100)), policy) for _ in range(3)]
         self.routing = Routing(self.schedulers, by_prefix)
 
     def __call__(self, token_ids, among=(0, 1, 2), **options):

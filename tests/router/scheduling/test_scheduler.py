@@ -4,13 +4,24 @@ from types import SimpleNamespace
 
 import pytest
 
+from phalanx.internal.cache_groups import FULL_ATTENTION, MOST_STATES_HELD, Group, longest_sequence
+from phalanx_router.scheduling.block_tables import BlockTables
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.budget import Claim, share_budget
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_shard.speculative.ngram import NgramProposer
+from tests.support.marks import breadth
 
 BLOCK = 4
+FULL, RECURRENT = Group(), Group(is_recurrent=True)
+LAYOUTS = {
+    "full": [FULL],
+    "windows": [FULL, Group(6), Group(6)],
+    "only windows": [Group(1), Group(9)],
+    "recurrent": [FULL, RECURRENT],
+    "all kinds": [FULL, Group(5), RECURRENT],
+}
 
 
 def next_token(token_ids):
@@ -20,11 +31,24 @@ def next_token(token_ids):
 class Simulation:
     """Runs plans on a cache of token histories, so that any wrongly shared or reused block shows."""
 
-    def __init__(self, blocks=100, idle=100, batch=8, budget=16, waiting=20, speculate=0, ahead=0):
-        self.speculate, self.ahead = speculate, ahead
-        self.policy = Policy(BLOCK, batch, budget, waiting, prefix_cache=idle > 0)
+    def __init__(
+        self,
+        blocks=100,
+        idle=100,
+        batch=8,
+        budget=16,
+        waiting=20,
+        speculate=0,
+        ahead=0,
+        groups=FULL_ATTENTION,
+        states=100,
+    ):
+        self.speculate, self.ahead, self.groups = speculate, ahead, groups
+        self.policy = Policy(batch, budget, waiting, prefix_cache=idle > 0)
         self.pool = BlockPool(range(3, 3 + blocks), idle)
-        self.scheduler = Scheduler(self.pool, self.policy)
+        self.states = BlockPool(range(1000, 1000 + states), idle)
+        self.scheduler = Scheduler(BlockTables(BLOCK, self.pool, groups, self.states), self.policy)
+        self.most_held = 0
         self.targets = {}  # the length at which each live sequence ends
         self.cache = {}
         self.admitted = {}  # what the shards have been told
@@ -46,13 +70,15 @@ class Simulation:
         assert len(plan.work) <= len(self.scheduler.running) <= self.policy.max_batch_size
         assert plan.prefill_tokens + sum(plan.draft_limits.values()) <= self.policy.max_prefill_tokens
         assert all(waiter.passed_over_steps <= self.policy.max_waiting_steps for waiter in self.scheduler.waiting)
+        self.most_held = max(self.most_held, self.pool.num_held)
         if plan.work:
             self.sent.append((plan, self._run(plan)))
         meanwhile()
         while len(self.sent) > (self.ahead if plan.work else 0):
             self._deliver(*self.sent.popleft())
-        held = {block for sequence in self.scheduler.running for block in sequence.blocks}
-        assert len(held) == self.pool.num_held == self.pool.capacity - self.pool.num_available
+        held = {block for sequence in self.scheduler.running for block in sequence.blocks} - {0}
+        assert len(held) == self.pool.num_held + self.states.num_held
+        assert all(pool.num_held == pool.capacity - pool.num_available for pool in (self.pool, self.states))
         return plan
 
     def finish(self):
@@ -66,6 +92,7 @@ class Simulation:
                 ids=[*sequence.token_ids],
                 table=[*sequence.blocks],
                 computed=sequence.cached_tokens,
+                recurrent_tokens=sequence.cached_tokens,
                 drafter=NgramProposer(),
             )
         for admission, block in plan.grown:
@@ -77,11 +104,21 @@ class Simulation:
         state = self.admitted[work.admission]
         draft = state.drafter.propose(state.ids, draft_limit)
         ids, known = state.ids + draft, len(state.ids)
-        for position in range(state.computed + work.num_tokens + len(draft)):
-            slot = (state.table[position // BLOCK], position % BLOCK)
-            if position >= state.computed:
-                self.cache[slot] = ids[: position + 1]
-            assert self.cache[slot] == ids[: position + 1]
+        first = state.recurrent_tokens if RECURRENT in self.groups else state.computed
+        end = state.recurrent_tokens = state.computed + work.num_tokens
+        for index, group in enumerate(self.groups):
+            table = state.table[index :: len(self.groups)]
+            if group.is_recurrent:
+                assert first == 0 or self.cache[table[(first - 1) // BLOCK]] == ids[:first]
+                saved = [stop for stop in range(first + 1, end + 1) if stop % BLOCK == 0 or stop == end]
+                self.cache |= {table[(stop - 1) // BLOCK]: ids[:stop] for stop in saved}
+                self.cache.pop(0, None)
+                continue
+            for position in range(max(first + 1 - group.window, 0) if group.window else 0, end + len(draft)):
+                slot = (table[position // BLOCK], position % BLOCK)
+                if position >= first:
+                    self.cache[slot] = (index, ids[: position + 1])
+                assert slot[0] and self.cache[slot] == (index, ids[: position + 1])
         state.computed += work.num_tokens
         if state.computed == known:
             for guess in [*draft, None]:
@@ -96,31 +133,34 @@ class Simulation:
             for token in tokens[work.admission] if work.sequence.admission == work.admission else ():
                 assert token == next_token(work.sequence.token_ids)
                 work.sequence.token_ids.append(token)
-        self.scheduler.settle_drafts(plan, {admission: len(new) - 1 for admission, new in tokens.items()})
-        self.scheduler.commit(plan)
+        self.scheduler.commit(plan, {admission: len(new) - 1 for admission, new in tokens.items() if new})
         for sequence, target in list(self.targets.items()):
             assert len(sequence.token_ids) <= target
             if len(sequence.token_ids) == target:
                 self.remove(sequence)
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_no_block_leaks_and_nobody_starves(seed):
-    rng = random.Random(seed)
-    blocks = rng.randint(4, 30)
+@pytest.mark.parametrize("seed", [*range(15), *map(breadth, range(15, 80))])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_block_leaks_and_nobody_starves(layout, seed):
+    rng, groups = random.Random(seed), LAYOUTS[layout]
+    share, budget = rng.randint(4, 30), rng.randint(1, 20)
+    blocks, longest = share * (len(groups) - (RECURRENT in groups)), longest_sequence(groups, share, budget, BLOCK, 140)
     simulation = Simulation(
         blocks,
         rng.choice([0, 3, 100]),
         batch=rng.randint(1, 8),
-        budget=rng.randint(1, 20),
+        budget=budget,
         waiting=rng.randint(0, 5),
         speculate=rng.choice([0, 9]),
         ahead=rng.choice([0, 1]),
+        groups=groups,
+        states=MOST_STATES_HELD + rng.choice([0, 3, 30]),
     )
-    stems = [rng.choices(range(3), k=blocks * BLOCK) for _ in range(2)]
+    stems = [rng.choices(range(3), k=longest) for _ in range(2)]
 
     def arrive():
-        total = rng.randint(2, rng.choice([8, blocks * BLOCK]))
+        total = rng.randint(2, rng.choice([8, longest]))
         length = rng.randint(1, total - 1)
         shared = rng.randint(0, length)
         prompt = rng.choice(stems)[:shared] + rng.choices(range(3), k=length - shared)
@@ -138,7 +178,44 @@ def test_no_block_leaks_and_nobody_starves(seed):
         simulation.step(meanwhile=maybe_cancel)
     assert not set(watched) & set(simulation.targets)
     simulation.finish()
-    assert simulation.pool.num_available == blocks
+    assert (simulation.pool.num_available, simulation.states.num_held) == (blocks, 0)
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_window_holds_only_its_latest_blocks_and_so_fits_a_longer_sequence(ahead):
+    groups = [FULL, *[Group(16)] * 5]
+    simulation = Simulation(blocks=6 * 30, budget=8, ahead=ahead, groups=groups)
+    assert longest_sequence(groups, 30, 8, BLOCK, 10_000) == 135 * BLOCK
+    sequence = simulation.add(range(400), 140)
+    assert not any(plan.preempted for plan in simulation.finish()) and len(sequence.token_ids) == 135 * BLOCK
+    assert 135 < simulation.most_held <= 135 + 5 * 9
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_chat_goes_on_from_its_last_turn_or_else_from_its_last_prompt(layout):
+    simulation = Simulation(blocks=400, idle=100, groups=LAYOUTS[layout])
+    first = simulation.add(range(42), 30)
+    simulation.finish()
+    whole, rewritten = simulation.add([*first.token_ids, 5]), simulation.add([*range(42), 99, 99, 99])
+    simulation.finish()
+    assert (whole.cached_tokens, rewritten.cached_tokens) == (68, 40)
+
+
+def test_what_a_window_has_passed_is_evicted_before_the_ends_of_prompts():
+    simulation = Simulation(idle=12, groups=[Group(5)])
+    simulation.add(range(42), 2)
+    simulation.add(range(100, 300), 2)
+    simulation.finish()
+    again = simulation.add(range(42))
+    simulation.finish()
+    assert again.cached_tokens == 40
+
+
+def test_the_second_prompt_with_a_prefix_leaves_a_snapshot_for_the_rest():
+    simulation = Simulation(budget=100, groups=LAYOUTS["recurrent"])
+    sequences = [simulation.add([*range(40), *[100 + index] * 10]) for index in range(6)]
+    simulation.finish()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 40, 40, 40, 40]
 
 
 def test_a_short_prompt_shares_the_next_step_with_a_long_one():

@@ -77,7 +77,7 @@ def collectives_of(directory, rank, batch_invariant):
     try:
         kernels = platform.tuned_kernels()
         model = build_model(WeightLoader(config, MetaWeights(dtype), kernels, platform.group, dtype))
-        model.allocate_cache(8, dtype)
+        model.cache.allocate(8, dtype)
         runner = ModelRunner(model, kernels, platform.group)
         runner.open(pb.Open(vocab_size=config.vocab_size))
         with Collectives() as watch:

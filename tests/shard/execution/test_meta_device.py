@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import whole_table
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.execution.device_state import BatchShape, DeviceState
@@ -22,6 +23,7 @@ from phalanx_shard.loader.dummy_weights import DummyWeights
 from phalanx_shard.loader.weight_loader import WeightLoader
 from phalanx_shard.lora.adapter import Adapter
 from tests.support import checkpoints
+from tests.support.families import NEWER_CASES, write_case
 
 META = torch.device("meta")
 
@@ -66,7 +68,7 @@ def build(monkeypatch):
                 ModelConfig(directory), DummyWeights(dtype), kernels, ProcessGroup(), dtype, quantized, adapters
             )
         )
-        model.allocate_cache(64, dtype)
+        model.cache.allocate(64, dtype)
         return model, kernels
 
     monkeypatch.setattr(JITFunction, "run", launch)
@@ -83,9 +85,16 @@ def test_nor_does_one_with_experts_or_adapters(build, tiny_mixtral, tiny_llama, 
     assert_only_launches(build(tiny_llama, adapters=[Adapter(*each) for each in tiny_adapters.items()])[0])
 
 
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_nor_does_one_of_a_newer_family(build, tmp_path, case):
+    assert_only_launches(build(write_case(tmp_path, case))[0])
+
+
 def assert_only_launches(model):
-    mixed = Batch.of([Chunk([1] * 70, 0, [3, 4, 5], adapter=1), Chunk([2], 9, [6])], META)
-    state, shapes = DeviceState(META), [BatchShape(8, 8, 1), BatchShape(64, 5, 64)]
+    groups = model.cache.groups
+    chunks = [Chunk([1] * 70, 0, whole_table(groups, [3, 4, 5]), adapter=1), Chunk([2], 9, whole_table(groups, [6]))]
+    mixed = Batch.of(chunks, META, len(groups))
+    state, shapes = DeviceState(META, len(groups)), [BatchShape(8, 8, 1), BatchShape(64, 5, 64)]
     inputs = torch.empty(shapes[1].packed_size, dtype=torch.int32, device=META)
     for batch_of in (lambda: mixed, *(partial(state.batch, inputs, shape) for shape in shapes)):
         with Watch() as watch:

@@ -8,8 +8,10 @@ from torch.testing import assert_close
 
 from phalanx_shard.kernels.cpu import pairs
 from phalanx_shard.kernels.cpu.backend import CpuKernels
+from phalanx_shard.kernels.interface import ExpertRouting
 from phalanx_shard.platform.resources import Cores
 from phalanx_shard.quantization.rounding import quantize_int8
+from tests.support.routings import ROUTINGS
 
 PAIRS = pytest.param("pairs", marks=pytest.mark.skipif(not pairs.AVAILABLE, reason="needs AVX-512 BF16"))
 
@@ -27,14 +29,16 @@ def test_grouped_linear(tuned, tuned_alone, reference, storage, rows, repeats, g
         x, storage = x.bfloat16().float(), torch.bfloat16
     weight, scales = quantize_int8(weight) if storage == torch.int8 else (weight.to(storage), None)
     ids = torch.randint(-1 if adds else 0, groups, (rows * repeats,), dtype=torch.int32)
+    bias = torch.randn(groups * outputs) if repeats > 1 else None
     onto = torch.randn(len(ids), outputs) if adds else None
 
     def product(kernels, x, ids, onto):
         grouping = kernels.group_rows(ids, groups)
-        return kernels.grouped_linear(x, kernels.pack(weight, None, scales), grouping, onto.clone() if adds else None)
+        return kernels.grouped_linear(x, kernels.pack(weight, bias, scales), grouping, onto.clone() if adds else None)
 
     matrices = (weight.float() * (1 if scales is None else scales[:, None])).view(groups, outputs, depth)
     expected = torch.einsum("roi,ri->ro", matrices[ids], x.repeat_interleave(repeats, 0))
+    expected += 0 if bias is None else bias.view(groups, outputs)[ids]
     expected = torch.where(ids[:, None] < 0, onto, onto + expected) if adds else expected
     together = product(tuned, x, ids, onto)
     assert_close(together, expected, atol=1e-4, rtol=1e-4)
@@ -50,12 +54,11 @@ def test_rows_are_grouped_in_order(tuned, reference):
         assert (grouping.order[:5].tolist(), grouping.starts.tolist()) == ([2, 4, 0, 3, 6], [0, 2, 2, 2, 5, 5])
 
 
-@pytest.mark.parametrize(("experts", "count"), [(1, 1), (5, 5), (37, 3)])
-@pytest.mark.parametrize("normalize", [False, True])
-def test_choosing_and_mixing(tuned, reference, experts, count, normalize):
-    logits, x = (3 * torch.randn(19, experts)).round(), torch.randn(19 * count, 45)  # with ties
-    chosen, shares = tuned.choose_experts(logits.clone(), count, normalize)
-    assert_close((chosen, shares), reference.choose_experts(logits, count, normalize))
+@pytest.mark.parametrize(("experts", "routing"), ROUTINGS.values(), ids=ROUTINGS)
+def test_choosing_and_mixing(tuned, reference, experts, routing):
+    logits, x = (3 * torch.randn(19, experts)).round(), torch.randn(19 * routing.per_row, 45)  # with ties
+    chosen, shares = tuned.choose_experts(logits.clone(), routing)
+    assert_close((chosen, shares), reference.choose_experts(logits, routing))
     assert_close(tuned.mix(x, shares), reference.mix(x, shares.contiguous()))
 
 
@@ -63,6 +66,6 @@ def test_a_bad_row_has_valid_experts_and_harms_no_other(tuned, reference):
     logits = torch.randn(5, 6)
     logits[0], logits[1, 3], logits[2, 1], logits[3] = math.nan, math.nan, math.inf, -math.inf
     for kernels in (tuned, reference):
-        chosen, shares = kernels.choose_experts(logits.clone(), 2, normalize=True)
+        chosen, shares = kernels.choose_experts(logits.clone(), ExpertRouting(2, normalize=True))
         assert set(chosen.tolist()) <= set(range(6))
         assert shares.isfinite().all(dim=1).tolist() == [False] * 4 + [True]

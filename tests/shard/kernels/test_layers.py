@@ -17,6 +17,7 @@ from phalanx_shard.kernels.cpu.tiles import PANEL, PANELS_AT_ONCE
 from phalanx_shard.kernels.interface import Activation, AttentionSpec, NormSpec
 from phalanx_shard.platform.resources import Cores
 from phalanx_shard.quantization.rounding import quantize_int8
+from phalanx_shard.self_check.kernels import with_latent_values
 from tests.support.kv_cache import check_extreme_values
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
@@ -98,7 +99,9 @@ SPECS = {
     "window": AttentionSpec(16, (0, 1), 0.25, window=37),
     "soft cap": AttentionSpec(16, (0, 0), 1.0, soft_cap=3.0),
     "alibi": AttentionSpec(16, (0, 1), 0.25, alibi_slopes=torch.tensor([0.5, 0.01])),
+    "sinks": AttentionSpec(16, (0, 0, 1), 0.25, window=9, sinks=torch.tensor([2.0, -30.0, 200.0])),
 }
+LATENT = AttentionSpec(51, (0,) * 16 + (1,) * 3, 0.2, latent_size=45)
 BLOCKS = [[7, 2, 9, 4], [1], [8, 3, 5]]
 LENGTHS = [117, 1, 65]
 
@@ -142,6 +145,19 @@ def test_attention(tuned, tuned_alone, reference, spec, dtype, rotated):
     assert_close(whole, run_attention(reference, spec, inputs, rotary, 50, dtype), atol=tolerance, rtol=1e-4)
     for kernels, chunk_size in ((tuned, 1), (tuned_alone, 13), (tuned, 32)):
         assert torch.equal(whole, run_attention(kernels, spec, inputs, rotary, chunk_size, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, pytest.param(torch.bfloat16, marks=NEEDS_PAIRS)], ids=str)
+def test_latent_attention(tuned, tuned_alone, reference, dtype):
+    angles = torch.randn(128, 3)
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+    inputs = [with_latent_values(torch.randn(length, sum(LATENT.qkv_widths)), LATENT) for length in LENGTHS]
+    whole, exact = (
+        run_attention(tuned, LATENT, inputs, rotary, 128, dtype),
+        run_attention(reference, LATENT, inputs, rotary, 50, torch.float32),
+    )
+    assert_close(whole, exact, atol=1e-5 if dtype == torch.float32 else 0.1, rtol=1e-4)
+    assert torch.equal(whole, run_attention(tuned_alone, LATENT, inputs, rotary, 13, dtype))
 
 
 def test_an_int8_cache_is_close_to_an_exact_one(tuned):

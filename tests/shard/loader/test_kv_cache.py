@@ -62,4 +62,4 @@ def test_a_cpus_cache_takes_memory_only_as_it_is_used(tiny_llama):
     before = psutil.Process().memory_info().rss
     ranks = Ranks(tiny_llama, max_batch_total_tokens=1 << 20)
     prompt_logprobs(ranks)
-    assert psutil.Process().memory_info().rss - before < ranks.shards[0].model.cache_bytes / 4
+    assert psutil.Process().memory_info().rss - before < ranks.shards[0].model.cache.nbytes / 4

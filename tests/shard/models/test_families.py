@@ -10,52 +10,14 @@ from phalanx.internal.errors import FatalError
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.models import FAMILIES
 from tests.support import checkpoints
+from tests.support.families import CASES, GEMMA3, LONGROPE, ORIGINAL, YARN, write_case
 from tests.support.logits import PROMPT, assert_matches, expected_logprobs, prompt_logprobs
 from tests.support.marks import breadth, breadth_except
 from tests.support.ranks import Ranks
 
-# The prompt is five windows long, and three times the original context.
-WINDOW = {"sliding_window": 40}
-ORIGINAL = {"original_max_position_embeddings": 64}
-YARN = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 500.0, **ORIGINAL}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
-LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1.0, 1.1, 1.5],
-    "long_factor": [1.5, 4.0, 9.0],
-    "rope_theta": 500.0,
-}
-QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
-GEMMA = WINDOW | {"query_pre_attn_scalar": 7, "tie_word_embeddings": True}
-GEMMA3 = GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-NO_GROUPS = {"num_key_value_heads": None, "head_dim": None}
-
-# By the name of its config class: what to change in `checkpoints.SHAPE`.
-CASES = {
-    "Llama": {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
-    "Llama biased": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    "Mistral": WINDOW,
-    "Mistral without a window": {"sliding_window": None},
-    "Mixtral": WINDOW | checkpoints.EXPERTS,
-    "Qwen2": QWEN_WINDOW | {"rope_parameters": YARN},
-    "Qwen3": QWEN_WINDOW | {"rope_parameters": YARN},
-    "Qwen3Moe": QWEN_WINDOW | checkpoints.EXPERTS | {"norm_topk_prob": True},
-    "Qwen3Moe partly dense": checkpoints.EXPERTS
-    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
-    "Gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "Gemma3Text": GEMMA3,
-    "Gemma3": GEMMA3 | {"tie_word_embeddings": False},  # which does not count in a text_config
-    "Phi3": WINDOW
-    | ORIGINAL
-    | {"hidden_size": 108, "head_dim": None, "partial_rotary_factor": 0.5, "rope_parameters": LONGROPE},
-    "GPTNeoX": NO_GROUPS | {"hidden_size": 72, "rotary_pct": 0.5},
-    "GPTNeoX in series": NO_GROUPS | {"hidden_size": 72, "use_parallel_residual": False, "attention_bias": False},
-    "Bloom": NO_GROUPS | {"tie_word_embeddings": True, "max_position_embeddings": None},
-    "GPT2": NO_GROUPS | {"tie_word_embeddings": True},
-    "GPT2 unusual": NO_GROUPS | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu", "n_inner": 7},
-}
-# Between them: RoPE and ALiBi, windows, soft caps, QK norm, fused weights, and experts.
-MARKED_CASES = breadth_except(CASES, "Llama", "Qwen3Moe", "Gemma2", "Bloom")
+# Between them: RoPE and ALiBi, windows, soft caps, QK norm, fused weights, experts, recurrent states and latents.
+MARKED_CASES = breadth_except(CASES, "Llama", "Qwen3Moe", "Gemma2", "Bloom", "Qwen3Next", "DeepseekV3")
+COMPARED_APART = ("rope_parameters", "tie_word_embeddings")
 SETTINGS = {"max_total_tokens": 512}
 
 
@@ -63,12 +25,13 @@ SETTINGS = {"max_total_tokens": 512}
 def written(tmp_path_factory):
     @cache
     def written(case):
-        directory = checkpoints.write(tmp_path_factory.mktemp("family"), case.split()[0], **CASES[case])
+        directory = write_case(tmp_path_factory.mktemp("family"), case)
         return directory, expected_logprobs(directory)
 
     return written
 
 
+@pytest.mark.models
 def test_every_family_has_a_case(written):
     assert {ModelConfig(written(case)[0]).architecture for case in CASES} == set(FAMILIES)
 
@@ -124,12 +87,17 @@ def test_chunks_do_not_change_a_bit(written, case):
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_defaults_are_those_of_transformers(tmp_path, architecture):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": FAMILIES[architecture].model_type}))
-    ours, theirs = ModelConfig(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
+    whole = transformers.AutoConfig.from_pretrained(tmp_path)
+    ours, theirs = ModelConfig(tmp_path), whole.get_text_config()
+    theirs = theirs.per_layer_config[0] if theirs.is_heterogeneous else theirs
     known = {key: getattr(theirs, key, None) for key in FAMILIES[architecture].defaults}
-    known = {key: value for key, value in known.items() if value is not None}
+    known = {key: value for key, value in known.items() if value is not None and key not in COMPARED_APART}
     assert len(known) >= 5
     assert {key: ours.get(key) for key in known} == known
-    assert ours.get("tie_word_embeddings", False) == theirs.tie_word_embeddings
+    assert ours.get("tie_word_embeddings", False) == whole.tie_word_embeddings
+    rope = getattr(theirs, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)
+    assert {key: ours.rope.get(key, value) for key, value in rope.items()} == rope
 
 
 OLDER_SPELLINGS = {
@@ -190,7 +158,7 @@ def test_longrope_goes_past_its_original_context_only_when_asked(written):
     ("case", "changes", "message"),
     [
         ("Bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm"),
-        ("Gemma3Text", {"use_bidirectional_attention": True}, "does not generate text"),
+        ("Gemma3Text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
         ("Qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "has linear_attention layers"),
         ("Qwen3", {"layer_types": ["full_attention"]}, "an entry for each of 2 layers"),
         ("Mistral", {"sliding_window": "wide"}, "sliding_window must be a positive integer"),

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from phalanx.internal.errors import FatalError
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
+from phalanx_shard.loader.trial_build import try_to_build
 from phalanx_shard.options import ShardOptions
 from tests.support import checkpoints
 from tests.support.logits import assert_matches, expected_logprobs, prompt_logprobs
@@ -21,10 +22,6 @@ CASES = {
     "Cohere2": {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5},
     "OPT": {"ffn_dim": 101, "word_embed_proj_dim": 40, "num_key_value_heads": None},
     "Starcoder2": {"sliding_window": 40},
-    # Heads of two sizes, and layers that use earlier layers' keys.
-    "Gemma4Text": {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 8}
-    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16}
-    | {"vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8},
     "Olmoe": {"intermediate_size": 96, "num_experts": 5, "num_experts_per_tok": 2},
 }
 REMOTE_CODE = """
@@ -49,7 +46,7 @@ LEAKY_CODE = f"""{REMOTE_CODE}
 def test_an_architecture_with_no_file_matches_transformers(tmp_path, caplog, case, kernels):
     checkpoints.write(tmp_path, case, **SHAPE | CASES[case])
     assert_matches(Ranks(tmp_path, kernels=kernels), expected_logprobs(tmp_path))
-    assert f"{case.removesuffix('Text')}ForCausalLM is not built in" in caplog.text
+    assert f"{case}ForCausalLM is not built in" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"dtype": "bfloat16"}, {"dtype": "float16"}])
@@ -64,16 +61,21 @@ def test_the_memory_estimate_counts_its_parameters_and_its_cache(tmp_path):
     values = {"model_path": tmp_path, "revision": "", "num_shard": 1, "device": "cpu", "shard_uds_path": "unused"}
     estimate = MemoryEstimate.of(ModelConfig(tmp_path), options(ShardOptions, **values), torch.float32)
     assert estimate.weight_bytes == sum(each.nbytes for each in load_file(tmp_path / "model.safetensors").values())
-    assert estimate.block_bytes == Ranks(tmp_path, kernels="reference").shards[0].model.allocate_cache(1, torch.float32)
+    assert estimate.block_bytes == Ranks(tmp_path, kernels="reference").shards[0].model.cache.allocate(1, torch.float32)
 
 
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}, "not a decoder-only"),
-        ({"architectures": ["BertForMaskedLM"], "model_type": "bert"}, "not a decoder-only"),
+        ({"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}, "encoder-decoder"),
+        ({"architectures": ["BertForMaskedLM"], "model_type": "bert"}, "not generate text.*--model-repository"),
+        ({"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}, "around a llama decoder"),
         ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "attention be replaced"),
-        ({"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}, "linear_attention layers|replaced"),
+        (
+            {"architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text"},
+            "chunked_attention.*is LlamaForCausalLM",
+        ),
+        ({"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "swiglu_limit": 9}, "swiglu_limit is 9"),
         ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, "neither Phalanx nor transformers"),
     ],
 )
@@ -83,10 +85,10 @@ def test_refusals_that_need_only_the_config(tmp_path, config, reason):
         ModelConfig(tmp_path)
 
 
-def test_attention_with_sinks_is_refused(tmp_path):
-    checkpoints.write(tmp_path, "GptOss", num_local_experts=4, num_experts_per_tok=2)
-    with pytest.raises(FatalError, match="GptOssForCausalLM is not supported: its attention has sinks"):
-        Ranks(tmp_path)
+def test_attention_that_it_cannot_give_is_refused_with_no_weights(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["YoutuForCausalLM"], "model_type": "youtu"}))
+    with pytest.raises(FatalError, match="YoutuForCausalLM is not supported: its values are not as wide as its keys"):
+        try_to_build(ModelConfig(tmp_path))
 
 
 def test_a_missing_tensor_is_not_made_up(tmp_path):

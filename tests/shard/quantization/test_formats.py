@@ -14,6 +14,7 @@ from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.memory_estimate import MemoryEstimate
 from phalanx_shard.options import ShardOptions
 from tests.support import adapters, checkpoints, quantized
+from tests.support.families import CASES
 from tests.support.logits import PROMPT, assert_matches, expected_logprobs, prompt_logprobs
 from tests.support.marks import breadth, breadth_except
 from tests.support.options import options
@@ -86,20 +87,47 @@ def test_fused_transposed_and_expert_layers(tmp_path, caplog, family, shape, nam
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
-def test_stacked_experts(tmp_path, method):
-    checkpoints.write(tmp_path, "Qwen3Moe", **quantized.SHAPE | quantized.EXPERTS)
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("DeepseekV3", "fp8 by block"),
+        ("DeepseekV3", "W4A16 asymmetric"),
+        ("Glm4Moe", "fp8 by channel"),
+        ("Qwen3Next", "fp8 by block"),
+        ("Qwen3_5Moe", "GPTQ"),
+        ("Mistral3 of Ministral", "fp8 by tensor"),
+        ("Gemma4Text", "AWQ"),
+    ],
+)
+def test_newer_families_in_the_formats_that_they_are_published_in(tmp_path, case, name):
+    sizes = {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "qk_nope_head_dim": 26, "qk_rope_head_dim": 32}
+    sizes |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "hidden_size_per_layer_input": 64}
+    sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 16}
+    sizes |= {"linear_value_head_dim": 32, "global_head_dim": 32, "num_key_value_heads": 8}
+    fields = CASES[case] | {key: value for key, value in sizes.items() if key in CASES[case]}
+    fields |= {"head_dim": 16, "rope_parameters": None} if "Qwen" in case else {"head_dim": 16} if "Glm" in case else {}
+    directory, twin = quantized.write(tmp_path, FORMATS[name], case.split()[0], **fields)
+    for num_shard in (1, 3):
+        assert_matches(Ranks(directory, num_shard, kernels="tuned", **EXACT), expected_logprobs(twin))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("family", "method"), [("Qwen3Moe", "fp8"), ("Qwen3Moe", "mxfp4"), ("GptOss", "mxfp4")])
+def test_stacked_experts(tmp_path, family, method):
+    checkpoints.write(tmp_path, family, **quantized.SHAPE | quantized.EXPERTS)
     for name in ("twin", "quantized"):
         checkpoints.load_reference(tmp_path).save_pretrained(tmp_path / name, save_original_format=False)
     dense, stored = {}, {}
     for name, weight in load_file(tmp_path / "twin/model.safetensors").items():
+        weight = weight.mT if family == "GptOss" and weight.dim() == 3 else weight
         if weight.dim() == 3 and method == "fp8":
             tensors, dense[name] = quantized.fp8_blocks(weight / 2)
             stored |= {name + suffix.removeprefix("weight"): tensor for suffix, tensor in tensors.items()}
         elif weight.dim() == 3:
             blocks = torch.randint(256, (*weight.shape[:2], weight.shape[2] // 32, 16), dtype=torch.uint8)
             exponents = torch.randint(120, 123, blocks.shape[:3], dtype=torch.uint8)
-            dense[name] = convert_moe_packed_tensors(blocks, exponents, dtype=torch.float32).mT.contiguous()
+            transposed = convert_moe_packed_tensors(blocks, exponents, dtype=torch.float32)
+            dense[name] = transposed if family == "GptOss" else transposed.mT.contiguous()
             stored |= {f"{name}_blocks": blocks, f"{name}_scales": exponents}
     quantized.edit_tensors(tmp_path / "twin", lambda tensors: tensors.update(dense))
     quantized.edit_tensors(tmp_path / "quantized", lambda each: (list(map(each.pop, dense)), each.update(stored)))

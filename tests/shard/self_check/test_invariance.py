@@ -17,7 +17,7 @@ from tests.support.pretend_gpu import PretendGpu
 def start(monkeypatch):
     monkeypatch.setattr(loading, "Gpu", PretendGpu)
     monkeypatch.setattr(Platform, "tuned_kernels", lambda platform: CpuKernels(Cores(1)))
-    monkeypatch.setattr(CpuKernels, "compile", lambda kernels, forward: forward)  # as on a GPU
+    monkeypatch.setattr(CpuKernels, "compile", lambda kernels, forward, _: forward)  # as on a GPU
     monkeypatch.setattr(invariance, "INTERPRETER_EFFORT", invariance.Effort((1, 16, 40), 100, 70, neighbours=5))
     usual = {"device": "cuda", "max_batch_size": 3, "max_batch_prefill_tokens": 40, "max_batch_total_tokens": 512}
     usual |= {"shard_threads": 1, "cuda_graphs": [], "batch_invariant": True}

@@ -18,7 +18,7 @@ from tests.support.servers import Process, Server
 # By kernel: how to get its arguments subtly wrong.
 FAULTS = {
     "linear": lambda x, weight: (x, replace(weight, data=weight.data.roll(1, dims=1))),
-    "choose_experts": lambda logits, count, normalize: (logits, count, not normalize),
+    "choose_experts": lambda logits, routing: (logits, replace(routing, normalize=False)),
     "group_rows": lambda group_of_row, num_groups: (group_of_row.clamp(max=1), num_groups),
     "grouped_linear": lambda x, weight, groups, onto: (x.roll(1, dims=0), weight, groups, onto),
     "mix": lambda x, shares: (x, shares.flip(1)),

@@ -49,11 +49,13 @@ class AttendArguments(NamedTuple):
     queries: Matrix
     paging: Paging
     first_query_head: Ints  # of each KV head, and then the number of query heads
+    cached_heads: int  # as many as KV heads, or one for all
     tokens_per_pass: int
     scale: float
     window: int
     soft_cap: float
     alibi_slopes: Floats
+    sinks: Floats
     # Per thread and query: [the scaled query | its output | its scores], the first two padded to whole panels.
     # Each thread's last row is for the addresses of the keys and values.
     workspace: Matrix
@@ -72,12 +74,13 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
         end += 1
     first_head = args.first_query_head[kv_head]
     group = args.first_query_head[kv_head + 1] - first_head
+    cached, value_size = kv_head % args.cached_heads, paging.value_size
     count, padded, stride = (end - row) * group, round_up(size, PANEL), args.workspace.stride
     in_pairs = paging.storage == PAIRS
     queries = Matrix(
         row_of(args.workspace, thread * args.workspace_rows), stride, (size + 1) // 2 if in_pairs else size
     )
-    outputs = Matrix(queries.data + padded, stride, padded)
+    outputs = Matrix(queries.data + padded, stride, round_up(value_size, PANEL))
     scores = Matrix(outputs.data + padded, stride, 0)
     runs = longs_of(row_of(queries, args.workspace_rows - 1))
     # The keys that some query of this pass sees, from the start of a block.
@@ -90,20 +93,21 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
             store(row_of(queries, query) + index, load_within(source, index, size, 0.0) * args.scale)
         if in_pairs:
             narrow_row(row_of(queries, query), size, row_of(queries, query))
-    _score(paging, row, kv_head, start, stop, queries, count, scores, runs)
+    _score(paging, row, cached, start, stop, queries, count, scores, runs)
     if paging.storage == INT8:
-        _scale(paging, row, kv_head, start, stop, scores, count, 0)
+        _scale(paging, row, cached, start, stop, scores, count, 0)
     for query in range(count):
         slope = args.alibi_slopes[first_head + query % group] if address_of(args.alibi_slopes) else 0.0
-        total = _exponentiate(row_of(scores, query), start, stop, position + query // group, slope, args)
+        sink = args.sinks[first_head + query % group] if address_of(args.sinks) else -math.inf
+        total = _exponentiate(row_of(scores, query), start, stop, position + query // group, slope, sink, args)
         row_of(queries, query)[0] = total  # the query itself is no longer needed
     if paging.storage == INT8:
-        _scale(paging, row, kv_head, start, stop, scores, count, 1)
-    _mix(paging, row, kv_head, start, stop, scores, count, outputs, runs)
+        _scale(paging, row, cached, start, stop, scores, count, 1)
+    _mix(paging, row, cached, start, stop, scores, count, outputs, runs)
     for query in range(count):
-        target = row_of(args.y, row + query // group) + (first_head + query % group) * size
-        for index in range(0, size, LANES):
-            store_within(target, index, size, load(row_of(outputs, query) + index) / row_of(queries, query)[0])
+        target = row_of(args.y, row + query // group) + (first_head + query % group) * value_size
+        for index in range(0, value_size, LANES):
+            store_within(target, index, value_size, load(row_of(outputs, query) + index) / row_of(queries, query)[0])
 
 
 @device_function
@@ -139,8 +143,10 @@ def _scale(paging: Paging, row: int, head: int, start: int, stop: int, scores: M
 
 
 @device_function
-def _exponentiate(scores: Floats, start: int, stop: int, position: int, slope: float, args: AttendArguments) -> float:
-    """Turn one query's scores into unnormalised probabilities, and return their sum."""
+def _exponentiate(
+    scores: Floats, start: int, stop: int, position: int, slope: float, sink: float, args: AttendArguments
+) -> float:
+    """Turn one query's scores into unnormalised probabilities, and return their sum with its sink's."""
     stop = round_up(stop, PANEL)
     if args.soft_cap or slope:
         for index in range(start, stop, LANES):
@@ -161,7 +167,7 @@ def _exponentiate(scores: Floats, start: int, stop: int, position: int, slope: f
         else:
             store(scores + index, low)
             store(scores + index + LANES, high)
-    total: float = lane_sum(sums)
+    total: float = lane_sum(sums) + (math.exp(sink - peak) if address_of(args.sinks) else 0.0)
     return total
 
 

@@ -8,8 +8,9 @@ from torch.nn.functional import pad
 
 from phalanx.internal.protocol import TOKENS_PER_BLOCK
 from phalanx_shard.execution.batch import Batch, Grouping
-from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, penalties, rowwise, sampling
+from phalanx_shard.kernels.cpu import attention, grouped_gemm, linear, penalties, recurrence, rowwise, sampling
 from phalanx_shard.kernels.cpu import cache as paging
+from phalanx_shard.kernels.cpu.heads import MoveArguments, group_heads, move_heads
 from phalanx_shard.kernels.cpu.jit import kept_alive
 from phalanx_shard.kernels.cpu.memory import Scratch, allocate
 from phalanx_shard.kernels.cpu.program import ALL_ROWS, ThreadPool, matrix, pointer
@@ -22,6 +23,8 @@ from phalanx_shard.kernels.cpu.tiles import FORMATS, PAIRS, PANEL
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
+    DeltaSpec,
+    ExpertRouting,
     Forward,
     HeadNorms,
     Kernels,
@@ -51,8 +54,11 @@ class CpuKernels(Kernels):
         self.pool = ThreadPool(cores)
         self.scratch = Scratch()
 
-    def compile(self, forward: Forward) -> Forward:
-        return RecordedForward(forward, self.pool)
+    def compile(self, forward: Forward, num_cache_groups: int) -> Forward:
+        return RecordedForward(forward, self.pool, num_cache_groups)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return allocate(shape, dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> PackedWeight:
         in_pairs = self._bfloat16_products and weight.dtype == torch.bfloat16
@@ -87,10 +93,43 @@ class CpuKernels(Kernels):
             self.pool.launch(linear.copy_rows, values, len(y), rows_per_item=rowwise.ROWS_PER_ITEM)
         return y
 
-    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        experts, shares = self.scratch.integers(len(logits) * count), self.scratch.rows(len(logits), count)
-        values = grouped_gemm.ChooseArguments(matrix(logits), normalize, pointer(experts), matrix(shares))
-        self.pool.launch(grouped_gemm.choose_experts, values, len(logits), rows_per_item=rowwise.ROWS_PER_ITEM)
+    def add(self, x: Tensor, y: Tensor, scale: Tensor | None = None) -> Tensor:
+        total = self.scratch.rows(*x.shape)
+        values = rowwise.AddArguments(matrix(x), matrix(y), pointer(scale), matrix(total))
+        self.pool.launch(rowwise.add, values, len(x), rows_per_item=rowwise.ROWS_PER_ITEM)
+        return total
+
+    def split_heads(self, x: Tensor, heads: int) -> Tensor:
+        y = self.scratch.rows(len(x) * heads, x.shape[1] // heads)
+        self.pool.launch(move_heads, MoveArguments(matrix(x), matrix(y), splits=True), len(x))
+        return y
+
+    def merge_heads(self, x: Tensor, heads: int) -> Tensor:
+        y = self.scratch.rows(len(x) // heads, x.shape[1] * heads)
+        self.pool.launch(move_heads, MoveArguments(matrix(y), matrix(x), splits=False), len(y))
+        return y
+
+    def group_heads(self, x: Tensor, heads: int) -> Grouping:
+        grouping = Grouping(*map(self.scratch.integers, (len(x) * heads, len(x) * heads, heads + 1)))
+        self.pool.launch(group_heads, _groups(grouping), len(x), rows_per_item=ALL_ROWS)
+        return grouping
+
+    def choose_experts(self, logits: Tensor, routing: ExpertRouting) -> tuple[Tensor, Tensor]:
+        rows, count = len(logits), routing.per_row
+        experts, shares = self.scratch.integers(rows * count), self.scratch.rows(rows, count)
+        workspace = self.scratch.rows(self.pool.count, logits.shape[1] + routing.num_groups)
+        values = grouped_gemm.ChooseArguments(
+            matrix(logits),
+            routing.normalize,
+            pointer(routing.scales),
+            pointer(routing.sigmoid_bias),
+            routing.num_groups,
+            routing.kept_groups,
+            matrix(workspace),
+            pointer(experts),
+            matrix(shares),
+        )
+        self.pool.launch(grouped_gemm.choose_experts, values, rows, rows_per_item=rowwise.ROWS_PER_ITEM)
         return experts, shares
 
     def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
@@ -111,6 +150,7 @@ class CpuKernels(Kernels):
             rows // len(x),
             _groups(grouping),
             _panels(weight),
+            pointer(weight.bias),
             matrix(y),
             onto is not None,
             columns,
@@ -168,7 +208,12 @@ class CpuKernels(Kernels):
 
     def norm_heads(self, qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
         values = rowwise.HeadNormArguments(
-            matrix(qkv), matrix(norms.weights), float(norms.eps), spec.num_query_heads, spec.num_kv_heads
+            matrix(qkv),
+            matrix(norms.weights),
+            float(norms.eps),
+            len(norms.weights),
+            spec.num_query_heads,
+            spec.num_written_heads,
         )
         self.pool.launch(rowwise.norm_heads, values, len(qkv), rows_per_item=rowwise.ROWS_PER_ITEM)
 
@@ -177,7 +222,13 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         columns, first_query_head = min(self.pool.count, spec.num_kv_heads), pointer(_constant(spec.group_starts))
         values = paging.RotateArguments(
-            matrix(qkv), matrix(rotary), _paging(cache, spec, batch), first_query_head, columns
+            matrix(qkv),
+            matrix(rotary),
+            _paging(cache, spec, batch),
+            first_query_head,
+            spec.num_kv_heads,
+            spec.num_written_heads,
+            columns,
         )
         self.pool.launch(paging.rotate_and_cache, values, len(qkv), columns=columns, rows_per_item=TOKENS_PER_BLOCK)
         return qkv[:, : spec.num_query_heads * spec.head_size]
@@ -189,22 +240,30 @@ class CpuKernels(Kernels):
             self.pool.count * workspace_rows,
             2 * _whole_panels(spec.head_size) + batch.block_table.shape[1] * TOKENS_PER_BLOCK,
         )
-        y = self.scratch.rows(*queries.shape)
+        y = self.scratch.rows(len(queries), spec.num_query_heads * spec.value_size)
         values = attention.AttendArguments(
             matrix(queries),
             _paging(cache, spec, batch),
             pointer(_constant(spec.group_starts)),
+            spec.num_cached_heads,
             tokens_per_pass,
             float(spec.scale),
             spec.window,
             float(spec.soft_cap),
             pointer(spec.alibi_slopes),
+            pointer(spec.sinks),
             matrix(workspace),
             workspace_rows,
             matrix(y),
         )
         self.pool.launch(attention.attend, values, len(queries), columns=spec.num_kv_heads)
         return y
+
+    def convolve(self, x: Tensor, filters: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        return recurrence.convolve(self.pool, self.scratch, x, filters, states, batch)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, spec: DeltaSpec, states: Tensor, batch: Batch) -> Tensor:
+        return recurrence.delta_rule(self.pool, self.scratch, qkv, gates, spec, states, batch)
 
     def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
         penalties.penalize(logits, counts, rows)
@@ -268,8 +327,10 @@ def _paging(cache: KVCache, spec: AttentionSpec, batch: Batch) -> paging.Paging:
         FORMATS[cache.keys.dtype],
         cache.keys.stride(1) * cache.keys.itemsize,
         cache.values.stride(1) * cache.values.itemsize,
-        spec.num_kv_heads,
+        cache.keys.stride(0) * cache.keys.itemsize,
+        cache.values.stride(0) * cache.values.itemsize,
         spec.head_size,
+        spec.value_size,
         pointer(batch.positions),
         pointer(batch.sequence_of_row),
         pointer(batch.block_table),

@@ -2,7 +2,7 @@
 
 Each head of a block is cached as panels: keys with the tokens across and the head's width as depth, and values the
 other way round. So attention's products run on the same tiles as the linear layers. In int8, the panels are followed
-by a float32 scale for each token.
+by a float32 scale for each token. Since the two layouts differ, a latent is cached twice.
 """
 
 from typing import NamedTuple
@@ -43,9 +43,9 @@ def new_cache(spec: AttentionSpec, num_blocks: int, dtype: torch.dtype) -> KVCac
     # In bfloat16, pairs run along the depth of each product: the head's width for keys, the tokens for values.
     pair, dtype = (2, torch.int32) if dtype == torch.bfloat16 else (1, dtype)
     keys = TOKENS_PER_BLOCK * -(-spec.head_size // pair)
-    values = TOKENS_PER_BLOCK // pair * -(-spec.head_size // PANEL) * PANEL
+    values = TOKENS_PER_BLOCK // pair * -(-spec.value_size // PANEL) * PANEL
     scales = _SCALE_BYTES if dtype == torch.int8 else 0
-    return KVCache(*(allocate((num_blocks, spec.num_kv_heads, count + scales), dtype) for count in (keys, values)))
+    return KVCache(*(allocate((num_blocks, spec.num_cached_heads, count + scales), dtype) for count in (keys, values)))
 
 
 class Paging(NamedTuple):
@@ -56,8 +56,10 @@ class Paging(NamedTuple):
     storage: int
     key_bytes: int  # per head and block, scales included
     value_bytes: int
-    num_kv_heads: int
+    key_stride: int  # bytes from block to block
+    value_stride: int
     head_size: int
+    value_size: int
     positions: Ints
     sequence_of_row: Ints
     block_table: Ints
@@ -68,8 +70,8 @@ class Paging(NamedTuple):
 def block_of(paging: Paging, row: int, position: int, head: int) -> tuple[Bytes, Bytes]:
     """One head's keys and values in the block that holds this position of the row's sequence."""
     block = paging.block_table[paging.sequence_of_row[row] * paging.table_width + position // TOKENS_PER_BLOCK]
-    index = block * paging.num_kv_heads + head
-    return paging.keys + index * paging.key_bytes, paging.values + index * paging.value_bytes
+    keys, values = paging.keys + block * paging.key_stride, paging.values + block * paging.value_stride
+    return keys + head * paging.key_bytes, values + head * paging.value_bytes
 
 
 @device_function
@@ -85,32 +87,36 @@ class RotateArguments(NamedTuple):
     rotary: Matrix
     paging: Paging
     first_query_head: Ints  # of each KV head, and then the number of query heads
+    num_kv_heads: int
+    written_heads: int
     columns: int  # which share out the KV heads
 
 
 def rotate_and_cache(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    qkv, rotary, paging, first_query_head, columns = arguments(RotateArguments, address)
-    size, heads = paging.head_size, paging.num_kv_heads
+    qkv, rotary, paging, first_query_head, heads, written_heads, columns = arguments(RotateArguments, address)
+    size, value_size = paging.head_size, paging.value_size
     for head in range(column * heads // columns, (column + 1) * heads // columns):
         for row in range(first, end):  # these write to the same cache lines
             source, position = row_of(qkv, row), paging.positions[row]
-            key = source + (first_query_head[heads] + head) * size
-            value, slot = key + heads * size, position % TOKENS_PER_BLOCK
             for query_head in range(first_query_head[head], first_query_head[head + 1]):
                 _rotate(source + query_head * size, row_of(rotary, position), rotary.width // 2)
+            if head >= written_heads:
+                continue
+            key, slot = source + (first_query_head[heads] + head) * size, position % TOKENS_PER_BLOCK
+            value = source + (first_query_head[heads] + written_heads) * size + head * value_size
             _rotate(key, row_of(rotary, position), rotary.width // 2)
             keys, values = block_of(paging, row, position, head)
             if paging.storage == PAIRS:
                 is_last = row + 1 == rows or paging.sequence_of_row[row + 1] != paging.sequence_of_row[row]
-                _write_pairs(key, value, size, slot, is_last, keys, values)
+                _write_pairs(key, value, paging, slot, is_last, keys, values)
                 continue
             if paging.storage == INT8:
                 key_scale, value_scale = scales_of(paging, row, position, head)
-                key_scale[0], value_scale[0] = _quantize(key, size), _quantize(value, size)
+                key_scale[0], value_scale[0] = _quantize(key, size), _quantize(value, value_size)
             elif paging.storage == FLOAT16:
                 _saturate(key, size)
-                _saturate(value, size)
-            _write(key, value, size, slot, paging.storage, keys, values)
+                _saturate(value, value_size)
+            _write(key, value, paging, slot, keys, values)
 
 
 @device_function
@@ -144,22 +150,25 @@ def _quantize(head: Floats, size: int) -> float:
 
 
 @inlined
-def _write(key: Floats, value: Floats, size: int, slot: int, storage: int, keys: Bytes, values: Bytes) -> None:
+def _write(key: Floats, value: Floats, paging: Paging, slot: int, keys: Bytes, values: Bytes) -> None:
+    size, storage = paging.head_size, paging.storage
     for index in range(size):
         write_element(keys, (slot // PANEL * size + index) * PANEL + slot % PANEL, storage, key[index])
-    for start in range(0, size, PANEL):
-        for index in range(min(PANEL, size - start)):
+    for start in range(0, paging.value_size, PANEL):
+        for index in range(min(PANEL, paging.value_size - start)):
             write_element(values, start * TOKENS_PER_BLOCK + slot * PANEL + index, storage, value[start + index])
 
 
 @device_function
-def _write_pairs(key: Floats, value: Floats, size: int, slot: int, is_last: bool, keys: Bytes, values: Bytes) -> None:
+def _write_pairs(
+    key: Floats, value: Floats, paging: Paging, slot: int, is_last: bool, keys: Bytes, values: Bytes
+) -> None:
     """A block is one panel wide here. Overwrites the key and the value."""
-    narrow_row(key, size, key)
-    narrow_row(value, size, value)
-    for index in range(round_up(size, 2)):
+    narrow_row(key, paging.head_size, key)
+    narrow_row(value, paging.value_size, value)
+    for index in range(round_up(paging.head_size, 2)):
         halves_of(keys)[2 * (index // 2 * PANEL + slot) + index % 2] = halves_of(key)[index]
-    for index in range(size):
+    for index in range(paging.value_size):
         word = halves_of(values) + (index // PANEL * TOKENS_PER_BLOCK + slot // 2 * 2) * PANEL + 2 * (index % PANEL)
         word[slot % 2] = halves_of(value)[index]
         if is_last and slot % 2 == 0:  # the other half will be read, and even 0 * NaN would spoil the sum

@@ -21,32 +21,72 @@ from phalanx_shard.kernels.cpu.simd import (
     store_within,
 )
 from phalanx_shard.kernels.cpu.tiles import PANEL
+from phalanx_shard.kernels.interface import LEAST_SHARE
 
 
 class ChooseArguments(NamedTuple):
     logits: Matrix
     normalize: int
+    scales: Floats
+    sigmoid_bias: Floats
+    num_groups: int
+    kept_groups: int
+    workspace: Matrix  # a row for each thread: what the experts are ranked by, and then what their groups are
     experts: Ints
     shares: Matrix
 
 
 def choose_experts(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    logits, normalize, experts, shares = arguments(ChooseArguments, address)
+    logits, normalize, scales, bias, num_groups, kept_groups, workspace, experts, shares = arguments(
+        ChooseArguments, address
+    )
+    ranks, count = row_of(workspace, thread), logits.width
     for row in range(first, end):
         scores, chosen = row_of(logits, row), row_of(shares, row)
-        top, sums, kept = row_max(scores, logits.width), splat(0.0), 0.0
-        for index in range(0, logits.width, LANES):
-            sums += exp(load_within(scores, index, logits.width, -math.inf) - top)
+        top, sums, kept = row_max(scores, count), splat(0.0), LEAST_SHARE
+        for index in range(0, count, LANES):
+            values = load_within(scores, index, count, -math.inf)
+            powers = 1.0 / (1.0 + exp(0.0 - values)) if address_of(bias) else exp(values - top)
+            store_within(
+                ranks, index, count, powers + load_within(bias, index, count, 0.0) if address_of(bias) else values
+            )
+            store_within(scores, index, count, powers)
+            sums += powers
+        if kept_groups < num_groups:
+            _keep_best_groups(ranks, count, num_groups, kept_groups)
         for choice in range(shares.width):
-            best = 0
-            for expert in range(1, logits.width):
-                if scores[expert] > scores[best]:
-                    best = expert
-            experts[row * shares.width + choice], chosen[choice] = best, math.exp(scores[best] - top) / lane_sum(sums)
+            best = _take_best(ranks, count)
+            experts[row * shares.width + choice] = best
+            chosen[choice] = scores[best] if address_of(bias) else scores[best] / lane_sum(sums)
             kept += chosen[choice]
-            scores[best] = -math.inf
-        for choice in range(shares.width if normalize else 0):
-            chosen[choice] /= kept
+        for choice in range(shares.width):
+            chosen[choice] /= kept if normalize else 1.0
+            chosen[choice] *= scales[experts[row * shares.width + choice]] if address_of(scales) else 1.0
+
+
+@device_function
+def _take_best(ranks: Floats, count: int) -> int:
+    best = 0
+    for index in range(1, count):
+        if ranks[index] > ranks[best]:
+            best = index
+    ranks[best] = -math.inf
+    return best
+
+
+@device_function
+def _keep_best_groups(ranks: Floats, count: int, num_groups: int, kept_groups: int) -> None:
+    merits, size = ranks + count, count // num_groups
+    for group in range(num_groups):
+        best = second = -math.inf
+        for expert in range(group * size, (group + 1) * size):
+            best, second = max(best, ranks[expert]), max(second, min(best, ranks[expert]))
+        merits[group] = best + second
+    for _ in range(kept_groups):
+        _take_best(merits, num_groups)
+    for expert in range(count):
+        if merits[expert // size] != -math.inf:
+            ranks[expert] = -math.inf
 
 
 class GroupingArguments(NamedTuple):
@@ -79,6 +119,7 @@ class ProductArguments(NamedTuple):
     repeats: int  # rows of y for each row of x
     groups: GroupingArguments
     panels: Panels
+    bias: Floats
     y: Matrix
     adds: int
     columns: int
@@ -88,7 +129,7 @@ class ProductArguments(NamedTuple):
 
 def grouped_linear(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
     """Each group's places in the order are cut into blocks. An item takes the blocks that begin in its places."""
-    x, repeats, groups, panels, y, adds, columns, blocks, sums = arguments(ProductArguments, address)
+    x, repeats, groups, panels, bias, y, adds, columns, blocks, sums = arguments(ProductArguments, address)
     inputs = Matrix(row_of(blocks, thread * ROWS_PER_ITEM), blocks.stride, blocks.width)
     results = Matrix(row_of(sums, thread * ROWS_PER_ITEM), sums.stride, sums.width)
     for place in range(first, min(end, groups.starts[groups.num_groups])):
@@ -108,15 +149,17 @@ def grouped_linear(address: int, column: int, first: int, end: int, rows: int, t
         factors = panels.scales + start if address_of(panels.scales) else panels.scales
         for member in range(height):
             source, target = row_of(results, member) + start % PANEL, row_of(y, members[member]) + (start - low)
-            _deliver(source, factors, target, stop - start, adds)
+            _deliver(source, factors, bias + start if address_of(bias) else bias, target, stop - start, adds)
 
 
 @device_function
-def _deliver(source: Floats, factors: Floats, target: Floats, width: int, adds: int) -> None:
+def _deliver(source: Floats, factors: Floats, bias: Floats, target: Floats, width: int, adds: int) -> None:
     for index in range(0, width, LANES):
         values = load_within(source, index, width, 0.0)
         if address_of(factors):
             values *= load_within(factors, index, width, 0.0)
+        if address_of(bias):
+            values += load_within(bias, index, width, 0.0)
         if adds:
             values += load_within(target, index, width, 0.0)
         store_within(target, index, width, values)

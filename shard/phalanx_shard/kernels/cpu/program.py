@@ -35,7 +35,7 @@ Kernel = Callable[[int, int, int, int, int, int], None]
 Stage = Callable[[int], None]  # a part of a recorded forward pass, given the batch's rows
 ALL_ROWS = 1 << 30
 
-_LAUNCH_WORDS = 40  # kernel, columns, rows_per_item, rows for each of the batch's, then the arguments
+_LAUNCH_WORDS = 48  # kernel, columns, rows_per_item, rows for each of the batch's, then the arguments
 _COUNTER_WORDS = 2  # items claimed, items done
 
 

@@ -13,35 +13,39 @@ _FIRST_CAPACITY = (512, 64, 256)
 
 
 class RecordedForward:
-    def __init__(self, forward: Forward, pool: ThreadPool) -> None:
+    def __init__(self, forward: Forward, pool: ThreadPool, num_groups: int) -> None:
         self._forward = forward
         self._pool = pool
-        self._record(*_FIRST_CAPACITY)
+        rows, sequences, blocks = _FIRST_CAPACITY
+        self._record(rows, num_groups, sequences, blocks)
 
     def __call__(self, batch: Batch) -> Tensor:
-        (rows,), (sequences, blocks) = batch.token_ids.shape, batch.block_table.shape
-        needed = (rows, sequences, blocks)
+        (rows,), (groups, sequences, blocks) = batch.token_ids.shape, batch.block_tables.shape
+        needed = (rows, groups, sequences, blocks)
         if any(size > room for size, room in zip(needed, self._capacity, strict=True)):
             self._record(
-                *(max(room, 1 << (n - 1).bit_length()) for n, room in zip(needed, self._capacity, strict=True))
+                *(
+                    room if n <= room else 1 << (n - 1).bit_length()
+                    for n, room in zip(needed, self._capacity, strict=True)
+                )
             )
-        for buffer, source in zip(self._rows, (batch.token_ids, batch.positions, batch.sequence_of_row), strict=True):
+        by_row = (batch.token_ids, batch.positions, batch.sequence_of_row, batch.state_flags)
+        for buffer, source in zip(self._rows, by_row, strict=True):
             buffer[:rows] = source.numpy()
         self._adapters[:rows] = NO_ADAPTER if batch.adapter_of_row is None else batch.adapter_of_row.numpy()
-        self._block_table[:sequences, :blocks] = batch.block_table.numpy()
+        self._block_tables[:groups, :sequences, :blocks] = batch.block_tables.numpy()
         for stage in self._stages:
             stage(rows)
         return self._output[:rows]
 
-    def _record(self, rows: int, sequences: int, blocks: int) -> None:
-        self._capacity = (rows, sequences, blocks)
-        self._rows = [np.zeros(rows, np.int32) for _ in range(3)]
+    def _record(self, rows: int, groups: int, sequences: int, blocks: int) -> None:
+        self._capacity = (rows, groups, sequences, blocks)
+        self._rows = [np.zeros(rows, np.int32) for _ in range(4)]
         self._adapters = np.zeros(rows, np.int32)
-        self._block_table = np.zeros((sequences, blocks), np.int32)
-        token_ids, positions, sequence_of_row, table = map(torch.from_numpy, [*self._rows, self._block_table])
-        batch = Batch(
-            token_ids, positions, sequence_of_row, torch.empty(0), table, rows, (), torch.from_numpy(self._adapters)
-        )
+        self._block_tables = np.zeros((groups, sequences, blocks), np.int32)
+        buffers = map(torch.from_numpy, [*self._rows, self._block_tables, self._adapters])
+        token_ids, positions, sequence_of_row, flags, tables, adapters = buffers
+        batch = Batch(token_ids, positions, sequence_of_row, flags, torch.empty(0), tables, rows, (), adapters)
         with self._pool.recording(rows) as stages:
             self._output = self._forward(batch)
         self._stages = stages

@@ -1,4 +1,4 @@
-"""Row-wise kernels: RMSNorm, LayerNorm, QK norm and activations."""
+"""Row-wise kernels: RMSNorm, LayerNorm, QK norm, sums and activations."""
 
 import math
 from typing import NamedTuple
@@ -19,12 +19,12 @@ from phalanx_shard.kernels.cpu.simd import (
     store,
     store_within,
 )
-from phalanx_shard.kernels.interface import Activation
+from phalanx_shard.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 ROWS_PER_ITEM = 8
 
 _SILU, _GELU, _GELU_TANH = int(Activation.SILU), int(Activation.GELU), int(Activation.GELU_TANH)
-_TANH = int(Activation.TANH)
+_TANH, _SIGMOID, _CLAMPED_SWIGLU = int(Activation.TANH), int(Activation.SIGMOID), int(Activation.CLAMPED_SWIGLU)
 
 
 class NormArguments(NamedTuple):
@@ -61,21 +61,38 @@ def add_and_norm(address: int, column: int, first: int, end: int, rows: int, thr
             store(row_of(y, row) + index, values)
 
 
+class AddArguments(NamedTuple):
+    x: Matrix
+    y: Matrix
+    scale: Floats
+    total: Matrix
+
+
+def add(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
+    x, y, scale, total = arguments(AddArguments, address)
+    factor = splat(scale[0] if address_of(scale) else 1.0)
+    for row in range(first, end):
+        for index in range(0, x.width, LANES):
+            values = load_within(row_of(x, row), index, x.width, 0.0) + load_within(row_of(y, row), index, x.width, 0.0)
+            store(row_of(total, row) + index, values * factor)
+
+
 class HeadNormArguments(NamedTuple):
     qkv: Matrix
     weights: Matrix
     eps: float
+    kinds: int  # of queries, keys and values, that there are weights for
     num_query_heads: int
     num_kv_heads: int
 
 
 def norm_heads(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    qkv, weights, eps, num_query_heads, num_kv_heads = arguments(HeadNormArguments, address)
+    qkv, weights, eps, kinds, num_query_heads, num_kv_heads = arguments(HeadNormArguments, address)
     size = weights.width
     for row in range(first, end):
-        for number in range(num_query_heads + num_kv_heads):
+        for number in range(num_query_heads + (kinds - 1) * num_kv_heads):
             head, squares = row_of(qkv, row) + number * size, splat(0.0)
-            weight = row_of(weights, 0 if number < num_query_heads else 1)
+            weight = row_of(weights, 0 if number < num_query_heads else 1 + (number - num_query_heads) // num_kv_heads)
             for index in range(0, size, LANES):
                 values = load_within(head, index, size, 0.0)
                 squares = fma(values, values, squares)
@@ -99,7 +116,10 @@ def activate(address: int, column: int, first: int, end: int, rows: int, thread:
         for index in range(0, width, LANES):
             values = _activation(load_within(source, index, width, 0.0), activation)
             if x.width > width:
-                values *= load_within(source + width, index, width, 0.0)
+                up = load_within(source + width, index, width, 0.0)
+                if activation == _CLAMPED_SWIGLU:
+                    up = if_less(up, -SWIGLU_LIMIT, -SWIGLU_LIMIT, if_less(SWIGLU_LIMIT, up, SWIGLU_LIMIT, up)) + 1.0
+                values *= up
             store(row_of(y, row) + index, values)
 
 
@@ -114,6 +134,11 @@ def _activation(x: Vector, activation: int) -> Vector:
         return x * if_less(x, 0.0, tail, 1.0 - tail)
     if activation == _TANH:
         return 1.0 - 2.0 / (exp(x + x) + 1.0)
+    if activation == _CLAMPED_SWIGLU:
+        x = if_less(SWIGLU_LIMIT, x, SWIGLU_LIMIT, x)
+        return x / (1.0 + exp(x * -SWIGLU_ALPHA))
+    if activation == _SIGMOID:
+        return 1.0 / (1.0 + exp(0.0 - x))
     return if_less(x, 0.0, 0.0, x)
 
 

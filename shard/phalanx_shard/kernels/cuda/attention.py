@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 class AttentionPlan(NamedTuple):
     tiling: Tiling
-    dims: int  # the head size, padded
+    dims: int  # the size of a value, padded
     max_parts: int
     launches: list[Launch]
 
@@ -56,10 +56,13 @@ class TritonAttention:
 
     def plan(self, cache: KVCache, spec: AttentionSpec, batch: Batch) -> AttentionPlan:
         rows, (sequences, table_width), group = len(batch.positions), batch.block_table.shape, spec.largest_group
-        dims, itemsize = max(triton.next_power_of_2(spec.head_size), 16), max(self._dtype.itemsize, cache.keys.itemsize)
+        dims, itemsize = (
+            max(triton.next_power_of_2(spec.value_size), 16),
+            max(self._dtype.itemsize, cache.keys.itemsize),
+        )
         tiling = (self.tiling or tiling_for(self.chip)).fitted(dims, itemsize, group)
         segments = triton.cdiv(table_width * TOKENS_PER_BLOCK, tiling.segment_keys)  # no context has more
-        part_bytes = spec.num_query_heads * (spec.head_size + 2) * torch.float32.itemsize
+        part_bytes = spec.num_query_heads * (spec.value_size + 2) * torch.float32.itemsize
         max_parts = max(min(rows * segments, tiling.scratch_bytes // part_bytes), 1)
 
         def launch(tile: AttentionTile, lengths: range, usual_tiles: int) -> Launch:
@@ -78,17 +81,19 @@ class TritonAttention:
         plan: AttentionPlan = batch.attention_plans.get(_plan_key(cache, spec)) or self.plan(cache, spec, batch)
         heads, folded_heads = spec.num_query_heads, max(_ELEMENTS_PER_FOLDING_PROGRAM // plan.dims, 1)
         folding_grid = (min(len(queries), self.chip.multiprocessors), -(-heads // folded_heads))
-        y = queries.new_empty(queries.shape)
+        y = queries.new_empty(len(queries), heads * spec.value_size)
+        rotated = spec.head_size - spec.value_size  # what a key has besides its latent
         part_weights = queries.new_empty((plan.max_parts, heads, 2), dtype=torch.float32)  # the peak and the mass
-        part_sums = queries.new_empty((plan.max_parts, heads, spec.head_size), dtype=torch.float32)
+        part_sums = queries.new_empty((plan.max_parts, heads, spec.value_size), dtype=torch.float32)
         for tile, programs, work in plan.launches:
             attend_items[(programs * spec.num_kv_heads,)](
                 queries,
                 queries.stride(0),
                 cache.keys,
-                cache.values,
+                None if spec.latent_size else cache.values,
                 self._first_query_heads[spec.group_starts],
                 spec.alibi_slopes,
+                spec.sinks,
                 batch.block_table,
                 batch.block_table.stride(0),
                 work.counts,
@@ -104,6 +109,9 @@ class TritonAttention:
                 GROUP=spec.largest_group,
                 HEAD_SIZE=spec.head_size,
                 DIMS=plan.dims,
+                ROTATED=rotated,
+                ROTATED_DIMS=max(triton.next_power_of_2(rotated), 16),
+                BLOCK_STRIDE=cache.keys.stride(0),
                 LANES=tile.lanes,
                 KEYS=plan.tiling.keys,
                 SEGMENT_KEYS=plan.tiling.segment_keys,
@@ -114,11 +122,12 @@ class TritonAttention:
             fold_parts[folding_grid](
                 work.counts,
                 work.split_rows,
+                spec.sinks,
                 part_weights,
                 part_sums,
                 y,
                 QUERY_HEADS=heads,
-                HEAD_SIZE=spec.head_size,
+                HEAD_SIZE=spec.value_size,
                 DIMS=plan.dims,
                 HEADS=folded_heads,
                 enable_fp_fusion=False,
@@ -128,4 +137,4 @@ class TritonAttention:
 
 def _plan_key(cache: KVCache, spec: AttentionSpec) -> tuple[object, ...]:
     """All that a plan takes from a layer."""
-    return spec.group_starts, spec.head_size, spec.window, cache.keys.dtype
+    return spec.group_starts, spec.value_size, spec.window, cache.keys.dtype

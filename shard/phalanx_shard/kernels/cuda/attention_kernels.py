@@ -32,6 +32,7 @@ def attend_items(
     values: tl.tensor,
     first_query_head: tl.tensor,
     alibi_slopes: tl.tensor,
+    sinks: tl.tensor,
     block_table: tl.tensor,
     table_stride: int,
     counts: tl.tensor,
@@ -47,12 +48,20 @@ def attend_items(
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     DIMS: tl.constexpr,
+    ROTATED: tl.constexpr,
+    ROTATED_DIMS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
     SEGMENT_KEYS: tl.constexpr,
 ) -> None:
-    """A program takes one KV head of every nth item. Its lanes are the tile's tokens times that head's query heads."""
+    """A program takes one KV head of every nth item. Its lanes are the tile's tokens times that head's query heads.
+
+    Without `values`, all read one cached head, which is ROTATED numbers and then the latent that is also its value.
+    """
+    VALUE_SIZE: tl.constexpr = HEAD_SIZE - ROTATED
     kv_head = tl.program_id(0) % KV_HEADS
+    cached_head = 0 if values is None else kv_head
     first_head, end_head = tl.load(first_query_head + kv_head), tl.load(first_query_head + kv_head + 1)
     for index in tl.range(
         tl.program_id(0) // KV_HEADS, tl.load(counts), tl.num_programs(0) // KV_HEADS, disable_licm=True
@@ -63,9 +72,13 @@ def attend_items(
         lanes, dims = tl.arange(0, LANES), tl.arange(0, DIMS)[None, :]
         token, heads = lanes // GROUP, first_head + lanes % GROUP
         is_lane = (token < tokens) & (heads < end_head)
-        is_element = is_lane[:, None] & (dims < HEAD_SIZE)
+        is_element = is_lane[:, None] & (dims < VALUE_SIZE)
         rows = (first_row + token).to(tl.int64)
-        q = tl.load(queries + (rows * query_stride + heads * HEAD_SIZE)[:, None] + dims, is_element, other=0)
+        own_queries = queries + (rows * query_stride + heads * HEAD_SIZE)[:, None]
+        q = tl.load(own_queries + ROTATED + dims, is_element, other=0)
+        if values is None:
+            rotated_dims = tl.arange(0, ROTATED_DIMS)[None, :]
+            rotated_q = tl.load(own_queries + rotated_dims, is_lane[:, None] & (rotated_dims < ROTATED), other=0)
         if alibi_slopes is not None:
             slopes = tl.load(alibi_slopes + heads, is_lane, other=0)[:, None] * _LOG2_E
         blocks = block_table + sequence.to(tl.int64) * table_stride
@@ -79,15 +92,25 @@ def attend_items(
                 peak, mass, sums = _empty_state(LANES, DIMS)
 
             key_positions = tl.multiple_of(first_key, KEYS) + tl.arange(0, KEYS)
-            # Slots past the end may hold NaN, which a weight of 0 would not cancel. They are not read.
+            # Slots past the end or before the window may hold NaN, which a weight of 0 would not cancel.
             written = key_positions < end
-            starts, scale_slots = slot_offsets(keys, blocks, key_positions, written, kv_head, KV_HEADS, HEAD_SIZE)
-            slots, readable = starts[:, None] + dims, written[:, None] & (dims < HEAD_SIZE)
+            if WINDOW > 0:
+                written &= key_positions >= start
+            starts, scale_slots = slot_offsets(
+                keys, blocks, key_positions, written, cached_head, BLOCK_STRIDE, HEAD_SIZE
+            )
+            slots, readable = starts[:, None] + ROTATED + dims, written[:, None] & (dims < VALUE_SIZE)
             k = read_heads(keys, slots, readable, scale_slots, written).to(q.dtype)
-            v = read_heads(values, slots, readable, scale_slots, written).to(q.dtype)
+            v = k if values is None else read_heads(values, slots, readable, scale_slots, written).to(q.dtype)
 
             # The true scores are these times `factor`, which costs nothing if it waits for the peak's subtraction.
             scores, factor = tl.dot(q, tl.trans(k), input_precision="ieee"), SCALE * _LOG2_E
+            if values is None:
+                is_rotated = written[:, None] & (rotated_dims < ROTATED)
+                rotated_k = read_heads(keys, starts[:, None] + rotated_dims, is_rotated, scale_slots, written).to(
+                    q.dtype
+                )
+                scores = tl.dot(rotated_q, tl.trans(rotated_k), scores, input_precision="ieee")
             if SOFT_CAP > 0:  # tanh(u) is 2 sigmoid(2u) - 1
                 scores, factor = 2 * tl.sigmoid(scores * (2 * SCALE / SOFT_CAP)) - 1, SOFT_CAP * _LOG2_E
             if alibi_slopes is not None:
@@ -118,18 +141,20 @@ def attend_items(
 
         first_part, parts = destination
         if parts == 0:
-            tl.store(y + (rows * QUERY_HEADS + heads)[:, None] * HEAD_SIZE + dims, sums / mass[:, None], is_element)
+            results = _result(peak, mass, sums, sinks, heads, is_lane)
+            tl.store(y + (rows * QUERY_HEADS + heads)[:, None] * VALUE_SIZE + dims, results, is_element)
         else:
             entries = (first_part + token * parts) * QUERY_HEADS + heads
             tl.store(part_weights + 2 * entries, peak, is_lane)
             tl.store(part_weights + 2 * entries + 1, mass, is_lane)
-            tl.store(part_sums + entries[:, None] * HEAD_SIZE + dims, sums, is_element)
+            tl.store(part_sums + entries[:, None] * VALUE_SIZE + dims, sums, is_element)
 
 
 @triton.jit
 def fold_parts(
     counts: tl.tensor,
     split_rows: tl.tensor,
+    sinks: tl.tensor,
     part_weights: tl.tensor,
     part_sums: tl.tensor,
     y: tl.tensor,
@@ -152,8 +177,17 @@ def fold_parts(
             next_mass = tl.load(part_weights + 2 * entries + 1, is_head, other=1)
             next_sums = tl.load(part_sums + entries[:, None] * HEAD_SIZE + dims, is_element, other=0)
             peak, mass, sums = _fold(peak, mass, sums, next_peak, next_mass, next_sums)
-        results = row.to(tl.int64) * QUERY_HEADS + heads
-        tl.store(y + results[:, None] * HEAD_SIZE + dims, sums / mass[:, None], is_element)
+        places = row.to(tl.int64) * QUERY_HEADS + heads
+        tl.store(y + places[:, None] * HEAD_SIZE + dims, _result(peak, mass, sums, sinks, heads, is_head), is_element)
+
+
+@triton.jit
+def _result(
+    peak: tl.tensor, mass: tl.tensor, sums: tl.tensor, sinks: tl.tensor, heads: tl.tensor, is_head: tl.tensor
+) -> tl.tensor:
+    if sinks is not None:
+        mass += tl.exp2(tl.fma(tl.load(sinks + heads, is_head, other=0), _LOG2_E, -peak))
+    return sums / mass[:, None]
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from phalanx_shard.kernels.cuda import (
     logprobs,
     penalties,
     quantized,
+    recurrence,
     rowwise,
     sampling,
 )
@@ -20,6 +21,8 @@ from phalanx_shard.kernels.cuda.attention_tiles import Chip
 from phalanx_shard.kernels.interface import (
     Activation,
     AttentionSpec,
+    DeltaSpec,
+    ExpertRouting,
     HeadNorms,
     Kernels,
     KVCache,
@@ -77,8 +80,8 @@ class CudaKernels(Kernels):
             return functional.linear(x, weight.data, weight.bias)
         return linear.linear(x, weight, self.batch_invariant, self.chip.multiprocessors)
 
-    def choose_experts(self, logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        return grouped_gemm.choose_experts(logits, count, normalize)
+    def choose_experts(self, logits: Tensor, routing: ExpertRouting) -> tuple[Tensor, Tensor]:
+        return grouped_gemm.choose_experts(logits, routing)
 
     def group_rows(self, group_of_row: Tensor, num_groups: int) -> Grouping:
         return grouped_gemm.group_rows(group_of_row, num_groups)
@@ -117,6 +120,12 @@ class CudaKernels(Kernels):
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
         return self.attention.attend(queries, cache, spec, batch)
+
+    def convolve(self, x: Tensor, filters: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        return recurrence.convolve(x, filters, states, batch)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, spec: DeltaSpec, states: Tensor, batch: Batch) -> Tensor:
+        return recurrence.delta_rule(qkv, gates, spec, states, batch)
 
     def penalize(self, logits: Tensor, counts: Tensor, rows: PenalizedRows) -> None:
         penalties.penalize(logits, counts, rows)

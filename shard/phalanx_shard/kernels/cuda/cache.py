@@ -18,8 +18,9 @@ _LARGEST_HALF = tl.constexpr(torch.finfo(torch.float16).max)
 def allocate(spec: AttentionSpec, num_blocks: int, dtype: torch.dtype, device: torch.device) -> KVCache:
     """A head's tokens in a block are adjacent, since a program of attention reads one head. Their scales follow."""
     width = spec.head_size + (torch.float32.itemsize if dtype == torch.int8 else 0)
-    shape = (num_blocks, spec.num_kv_heads, TOKENS_PER_BLOCK * width)
-    return KVCache(*(torch.empty(shape, dtype=dtype, device=device) for _ in range(2)))
+    widths = (width, 0 if spec.latent_size else width)  # a latent is read from its key
+    shapes = ((num_blocks, spec.num_cached_heads, TOKENS_PER_BLOCK * each) for each in widths)
+    return KVCache(*(torch.empty(shape, dtype=dtype, device=device) for shape in shapes))
 
 
 @triton.jit
@@ -29,7 +30,7 @@ def slot_offsets(
     position: tl.tensor,
     valid: tl.tensor,
     kv_head: tl.tensor,
-    KV_HEADS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
 ) -> tl.tuple:
     """Where a head of a token starts in `part`, the keys or the values, and where its scale would be.
@@ -38,7 +39,7 @@ def slot_offsets(
     """
     WIDTH: tl.constexpr = HEAD_SIZE + (_SCALE_BYTES if part.dtype.element_ty == tl.int8 else 0)
     block, slot = tl.load(blocks + position // _BLOCK, valid, other=0).to(tl.int64), position % _BLOCK
-    start = (block * KV_HEADS + kv_head) * (_BLOCK * WIDTH)
+    start = block * BLOCK_STRIDE + kv_head * (_BLOCK * WIDTH)
     return start + slot * HEAD_SIZE, start + _BLOCK * HEAD_SIZE + slot * _SCALE_BYTES
 
 
@@ -63,21 +64,24 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: A
     queries = qkv.new_empty(len(qkv), spec.num_query_heads * spec.head_size)
     dims = triton.next_power_of_2(spec.head_size)
     heads = max(_ELEMENTS_PER_PROGRAM // dims, 1)
-    grid = (len(qkv), triton.cdiv(spec.num_query_heads + 2 * spec.num_kv_heads, heads))
+    all_heads = spec.num_query_heads + spec.num_written_heads * (1 if spec.latent_size else 2)
+    grid = (len(qkv), triton.cdiv(all_heads, heads))
     _rotate_and_cache[grid](
         qkv,
         qkv.stride(0),
         rotary,
         queries,
         cache.keys,
-        cache.values,
+        cache.keys if spec.latent_size else cache.values,
         batch.positions,
         batch.sequence_of_row,
         batch.block_table,
         batch.block_table.stride(0),
         QUERY_HEADS=spec.num_query_heads,
-        KV_HEADS=spec.num_kv_heads,
+        KV_HEADS=spec.num_written_heads,
+        ALL_HEADS=all_heads,
         HEAD_SIZE=spec.head_size,
+        BLOCK_STRIDE=cache.keys.stride(0),
         ROTATED=0 if rotary is None else rotary.shape[1],
         HEADS=heads,
         DIMS=dims,
@@ -99,7 +103,9 @@ def _rotate_and_cache(
     table_stride: int,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     ROTATED: tl.constexpr,
     HEADS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -108,7 +114,7 @@ def _rotate_and_cache(
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     dims = tl.arange(0, DIMS)[None, :]
-    inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (dims < HEAD_SIZE)
+    inside = (heads < ALL_HEADS) & (dims < HEAD_SIZE)
     is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
     position = tl.load(positions + row)
 
@@ -125,14 +131,14 @@ def _rotate_and_cache(
 
     blocks = block_table + tl.load(sequence_of_row + row).to(tl.int64) * table_stride
     kv_heads = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
-    starts, scale_slots = slot_offsets(keys, blocks, position, True, kv_heads, KV_HEADS, HEAD_SIZE)
+    starts, scale_slots = slot_offsets(keys, blocks, position, True, kv_heads, BLOCK_STRIDE, HEAD_SIZE)
     tl.store(queries + (row * QUERY_HEADS + heads) * HEAD_SIZE + dims, x, inside & is_query)
     if keys.dtype.element_ty == tl.int8:
         x = tl.where(inside, x.to(tl.float32), 0.0)
         # The largest would pass over a NaN, and the sum does not.
         scales = (tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0, 1))[:, None] / 127
         tl.store(_as_floats(keys + scale_slots), scales, ~is_query & ~is_value)
-        tl.store(_as_floats(values + scale_slots), scales, is_value & (heads < QUERY_HEADS + 2 * KV_HEADS))
+        tl.store(_as_floats(values + scale_slots), scales, is_value & (heads < ALL_HEADS))
         x = tl.floor(x / scales + 0.5)
     elif keys.dtype.element_ty == tl.float16 and x.dtype != tl.float16:
         x = x.to(tl.float32)

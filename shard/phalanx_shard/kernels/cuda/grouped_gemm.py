@@ -11,16 +11,31 @@ from phalanx_shard.execution.batch import Grouping
 from phalanx_shard.kernels.cuda.linear import BLOCKS_PER_BAND, multiply, tile_for
 from phalanx_shard.kernels.cuda.quantized import operand
 from phalanx_shard.kernels.cuda.quantized_rows import prepare_rows
-from phalanx_shard.kernels.interface import PackedWeight
+from phalanx_shard.kernels.interface import LEAST_SHARE, ExpertRouting, PackedWeight
 
 _ELEMENTS_PER_PASS = 1024
+_LEAST_SHARE = tl.constexpr(LEAST_SHARE)
 
 
-def choose_experts(logits: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    rows, width = logits.shape
+def choose_experts(logits: Tensor, routing: ExpertRouting) -> tuple[Tensor, Tensor]:
+    (rows, width), count = logits.shape, routing.per_row
     experts, shares = logits.new_empty(rows * count, dtype=int32), logits.new_empty(rows, count, dtype=float32)
-    sizes = triton.next_power_of_2(width), triton.next_power_of_2(count)
-    _choose_experts[(rows,)](logits, logits.stride(0), experts, shares, width, count, normalize, *sizes, num_warps=1)
+    _choose_experts[(rows,)](
+        logits,
+        logits.stride(0),
+        routing.sigmoid_bias,
+        routing.scales,
+        experts,
+        shares,
+        WIDTH=width,
+        COUNT=count,
+        NORMALIZE=routing.normalize,
+        GROUPS=routing.num_groups,
+        KEPT_GROUPS=routing.kept_groups,
+        COLUMNS=triton.next_power_of_2(width),
+        CHOICES=triton.next_power_of_2(count),
+        num_warps=1,
+    )
     return experts, shares
 
 
@@ -28,29 +43,61 @@ def choose_experts(logits: Tensor, count: int, normalize: bool) -> tuple[Tensor,
 def _choose_experts(
     logits: tl.tensor,
     logits_stride: int,
+    sigmoid_bias: tl.tensor,
+    scales: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
-    width: int,
+    WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHOICES: tl.constexpr,
 ) -> None:
     row, columns, choices = tl.program_id(0), tl.arange(0, COLUMNS), tl.arange(0, CHOICES)
-    scores = tl.load(logits + row * logits_stride + columns, columns < width, other=float("-inf")).to(tl.float32)
-    top = tl.max(scores)
-    total = tl.sum(tl.exp(scores - top))
+    ranks = tl.load(logits + row * logits_stride + columns, columns < WIDTH, other=float("-inf")).to(tl.float32)
+    if sigmoid_bias is None:
+        scores = tl.exp(ranks - tl.max(ranks))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(ranks)
+        ranks = scores + tl.load(sigmoid_bias + columns, columns < WIDTH, other=float("-inf"))
+    if KEPT_GROUPS < GROUPS:
+        ranks = _keep_best_groups(ranks, columns, WIDTH, GROUPS, KEPT_GROUPS)
     chosen, weights = tl.zeros((CHOICES,), tl.int32), tl.zeros((CHOICES,), tl.float32)
     for choice in range(COUNT):
-        score = tl.max(scores)
-        best = tl.min(tl.where(scores == score, columns, width - 1))  # in range even if all are NaN
+        best = _best(ranks, columns, WIDTH)
         chosen = tl.where(choices == choice, best, chosen)
-        weights = tl.where(choices == choice, tl.exp(score - top) / total, weights)
-        scores = tl.where(columns == best, float("-inf"), scores)
+        weights = tl.where(choices == choice, tl.sum(tl.where(columns == best, scores, 0.0)), weights)
+        ranks = tl.where(columns == best, float("-inf"), ranks)
     if NORMALIZE:
-        weights /= tl.sum(weights)
+        weights /= tl.sum(weights) + _LEAST_SHARE
+    if scales is not None:
+        weights *= tl.load(scales + chosen)
     tl.store(experts + row * COUNT + choices, chosen, choices < COUNT)
     tl.store(shares + row * COUNT + choices, weights, choices < COUNT)
+
+
+@triton.jit
+def _best(ranks: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.min(tl.where((ranks == tl.max(ranks)) & (columns < WIDTH), columns, WIDTH - 1))  # even if all are NaN
+
+
+@triton.jit
+def _keep_best_groups(
+    ranks: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr
+) -> tl.tensor:
+    groups = columns // (WIDTH // GROUPS)
+    merits, kept = tl.full(ranks.shape, float("-inf"), tl.float32), tl.full(ranks.shape, float("-inf"), tl.float32)
+    for group in range(GROUPS):
+        own = tl.where(groups == group, ranks, float("-inf"))
+        second = tl.max(tl.where(columns == _best(own, columns, WIDTH), float("-inf"), own))
+        merits = tl.where(groups == group, tl.max(own) + second, merits)
+    for _ in range(KEPT_GROUPS):
+        is_kept = groups == _best(merits, columns, WIDTH) // (WIDTH // GROUPS)
+        merits, kept = tl.where(is_kept, float("-inf"), merits), tl.where(is_kept, ranks, kept)
+    return kept
 
 
 def group_rows(group_of_row: Tensor, num_groups: int) -> Grouping:
@@ -98,6 +145,7 @@ def grouped_linear(
         groups,
         data,
         weight.scales,
+        weight.bias,
         y,
         y.stride(0),
         outputs,
@@ -127,6 +175,7 @@ def _grouped_linear(
     num_groups: int,
     weight: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     y: tl.tensor,
     y_stride: int,
     out_features: int,
@@ -159,6 +208,8 @@ def _grouped_linear(
         sums *= tl.load(x_scales + rows // repeats, is_row)
     if scales is not None:
         sums *= tl.load(scales + weight_rows, is_output)
+    if bias is not None:
+        sums += tl.load(bias + weight_rows, is_output).to(tl.float32)
     y += rows.to(tl.int64) * y_stride + outputs
     if ADDS:
         sums += tl.load(y, is_row & is_output).to(tl.float32)
@@ -181,5 +232,5 @@ def _mix(
     total = tl.zeros((COLUMNS,), tl.float32)
     for choice in tl.static_range(COUNT):
         values = tl.load(x + (row * COUNT + choice) * x_stride + columns, columns < width)
-        total += values.to(tl.float32) * tl.load(shares + row * COUNT + choice)
+        total += values.to(tl.float32) * tl.load(shares + row * COUNT + choice).to(tl.float32)
     tl.store(y + row * width + columns, total, columns < width)

@@ -5,9 +5,18 @@ import triton.language as tl
 from torch import Tensor
 
 from phalanx_shard.kernels.cuda.quantized import operand, unpack
-from phalanx_shard.kernels.interface import Activation, AttentionSpec, HeadNorms, NormSpec, PackedWeight
+from phalanx_shard.kernels.interface import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    AttentionSpec,
+    HeadNorms,
+    NormSpec,
+    PackedWeight,
+)
 
 _COLUMNS_PER_PROGRAM = 1024
+_SWIGLU_ALPHA, _SWIGLU_LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 _HEADS_PER_PROGRAM = 8
 
 
@@ -114,13 +123,14 @@ def _add_and_norm(
 
 
 def norm_heads(qkv: Tensor, norms: HeadNorms, spec: AttentionSpec) -> None:
-    num_heads = spec.num_query_heads + spec.num_kv_heads
+    num_heads = spec.num_query_heads + (len(norms.weights) - 1) * spec.num_written_heads
     _norm_heads[(len(qkv), triton.cdiv(num_heads, _HEADS_PER_PROGRAM))](
         qkv,
         qkv.stride(0),
         norms.weights,
         float(norms.eps),
         spec.num_query_heads,
+        spec.num_query_heads + spec.num_written_heads,
         num_heads,
         spec.head_size,
         HEADS=_HEADS_PER_PROGRAM,
@@ -135,6 +145,7 @@ def _norm_heads(
     weights: tl.tensor,
     eps: float,
     num_query_heads: int,
+    first_value_head: int,
     num_heads: int,
     size: int,
     HEADS: tl.constexpr,
@@ -146,7 +157,11 @@ def _norm_heads(
     places = qkv + tl.program_id(0).to(tl.int64) * stride + heads * size + columns
     values = tl.load(places, inside, other=0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / size + eps)
-    values *= tl.load(weights + tl.where(heads < num_query_heads, 0, size) + columns, inside, other=0)
+    values *= tl.load(
+        weights + tl.where(heads < num_query_heads, 0, tl.where(heads < first_value_head, size, 2 * size)) + columns,
+        inside,
+        other=0,
+    )
     tl.store(places, values, inside)
 
 
@@ -181,11 +196,19 @@ def _activate(
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     elif ACTIVATION == "TANH":
         values = 2 * tl.sigmoid(2 * values) - 1
+    elif ACTIVATION == "CLAMPED_SWIGLU":
+        values = tl.where(values > _SWIGLU_LIMIT, _SWIGLU_LIMIT, values)
+        values *= tl.sigmoid(_SWIGLU_ALPHA * values)
+    elif ACTIVATION == "SIGMOID":
+        values = tl.sigmoid(values)
     else:
         tl.static_assert(ACTIVATION == "RELU")
         values = tl.where(values < 0, 0.0, values)  # unlike a maximum, this passes NaN on
     if GATED:
-        values *= tl.load(x + row * x_stride + width + columns, inside).to(tl.float32)
+        up = tl.load(x + row * x_stride + width + columns, inside).to(tl.float32)
+        if ACTIVATION == "CLAMPED_SWIGLU":
+            up = tl.where(up > _SWIGLU_LIMIT, _SWIGLU_LIMIT, tl.where(up < -_SWIGLU_LIMIT, -_SWIGLU_LIMIT, up)) + 1
+        values *= up
     tl.store(y + row * width + columns, values, inside)
 
 

@@ -17,6 +17,10 @@ from phalanx_shard.layers.attention import PagedAttention
 DRY_RUN, PAGED = "phalanx_dry_run", "phalanx"
 
 
+class UnsupportedAttentionError(Exception):
+    pass
+
+
 class ForwardContext(NamedTuple):
     batch: Batch
     layers: Iterator[PagedAttention]  # in the order that the dry run called them
@@ -42,11 +46,11 @@ def _dry_run(
     """Notes what a layer asks of its attention, and computes nothing."""
     heads, size = query.shape[1], query.shape[3]
     if value.shape[3] != size:
-        raise ValueError("its values are not as wide as its keys")
+        raise UnsupportedAttentionError("its values are not as wide as its keys")
     if options.get("s_aux") is not None:
-        raise ValueError("its attention has sinks")
+        raise UnsupportedAttentionError("its attention has sinks")
     if not getattr(module, "is_causal", True):
-        raise ValueError("its attention is not causal")
+        raise UnsupportedAttentionError("its attention is not causal")
     spec = AttentionSpec(
         size,
         tuple(head * key.shape[1] // heads for head in range(heads)),

@@ -1,18 +1,30 @@
 """Checks that the Transformers backend can run an architecture, and reads the config fields that a shard needs."""
 
+from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
 from phalanx.internal.errors import FatalError
+from phalanx_shard.models import FAMILIES
 
 _FIELDS = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"]
 _FIELDS += ["max_position_embeddings", "layer_types"]
 _EXPERT_COUNTS = ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "num_experts_per_tok"]
+_SEE_DOCS = "docs/models.md lists those that are"
+_EXPORT_IT = "Exported to ONNX or TorchScript, it can be served with --model-repository; see docs/tensor-models.md"
 
 
-def refuse(architecture: str, reason: str) -> NoReturn:
-    raise FatalError(f"the architecture {architecture} is not supported: {reason}")
+def refuse(architecture: str, reason: str, instead: str = "") -> NoReturn:
+    """By default it suggests the built-in family with the most similar name."""
+    others = {_stem(name): name for name in reversed(FAMILIES) if name != architecture}
+    similar = [] if architecture in FAMILIES else get_close_matches(_stem(architecture), others, n=1, cutoff=0.5)
+    instead = instead or (f"The nearest that is built in is {others[similar[0]]}" if similar else _SEE_DOCS)
+    raise FatalError(f"the architecture {architecture} is not supported: {reason}. {instead}")
+
+
+def _stem(architecture: str) -> str:
+    return architecture.partition("For")[0].lower()
 
 
 def read_fields(
@@ -35,7 +47,7 @@ def read_fields(
     if not (has_own_code and trust_remote_code):
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
         if kind is None or config.is_encoder_decoder or kind.__name__ not in (config.architectures or [kind.__name__]):
-            refuse(architecture, "it is not a decoder-only language model")
+            _refuse_by_kind(architecture, config)
         check_attention_is_replaceable(kind, architecture)
 
     text = config.get_text_config()
@@ -48,6 +60,14 @@ def read_fields(
     if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") in ("yarn", "longrope"):
         fields["rope_parameters"] = rope
     return fields
+
+
+def _refuse_by_kind(architecture: str, config: Any) -> NoReturn:
+    if config.is_encoder_decoder:
+        refuse(architecture, "it is an encoder-decoder, and Phalanx generates only with decoders", _SEE_DOCS)
+    if (text := config.get_text_config()) is not config and "Generation" in architecture:
+        refuse(architecture, f"it is a multimodal model around a {text.model_type} decoder, and is not built in")
+    refuse(architecture, "it does not generate text", _EXPORT_IT)
 
 
 def check_attention_is_replaceable(kind: Any, architecture: str) -> None:

@@ -8,15 +8,22 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.errors import FatalError
 from phalanx_shard.execution.batch import Batch, Chunk
 from phalanx_shard.kernels.interface import AttentionSpec, Kernels, PackedWeight
 from phalanx_shard.layers.attention import PagedAttention
 from phalanx_shard.layers.causal_lm import CausalLM
+from phalanx_shard.layers.model_cache import ModelCache
 from phalanx_shard.loader.checkpoint import Checkpoint
 from phalanx_shard.loader.config import ModelConfig
 from phalanx_shard.loader.weight_loader import WeightLoader
-from phalanx_shard.models.transformers_backend.attention import DRY_RUN, PAGED, ForwardContext
+from phalanx_shard.models.transformers_backend.attention import (
+    DRY_RUN,
+    PAGED,
+    ForwardContext,
+    UnsupportedAttentionError,
+)
 from phalanx_shard.models.transformers_backend.config import check_attention_is_replaceable, refuse
 from phalanx_shard.quantization.matrix import Matrix
 from phalanx_shard.self_check.fallback import compare
@@ -43,6 +50,7 @@ class TransformersModel(CausalLM):
         modules = self._model.named_modules(remove_duplicate=False)
         self._decoder_names = [name for name, module in modules if module is self._decoder]
         self._attentions = [PagedAttention(loader.kernels, spec) for spec in specs]
+        self._cache = ModelCache(loader.kernels, self._attentions)
         names = {module: f"{name}.weight" for name, module in self._model.named_modules()}
         self._weights = [
             _PackedLinear.convert(linear, _weight_of(linear, names[linear], loader), loader) for linear in linears
@@ -56,6 +64,10 @@ class TransformersModel(CausalLM):
     @property
     def attentions(self) -> list[PagedAttention]:
         return self._attentions
+
+    @property
+    def cache(self) -> ModelCache:
+        return self._cache
 
     @property
     def weights(self) -> list[PackedWeight]:
@@ -86,14 +98,19 @@ class TransformersModel(CausalLM):
         """Refuse a model whose tokens affect each other in some way that our cache and batches do not keep."""
         config, device = self._config, self._kernels.device
         ids = [(101 + 7919 * index) % config.vocab_size for index in range(min(_TRIAL_TOKENS, config.context_tokens))]
-        first, neighbour = len(ids) // 2, Chunk(ids[::-1][:5], 0, [2])
-        self.allocate_cache(3, self._kernels.dtype)
+        groups = self.cache.groups
+        first, table, neighbour = (
+            len(ids) // 2,
+            whole_table(groups, [1, 0]),
+            Chunk(ids[::-1][:5], 0, whole_table(groups, [2])),
+        )
+        self.cache.allocate(3, self._kernels.dtype)
         try:
             self._model.set_attn_implementation("eager")
             expected = self._model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits[0]
             self._model.set_attn_implementation(PAGED)
-            self(Batch.of([Chunk(ids[:first], 0, [1, 0])], device))
-            hidden = self(Batch.of([neighbour, Chunk(ids[first:], first, [1, 0])], device))
+            self(Batch.of([Chunk(ids[:first], 0, table)], device, len(groups)))
+            hidden = self(Batch.of([neighbour, Chunk(ids[first:], first, table)], device, len(groups)))
             actual = self.logits(hidden[len(neighbour.token_ids) :])
             compare("a trial batch", actual, expected[first:], tolerance=0.01 if self._is_exact else 0.2)
         except torch.OutOfMemoryError:
@@ -175,6 +192,18 @@ def count_weight_bytes(loader: WeightLoader) -> int:
         else:
             total += parameter.numel() * loader.weight_dtype.itemsize
     return total
+
+
+def check_on_meta(config: ModelConfig) -> None:
+    """Refuses what its attention layers ask for, as far as a forward pass gets without any values."""
+    try:
+        model = _on_meta(config)
+        model.set_attn_implementation(DRY_RUN)
+        model(input_ids=torch.zeros(1, 2, dtype=torch.int64, device="meta"), use_cache=False, phalanx=[])
+    except UnsupportedAttentionError as error:
+        refuse(config.architecture, str(error))
+    except Exception as error:  # such as experts that have to know their tokens
+        logger.debug(f"the trial on the meta device ended early: {error}")
 
 
 def _on_meta(config: ModelConfig) -> Any:
