@@ -2,7 +2,6 @@
 
 import hmac
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -35,7 +34,6 @@ class ShardService(ShardServicer):
         self._num_shards = num_shards
         self._join_reply = join_reply
         self._stream: grpc.ServicerContext | None = None
-        self._running = threading.Lock()
         self._is_open = False
 
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
@@ -62,6 +60,20 @@ class ShardService(ShardServicer):
         except GrammarError as error:
             return pb.PrepareGrammarReply(error=str(error))
         return pb.PrepareGrammarReply()
+
+    def HoldImages(self, request: pb.HoldImagesRequest, context: grpc.ServicerContext) -> pb.HoldImagesReply:
+        if not self._is_open or (encoder := self.loaded.result().runner.encoder) is None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "this shard is not taking images")
+        missing = encoder.store.hold(request.holder, request.keys)
+        try:
+            if missing and request.file:
+                encoder.encode(missing.pop(), request.file, context.is_active)
+        except Exception as error:  # the tower is another project's code, and its failure harms no other request
+            return pb.HoldImagesReply(error=f"{type(error).__name__}: {error}")
+        finally:
+            if not context.is_active():  # the step that dropped this holder may have come first
+                encoder.store.drop([request.holder])
+        return pb.HoldImagesReply(missing=missing)
 
     def Run(self, commands: Iterator[pb.Command], context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
         shard = self.loaded.result()
@@ -90,7 +102,7 @@ class ShardService(ShardServicer):
     ) -> Iterator[Collect]:
         shard.claim_thread()
         for command in commands:
-            with self._running, _as_failed_step():
+            with shard.runner.turns, _as_failed_step():
                 if self._stream is not context:
                     return
                 collect = self._open(shard, command.open) if command.HasField("open") else _launch(shard, command.step)

@@ -61,16 +61,23 @@ SHAPE = {
 }
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 23}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
-_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 54}
-_TOWERS = {"Gemma3": VISION, "Mistral3": VISION, "Gemma4": None, "Qwen3_5": _QWEN_VISION, "Qwen3_5Moe": _QWEN_VISION}
+_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 2, "num_heads": 1, "out_hidden_size": 54}
+_QWEN_VISION |= {"patch_size": 4, "num_position_embeddings": 25}
+_TOWERS = {"Mistral3": VISION, "Gemma4": None, "Qwen3_5": _QWEN_VISION, "Qwen3_5Moe": _QWEN_VISION}
+_TOWERS |= {"Qwen3VL": _QWEN_VISION | {"deepstack_visual_indexes": [0, 1]}}
+_TOWERS |= dict.fromkeys(("Gemma3", "Idefics3", "SmolVLM"), VISION | {"patch_size": 4})
 
 
-def write(directory, family, **overrides):
-    """`family` names a config class of transformers. An override of None also takes a field out of SHAPE."""
+def write(directory, family, outer=(), **overrides):
+    """`family` names a config class of transformers. An override of None also takes a field out of SHAPE.
+
+    `outer` is for the config around a multimodal model's text config.
+    """
     fields = {key: value for key, value in (SHAPE | overrides).items() if value is not None or key not in SHAPE}
     fields = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None} | deepcopy(fields)
     if family in _TOWERS:
-        fields = {"text_config": fields, "vision_config": deepcopy(_TOWERS[family])}
+        fields = {"text_config": fields, "vision_config": deepcopy(_TOWERS[family]), **dict(outer)}
+        fields |= {"pad_token_id": 0} if family in ("Idefics3", "SmolVLM") else {}
     return _write(directory, getattr(transformers, f"{family}Config")(**fields))
 
 

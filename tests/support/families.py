@@ -32,7 +32,8 @@ CASES = {
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
     "Gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "Gemma3Text": GEMMA3,
-    "Gemma3": GEMMA3 | {"tie_word_embeddings": False},  # which does not count in a text_config
+    "Gemma3": GEMMA3
+    | {"outer": {"mm_tokens_per_image": 64}, "tie_word_embeddings": False},  # which does not count in a text_config
     "Phi3": WINDOW
     | ORIGINAL
     | {"hidden_size": 108, "head_dim": None, "partial_rotary_factor": 0.5, "rope_parameters": LONGROPE},
@@ -70,6 +71,9 @@ NEWER_CASES = {
     | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "n_group": 1, "topk_group": 1}
     | {"num_attention_heads": 19, "num_key_value_heads": 19},
     "Glm4Moe": SIGMOID_MOE | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True, "norm_topk_prob": False},
+    "Idefics3": {"model_type": "llama", "pad_token_id": 0},
+    "SmolVLM": {"model_type": "llama", "pad_token_id": 0},
+    "Qwen3VL": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 2, 1]}},
     "Ministral": WINDOW | {"layer_types": ["full_attention", "sliding_attention"]},
     "Ministral3": MINISTRAL3,
     "Mistral3": {"model_type": "mistral", "sliding_window": None},

@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors, hf_hub_download, model_info, snap
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from phalanx.internal.errors import FatalError
-from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
+from phalanx.internal.model_files import PROCESSOR_FILES, WEIGHT_INDEX, weight_files
 from phalanx_launcher.artifacts import s3
 from phalanx_launcher.artifacts.gguf import selection
 from phalanx_launcher.artifacts.gguf.architectures import find_architecture
@@ -35,6 +35,7 @@ SMALL_FILES = [
     *_RANKED_TOKENIZERS,
     "tokenizer_config.json",
     "special_tokens_map.json",
+    *PROCESSOR_FILES,
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",

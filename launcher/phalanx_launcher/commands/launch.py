@@ -42,6 +42,7 @@ def serve(settings: Settings) -> None:
             served = [replace(each, shard_secret=secrets.token_hex(32)) for each in served]
         found = {key: resolution.find_model(model, on_ray) for key, model in models.items()}
         served = [resolution.with_found_model(each, found[each.key]) for each in served]
+        router = resolution.with_room_for_images(router, settings, found.values())
         names = _distinct_names(served)
         repository = None
         if settings.repository is not None:

@@ -4,6 +4,7 @@ Whatever can be refused is refused here, before the weights are downloaded or lo
 """
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from phalanx.internal.errors import FatalError
@@ -29,6 +30,8 @@ from phalanx_shard.options import ShardOptions
 from phalanx_shard.quantization.methods.detection import rounding_for
 
 logger = logging.getLogger(__name__)
+
+_PAYLOAD_LIMIT_FOR_IMAGES = 32 << 20  # a few photos from a phone, in base64
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,13 @@ def router_options(settings: Settings, tries_ports: bool = True) -> RouterOption
         logger.warning(f"anyone who can reach {options.hostname} can use this server; see --api-key")
     traces.find_destination(settings.telemetry.otlp_endpoint)
     return replace(options, api_key=tuple(keys))
+
+
+def with_room_for_images(router: RouterOptions, settings: Settings, models: Iterable[FoundModel]) -> RouterOptions:
+    takes_images = any(not model.config.why_no_images(model.options.max_images) for model in models)
+    if takes_images and "payload_limit" not in settings.given:
+        return replace(router, payload_limit=_PAYLOAD_LIMIT_FOR_IMAGES)
+    return router
 
 
 def language_model_options(settings: LanguageModelSettings, key: str) -> LanguageModelOptions:

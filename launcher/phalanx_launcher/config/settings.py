@@ -1,7 +1,7 @@
 """From the values that a user gave, by name, to typed settings. `phalanx.internal.settings` declares them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from inspect import get_annotations
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -22,6 +22,7 @@ class Settings:
     telemetry: TelemetrySettings
     language_models: tuple[LanguageModelSettings, ...]  # the first is the default
     repository: RepositorySettings | None = None
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the names of those that are not defaults
 
 
 class _Choice(click.Choice[str]):
@@ -97,6 +98,5 @@ def build(kind: type[Group], given: Given) -> Group:
 
 
 def of_one_model(given: Given) -> Settings:
-    return Settings(
-        build(ServerSettings, given), build(TelemetrySettings, given), (build(LanguageModelSettings, given),)
-    )
+    models = (build(LanguageModelSettings, given),)
+    return Settings(build(ServerSettings, given), build(TelemetrySettings, given), models, given=frozenset(given))

@@ -6,6 +6,7 @@ from typing import Any
 
 from phalanx.internal.errors import FatalError
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # either may describe images
 WEIGHT_INDEX = "model.safetensors.index.json"
 
 

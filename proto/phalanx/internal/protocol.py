@@ -7,6 +7,7 @@ PROTOCOL_VERSION = 4
 GRAMMAR_FAULT = "the grammar "  # begins those of StepResult.errors that are the request's own doing
 
 TOKENS_PER_BLOCK = 32
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # as Pillow names them; of an animation, the first frame
 
 # Padding rows write to the null block, and the liveness probe has two blocks of its own, in every cache group.
 NULL_BLOCK = 0

@@ -24,7 +24,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol_version", "rank", "peer_addresses", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks", "adapters", "batch_invariant", "draft_model", "cache_groups", "num_states", "max_idle_states")
+    __slots__ = ("protocol_version", "rank", "peer_addresses", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks", "adapters", "batch_invariant", "draft_model", "cache_groups", "num_states", "max_idle_states", "image_layout", "why_no_images")
     class SizedForEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,8 @@ class ShardInfo(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     NUM_STATES_FIELD_NUMBER: _ClassVar[int]
     MAX_IDLE_STATES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    WHY_NO_IMAGES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     rank: int
     peer_addresses: _containers.RepeatedScalarFieldContainer[str]
@@ -84,7 +86,85 @@ class ShardInfo(_message.Message):
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     num_states: int
     max_idle_states: int
-    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., batch_invariant: bool = ..., draft_model: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., num_states: _Optional[int] = ..., max_idle_states: _Optional[int] = ...) -> None: ...
+    image_layout: ImageLayout
+    why_no_images: str
+    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., batch_invariant: bool = ..., draft_model: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., num_states: _Optional[int] = ..., max_idle_states: _Optional[int] = ..., image_layout: _Optional[_Union[ImageLayout, _Mapping]] = ..., why_no_images: _Optional[str] = ...) -> None: ...
+
+class ImageLayout(_message.Message):
+    __slots__ = ("token_id", "placeholder_id", "tiles", "grid", "square")
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_ID_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    GRID_FIELD_NUMBER: _ClassVar[int]
+    SQUARE_FIELD_NUMBER: _ClassVar[int]
+    token_id: int
+    placeholder_id: int
+    tiles: ImageTiles
+    grid: ImageGrid
+    square: ImageSquare
+    def __init__(self, token_id: _Optional[int] = ..., placeholder_id: _Optional[int] = ..., tiles: _Optional[_Union[ImageTiles, _Mapping]] = ..., grid: _Optional[_Union[ImageGrid, _Mapping]] = ..., square: _Optional[_Union[ImageSquare, _Mapping]] = ...) -> None: ...
+
+class ImageTiles(_message.Message):
+    __slots__ = ("side", "tokens", "longest_side", "splits")
+    SIDE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_SIDE_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
+    side: int
+    tokens: int
+    longest_side: int
+    splits: bool
+    def __init__(self, side: _Optional[int] = ..., tokens: _Optional[int] = ..., longest_side: _Optional[int] = ..., splits: bool = ...) -> None: ...
+
+class ImageGrid(_message.Message):
+    __slots__ = ("cell_side", "least_pixels", "most_pixels")
+    CELL_SIDE_FIELD_NUMBER: _ClassVar[int]
+    LEAST_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MOST_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    cell_side: int
+    least_pixels: int
+    most_pixels: int
+    def __init__(self, cell_side: _Optional[int] = ..., least_pixels: _Optional[int] = ..., most_pixels: _Optional[int] = ...) -> None: ...
+
+class ImageSquare(_message.Message):
+    __slots__ = ("tokens", "end_id")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    END_ID_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    end_id: int
+    def __init__(self, tokens: _Optional[int] = ..., end_id: _Optional[int] = ...) -> None: ...
+
+class HoldImagesRequest(_message.Message):
+    __slots__ = ("holder", "keys", "file")
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    holder: int
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    file: bytes
+    def __init__(self, holder: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., file: _Optional[bytes] = ...) -> None: ...
+
+class HoldImagesReply(_message.Message):
+    __slots__ = ("missing", "error")
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    missing: _containers.RepeatedScalarFieldContainer[bytes]
+    error: str
+    def __init__(self, missing: _Optional[_Iterable[bytes]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class ImageRun(_message.Message):
+    __slots__ = ("key", "position", "tokens", "first_row", "grid_width")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    GRID_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    position: int
+    tokens: int
+    first_row: int
+    grid_width: int
+    def __init__(self, key: _Optional[bytes] = ..., position: _Optional[int] = ..., tokens: _Optional[int] = ..., first_row: _Optional[int] = ..., grid_width: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("window", "is_recurrent")
@@ -133,7 +213,7 @@ class Open(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., tokenizer_json: _Optional[str] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent", "draft_limits")
+    __slots__ = ("id", "released", "admitted", "admissions", "token_counts", "grown_admissions", "grown_blocks", "traceparent", "draft_limits", "dropped_holders")
     class DraftLimitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +230,7 @@ class Step(_message.Message):
     GROWN_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     DRAFT_LIMITS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_HOLDERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -159,10 +240,11 @@ class Step(_message.Message):
     grown_blocks: _containers.RepeatedScalarFieldContainer[int]
     traceparent: str
     draft_limits: _containers.ScalarMap[int, int]
-    def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., draft_limits: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    dropped_holders: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., draft_limits: _Optional[_Mapping[int, int]] = ..., dropped_holders: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs", "adapter")
+    __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs", "adapter", "images")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +253,7 @@ class Admission(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
@@ -179,7 +262,8 @@ class Admission(_message.Message):
     sampling: Sampling
     prompt_logprobs: bool
     adapter: int
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_logprobs: bool = ..., adapter: _Optional[int] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageRun]
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_logprobs: bool = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageRun, _Mapping]]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "watermark", "top_logprobs", "grammar", "relative_frequency", "processed_logprobs", "min_tokens", "end_ids")

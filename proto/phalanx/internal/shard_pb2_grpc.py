@@ -49,6 +49,11 @@ class ShardStub(object):
                 request_serializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarRequest.SerializeToString,
                 response_deserializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarReply.FromString,
                 _registered_method=True)
+        self.HoldImages = channel.unary_unary(
+                '/phalanx.internal.Shard/HoldImages',
+                request_serializer=phalanx_dot_internal_dot_shard__pb2.HoldImagesRequest.SerializeToString,
+                response_deserializer=phalanx_dot_internal_dot_shard__pb2.HoldImagesReply.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/phalanx.internal.Shard/Run',
                 request_serializer=phalanx_dot_internal_dot_shard__pb2.Command.SerializeToString,
@@ -80,6 +85,13 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def HoldImages(self, request, context):
+        """Asked of rank 0 before a sequence with images is admitted. It encodes between steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Run(self, request_iterator, context):
         """One stream per router. Opening it ends the previous one and forgets every sequence. The first message is
         an `open`, answered by an empty result; each later one is a step, answered in order.
@@ -105,6 +117,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.PrepareGrammar,
                     request_deserializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarRequest.FromString,
                     response_serializer=phalanx_dot_internal_dot_shard__pb2.PrepareGrammarReply.SerializeToString,
+            ),
+            'HoldImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.HoldImages,
+                    request_deserializer=phalanx_dot_internal_dot_shard__pb2.HoldImagesRequest.FromString,
+                    response_serializer=phalanx_dot_internal_dot_shard__pb2.HoldImagesReply.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -193,6 +210,33 @@ class Shard(object):
             '/phalanx.internal.Shard/PrepareGrammar',
             phalanx_dot_internal_dot_shard__pb2.PrepareGrammarRequest.SerializeToString,
             phalanx_dot_internal_dot_shard__pb2.PrepareGrammarReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.internal.Shard/HoldImages',
+            phalanx_dot_internal_dot_shard__pb2.HoldImagesRequest.SerializeToString,
+            phalanx_dot_internal_dot_shard__pb2.HoldImagesReply.FromString,
             options,
             channel_credentials,
             insecure,

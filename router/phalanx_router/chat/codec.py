@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -30,6 +30,7 @@ _TAIL_CHARACTERS = 256
 _KEPT_TOOL_SETS = 16  # an agent sends the same tools at every step
 
 _Value = TypeVar("_Value")
+LastChange = Callable[[list[Entry]], list[Entry]]  # to the messages, once they have been fitted to the template
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class ChatCodec:
             if token_id in tokenizer.special_ids or (text.startswith("<") and text.endswith(">"))
         }
 
-    def render(self, chat: Chat) -> tuple[str, Opening]:
+    def render(self, chat: Chat, last_change: LastChange = list) -> tuple[str, Opening]:
         """The prompt, for the tokenizer's guard to encode. The template decides about start tokens."""
         checks.check_messages(chat)
         checks.callable_tools(chat)
@@ -89,17 +90,17 @@ class ChatCodec:
         chat = self._with_defaults(chat)
         messages = self._tokenizer.guard.disguise(message_entries(chat.messages))
         if chat.continue_final_message:
-            return self._render_unfinished(chat, messages)
-        prompt, reasoning = self._render(chat, messages), self.output.reasoning
+            return self._render_unfinished(chat, messages, last_change)
+        prompt, reasoning = self._render(chat, messages, last_change), self.output.reasoning
         opening = self.opening_of(prompt)
         if reasoning and opening is Opening.IN_REASONING and _reasoning_limit(chat) == 0:
             return prompt + reasoning.close, Opening.AFTER_REASONING
         return prompt, opening
 
-    def _render_unfinished(self, chat: Chat, messages: list[Entry]) -> tuple[str, Opening]:
+    def _render_unfinished(self, chat: Chat, messages: list[Entry], last_change: LastChange) -> tuple[str, Opening]:
         said, reasoning = messages[-1]["content"], self.output.reasoning
         end_mark = f"{secrets.randbelow(10**20):020d}"  # which also keeps a template from trimming the text
-        whole = self._render(chat, [*messages[:-1], {**messages[-1], "content": said + end_mark}])
+        whole = self._render(chat, [*messages[:-1], {**messages[-1], "content": said + end_mark}], last_change)
         prompt, has_mark, _ = whole.rpartition(end_mark)
         if not has_mark:
             raise InvalidRequestError("continue_final_message", "cannot be used: the template drops that message")
@@ -158,7 +159,7 @@ class ChatCodec:
         builder = LarkBuilder(self._tokenizer.added_tokens.values())
         return AnswerGrammar(self.output, builder, self._opaque_ids).build(keyed.value)
 
-    def _render(self, chat: Chat, messages: list[Entry]) -> str:
+    def _render(self, chat: Chat, messages: list[Entry], last_change: LastChange) -> str:
         disguise = self._tokenizer.guard.disguise
         tools = disguise(tool_entries(() if chat.tool_choice == "none" else chat.tools))
         read = self._template.argument_names
@@ -169,7 +170,9 @@ class ChatCodec:
         }
         for history in attempts(messages, tools, self.conventions, self.output.calls):
             try:
-                return self._template.render(deepcopy(variables | history))
+                return self._template.render(
+                    deepcopy(variables | history | {"messages": last_change(history["messages"])})
+                )
             except Exception as error:  # a template is a program, and odd messages can make it fail in any way
                 problem = self._tokenizer.guard.reveal(str(error))
         raise InvalidRequestError("messages", f"was refused by the model's chat template: {problem}")

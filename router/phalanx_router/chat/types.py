@@ -1,7 +1,7 @@
 """A conversation as every API hands it over, and the events of an answer, which every API only spells."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, get_args
 
@@ -31,9 +31,15 @@ class FunctionCall:
 
 
 @dataclass(frozen=True)
+class ImagePart:
+    source: bytes | str = field(repr=False)  # an image file, a data URL, or an http or https one
+    max_side: int | None = None  # in pixels: a larger image is shrunk to that
+
+
+@dataclass(frozen=True)
 class ChatMessage:
     role: str  # "system", "developer", "user", "assistant", "tool", or another that the template knows
-    content: str | Sequence[str] = ""  # a text, or its parts
+    content: str | Sequence[str | ImagePart] = ""  # a text, or its parts
     reasoning: str = ""
     tool_calls: Sequence[FunctionCall] = ()
     tool_call_id: str = ""  # of the call that a "tool" message answers
@@ -41,7 +47,23 @@ class ChatMessage:
 
     @property
     def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(self.content)
+        parts = [self.content] if isinstance(self.content, str) else self.content
+        return "\n".join(part for part in parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [] if isinstance(self.content, str) else [part for part in self.content if isinstance(part, ImagePart)]
+
+    def with_images(self, change: Callable[[ImagePart], ImagePart | str]) -> "ChatMessage":
+        """An image that becomes text is joined to its neighbours, with no line break."""
+        if not self.images:
+            return self
+        parts: list[str | ImagePart] = []
+        for is_text, run in groupby(self.content, lambda part: isinstance(part, str)):
+            changed = [part if isinstance(part, str) else change(part) for part in run]
+            parts += ["\n".join(map(str, changed))] if is_text else changed
+        texts = [part for part in parts if isinstance(part, str)]
+        return replace(self, content="".join(texts) if len(texts) == len(parts) else parts)
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,13 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # goes before add_generation_prompt
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
+
+    def with_images(self, change: Callable[[ImagePart], ImagePart | str]) -> "Chat":
+        return replace(self, messages=[message.with_images(change) for message in self.messages])
 
 
 @dataclass(frozen=True, slots=True)

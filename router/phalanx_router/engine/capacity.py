@@ -21,7 +21,8 @@ def cache_tokens(shards: ShardClient, options: LanguageModelOptions) -> int:
 def longest_tokens(shards: ShardClient, options: LanguageModelOptions, share: float = 1) -> int:
     """The longest sequence that this share of the cache can run."""
     info, tokens = shards.info, int(cache_tokens(shards, options) * share)
-    sizes = blocks_for(tokens), _prefill_tokens(shards, options), info.tokens_per_block, info.context_tokens
+    step_tokens = _prefill_tokens(shards, options) + info.image_layout.square.tokens
+    sizes = blocks_for(tokens), step_tokens, info.tokens_per_block, info.context_tokens
     longest = longest_sequence(shards.cache_groups, *sizes)
     return min(longest, options.max_batch_total_tokens or longest)
 

@@ -11,6 +11,7 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import GRAMMAR_FAULT
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.errors import GenerationError, InvalidRequestError, RequestError, UnavailableError
+from phalanx_router.images.holding import ImageHolder
 from phalanx_router.options import LanguageModelOptions
 from phalanx_router.replicas.liveness import Liveness
 from phalanx_router.replicas.shard_client import ShardClient
@@ -60,6 +61,7 @@ class Engine:
         self._suspects = suspects
         self._step_ids = itertools.count(1)
         self._wake = asyncio.Event()
+        self._images = ImageHolder(shards, self._wake.set, self._fail)
         self._sent: deque[_Sent] = deque()  # steps whose results have yet to come
         self._verdict: asyncio.Future[bool] | None = None  # what health checks wait on for the next probe
         self._verdict_deadline = 0.0  # one for all of them, so that a check that gives up early still sees a hang
@@ -74,6 +76,7 @@ class Engine:
         await self.shards.run(pb.Command(open=self._opening), max(_OPENING_SECONDS, self._step_timeout))
         await self.liveness.probe(next(self._step_ids), max(_FIRST_STEP_SECONDS, self._step_timeout))
         self.is_up = self._end_cause is None
+        self._images.resume()
 
     async def run(self) -> NoReturn:
         while not self.shards.lost.done():
@@ -87,9 +90,18 @@ class Engine:
                 await self._collect()
                 await self.liveness.probe(next(self._step_ids), self._step_timeout)
             self._give_verdict(True)
+            self._wake.clear()
             has_sent = self._send_step()
             if self.scheduler.waiting:
                 self.share_waiting()
+            if (
+                not has_sent
+                and not self._sent
+                and self._images.is_busy
+                and not self.scheduler.running
+                and not self.shards.lost.done()
+            ):
+                await self._wake.wait()
             await self._collect(keep=int(has_sent and self._runs_ahead_of(self._sent[-1].plan)))
         raise self.shards.lost.result()
 
@@ -106,6 +118,7 @@ class Engine:
             self.on_poisonous(self._choices[sequence])
             problem = f"this request crashed the shards {len(crashes)} times, also when it ran alone: {cause}"
             self._fail(self._choices[sequence], GenerationError(problem))
+        self._images.suspend(cause, is_crash)
         for sequence in self.scheduler.requeue_all():
             self._note_replay(sequence, cause)
         return [replica for crashes in guilty.values() for replica in crashes]
@@ -131,6 +144,7 @@ class Engine:
         if self._suspects.isolated([choice.sequence]):
             self.liveness.doubt()  # shards that went with the same host as its last ones must not count against it
         self._choices[choice.sequence] = choice
+        self._images.add(choice)
         self.scheduler.add(choice.sequence)
         self._wake.set()
 
@@ -138,12 +152,14 @@ class Engine:
         if self._choices.pop(choice.sequence, None) is not None:
             self.scheduler.remove(choice.sequence)
             self._suspects.forget(choice.sequence)
+            self._images.remove(choice)
 
     def take_waiting(self) -> list[Choice]:
         """Hand over the choices that are not in the batch."""
         sequences = list(self.scheduler.waiting)[::-1]  # from the end of each line, which moves no others
         for sequence in sequences:
             self.scheduler.remove(sequence)
+            self._images.remove(self._choices[sequence])
         return [self._choices.pop(sequence) for sequence in sequences]
 
     async def is_alive(self) -> bool:
@@ -218,6 +234,7 @@ class Engine:
         step = pb.Step(
             id=next(self._step_ids),
             released=plan.released,
+            dropped_holders=self._images.take_dropped(),
             admitted=[self._choices[sequence].admit() for sequence in plan.admitted],
             admissions=[work.admission for work in plan.work],
             token_counts=[work.num_tokens for work in plan.work],

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar
@@ -24,6 +24,7 @@ from phalanx_router.engine.model_info import ModelInfo
 from phalanx_router.engine.stream_throttle import StreamThrottle
 from phalanx_router.engine.types import GenerationInput, Prompt
 from phalanx_router.errors import RequestError, UnavailableError, UnknownModelError, UnknownVersionError
+from phalanx_router.images.fetching import is_remote, with_fetched_images
 from phalanx_router.lifecycle.registry import Registry, Task
 from phalanx_router.lifecycle.served_model import ServedModel
 from phalanx_router.lifecycle.supervision import Supervision
@@ -128,7 +129,7 @@ class LanguageModel(ServedModel):
         defaults = GenerationDefaults() if ignores else GenerationDefaults.read(directory)
         self.defaults = defaults.overridden(options.override_generation_config or {})
         self._validator = Validator(
-            tokenizer, self.chats, self.info.vocab_size, limits, options, self.info.adapters, self.defaults
+            tokenizer, self.chats, self.info.vocab_size, limits, options, self.info.adapters, self.defaults, shards.info
         )
         self._workers = ThreadPoolExecutor(options.validation_workers, thread_name_prefix="validation")
         self._grammars = GrammarChecker(tokenizer, self.replicas, options.validation_workers)
@@ -137,7 +138,7 @@ class LanguageModel(ServedModel):
 
     def _take_names(self, shard: pb.ShardInfo) -> None:
         """A router on its own has had none so far."""
-        self._adapters = list(shard.adapters)
+        self._adapters, self._image_layout = list(shard.adapters), shard.image_layout
         self.adapter_names = tuple(adapter.name for adapter in shard.adapters)
         self.names = model_names(self.options, shard.model_id, self.adapter_names)
         if not self.name:
@@ -177,6 +178,8 @@ class LanguageModel(ServedModel):
             raise FatalError(f"the shards have {shards.info.model_id}, whose vocabulary is smaller than the model's")
         if list(shards.info.adapters) != self._adapters:
             raise FatalError("the new shards have other adapters, or an adapter's files have changed")
+        if shards.info.image_layout != self._image_layout:
+            raise FatalError("the new shards read images in another way, or not at all")
         check_step_limits(self.options, shards.info.sized_for)
         engine.scheduler.tables = new_tables(shards, self.options)  # the new shards have nothing cached
         gauges.register(self.replicas.engines, shards.size, self.metrics)
@@ -191,14 +194,21 @@ class LanguageModel(ServedModel):
     def _fail_requests(self, cause: str) -> None:
         self.replicas.end(cause)
 
-    async def validate(self, request: GenerationInput) -> list[ValidatedChoice]:
-        choices = await self._in_worker(lambda: self._validator.validate(request))
+    async def validate(self, request: GenerationInput, caller: int) -> list[ValidatedChoice]:
+        if (
+            isinstance(chat := next(iter(request.prompts), None), Chat)
+            and (fetched := await self._fetched(chat)) is not chat
+        ):
+            request = replace(request, prompts=[fetched, *request.prompts[1:]])
+        choices = await self._in_worker(lambda: self._validator.validate(request, caller))
         for grammar in {choice.grammar.text: choice.grammar for choice in choices if choice.grammar}.values():
             await self._grammars.prepare(grammar)
         return choices
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
-        return await self._with_permit(lambda: self._validator.tokenize(prompt, add_special_tokens))
+        with self._permit():
+            whole = await self._fetched(prompt) if isinstance(prompt, Chat) else prompt
+            return await self._in_worker(lambda: self._validator.tokenize(whole, add_special_tokens))
 
     async def detokenize(self, ids: Sequence[int]) -> str:
         return await self._with_permit(lambda: self._validator.detokenize(ids))
@@ -207,14 +217,27 @@ class LanguageModel(ServedModel):
         return await self._with_permit(lambda: self._validator.tokenize_with_offsets(text))
 
     async def tokenize_chat_with_offsets(self, chat: Chat) -> tuple[str, list[tuple[int, tuple[int, int]]]]:
-        return await self._with_permit(lambda: self._validator.tokenize_chat_with_offsets(chat))
+        with self._permit():
+            whole = await self._fetched(chat)
+            return await self._in_worker(lambda: self._validator.tokenize_chat_with_offsets(whole))
+
+    async def _fetched(self, chat: Chat) -> Chat:
+        if not any(map(is_remote, chat.images)):
+            return chat
+        self._validator.check_takes_images(chat)
+        return await with_fetched_images(chat, self.options)
 
     async def _with_permit(self, job: Callable[[], Result]) -> Result:
+        with self._permit():
+            return await self._in_worker(job)
+
+    @contextmanager
+    def _permit(self) -> Iterator[None]:
         self.hold()
         try:
             self.admission.acquire(_TOKENIZING_CALLER, 1)
             try:
-                return await self._in_worker(job)
+                yield
             finally:
                 self.admission.release(_TOKENIZING_CALLER, 1)
         finally:

@@ -11,7 +11,7 @@ from phalanx_router.chat.types import ChatEvent, TextDelta
 from phalanx_router.engine.token_log import DeltaLog, TokenLog
 from phalanx_router.engine.types import FinishReason, GenerationInput
 from phalanx_router.errors import RequestError
-from phalanx_router.scheduling.sequence import Sequence
+from phalanx_router.scheduling.sequence import ImageSpan, Sequence
 from phalanx_router.telemetry.decode_trace import DecodeTrace
 from phalanx_router.text.detokenizer import Detokenizer
 from phalanx_router.text.tokenizer import Tokenizer
@@ -59,6 +59,8 @@ class Choice:
             caller=caller,
             adapter=valid.adapter,
             priority=request.priority,
+            images=[ImageSpan(run.position, run.position + run.tokens, run.key) for run in valid.images.runs],
+            keeps_images_whole=valid.images.are_bidirectional,
         )
         self.prompt_tokens = TokenLog()  # if they are scored
         self.cached_tokens = 0
@@ -121,6 +123,7 @@ class Choice:
             sampling=self.valid.sampling,
             prompt_logprobs=scores_prompt,
             adapter=sequence.adapter,
+            images=self.valid.images.runs,
         )
 
     def add_prompt_logprobs(self, scored: pb.PromptLogprobs) -> None:

@@ -85,7 +85,7 @@ class GenerationRequest(ActiveRequest):
         self._caller = caller
         self._hold(model)
         self._acquire_permits(1)
-        valid_choices = await model.validate(request)
+        valid_choices = await model.validate(request, caller)
         if self._error is not None:
             raise self._error
         if len(valid_choices) > 1:

@@ -36,7 +36,7 @@ def _digest(choice: Choice) -> bytes:
     sampling.CopyFrom(valid.sampling)
     sampling.ClearField("seed")
     endings = (valid.max_new_tokens, sorted(valid.end_ids), list(choice.stop))
-    parameters = (choice.sequence.caller, valid.adapter, valid.max_draft_tokens, endings)
+    parameters = (choice.sequence.caller, valid.adapter, valid.max_draft_tokens, endings, choice.sequence.images)
     digest = hashlib.sha256(repr((parameters, sampling.SerializeToString(deterministic=True))).encode())
     digest.update(array("i", valid.prompt_ids))
     return digest.digest()

@@ -103,6 +103,15 @@ class ShardClient(StreamClient[pb.Command, pb.StepResult]):
             return ""
         return str(reply.error)
 
+    async def hold_images(self, request: pb.HoldImagesRequest) -> pb.HoldImagesReply:
+        try:
+            reply: pb.HoldImagesReply = await self._stub(self._master_address).HoldImages(
+                request, metadata=credentials(self._secret)
+            )
+        except grpc.aio.AioRpcError as error:
+            raise WorkerLostError(f"shard 0 did not take an image: {error.details()}") from error
+        return reply
+
     def _name(self, ranks: Sequence[int]) -> str:
         return f"shard {', '.join(map(str, ranks))}"
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from phalanx_router.scheduling.sequence import Sequence
+
 
 class Claim(NamedTuple):
     tokens: int
@@ -35,3 +37,16 @@ def share_budget(budget: int, claims: list[Claim]) -> list[int]:
     for index in range(len(claims)):
         grant(index, budget)
     return grants
+
+
+def around_images(sequences: list[Sequence], grants: list[int]) -> list[int]:
+    """Move each grant's end out of an image that must be computed whole. Only the oldest to need it gets more."""
+    fitted, may_overrun = [], True
+    for sequence, tokens in zip(sequences, grants, strict=True):
+        first = sequence.computed_tokens
+        if tokens and (image := sequence.uncut_image_at(first + tokens)):
+            tokens = max(image.start - first, 0)
+            if not tokens and may_overrun:
+                tokens, may_overrun = image.stop - first, False
+        fitted.append(tokens)
+    return fitted

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from phalanx_router.scheduling.block_tables import NO_HIT, BlockTables, Demand, Hit
 from phalanx_router.scheduling.blocks import BlockPool
-from phalanx_router.scheduling.budget import Claim, share_budget
+from phalanx_router.scheduling.budget import Claim, around_images, share_budget
 from phalanx_router.scheduling.queue import Queue
 from phalanx_router.scheduling.sequence import SENIORITY, Sequence
 
@@ -110,7 +110,7 @@ class Scheduler:
         return running
 
     def plan(self, only: Sequence | None = None) -> Plan:
-        """A plan with no work is not to be sent. The next one will have some, at the latest once no step is running."""
+        """A plan with no work is not to be sent. The next has some, once no step is running and images are ready."""
         plan = Plan()
         if only is not None:
             plan.preempted = [sequence for sequence in self.running if sequence is not only]
@@ -171,7 +171,7 @@ class Scheduler:
         return all(count + self._promised[pool] <= pool.num_available for pool, count in demand.items())
 
     def _prompt_demand(self, sequence: Sequence) -> Demand:
-        return self.tables.prompt_demand(sequence, self.policy.max_prefill_tokens)
+        return self.tables.prompt_demand(sequence, self.policy.max_prefill_tokens + sequence.most_overrun_tokens)
 
     def _grow(self, sequence: Sequence, plan: Plan, every_state: bool) -> None:
         assert sequence.admission is not None
@@ -189,7 +189,7 @@ class Scheduler:
             overdue = sequence in hits and sequence.passed_over_steps >= policy.max_waiting_steps
             claims.append(Claim(len(sequence.token_ids) - sequence.computed_tokens, overdue))
 
-        grants = share_budget(policy.max_prefill_tokens, claims)
+        grants = around_images(sequences, share_budget(policy.max_prefill_tokens, claims))
         for sequence, num_tokens in zip(sequences, grants, strict=True):
             if sequence in hits and num_tokens:
                 self._admit(sequence, hits[sequence], plan)
@@ -240,7 +240,7 @@ class Scheduler:
         coming = {self._reusable_hash(each, each.settled_columns) for each in self.running}
         coming |= {self._next_needed(each, each.settled_columns, each.resume_columns[0]) for each in started}
         admissible = {}
-        for sequence in islice(waiting, room):
+        for sequence in islice((each for each in waiting if each.is_ready), room):
             hit = self.tables.find(sequence) if policy.prefix_cache and sequence.reads_cache else NO_HIT
             wanted = self._next_needed(sequence, hit.columns, hit.shared_columns)
             if wanted is not None and wanted in coming and sequence.reads_cache:

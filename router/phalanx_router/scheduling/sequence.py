@@ -2,13 +2,21 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
-SENIORITY = attrgetter("seniority")
+SENIORITY, _START = attrgetter("seniority"), attrgetter("start")
 # A priority moves a sequence by so many places and no further, so a low one cannot starve.
 _PLACES_PER_PRIORITY = 256
+
+
+class ImageSpan(NamedTuple):
+    start: int
+    stop: int
+    key: bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +28,9 @@ class Sequence:
     caller: int = 0  # which also scopes the prefix cache: a hit would show what another caller has sent
     adapter: int = 0
     priority: int = 0
+    images: list[ImageSpan] = field(default_factory=list)  # in order
+    keeps_images_whole: bool = False  # an image's tokens see each other, so no step may end among them
+    is_ready: bool = True  # false while the shards have yet to encode its images
     arrival: int = 0  # from 1, once it has been queued
     seniority: tuple[int, int] = (0, 0)  # lower is older; no two are equal
     passed_over_steps: int = 0
@@ -38,12 +49,24 @@ class Sequence:
     def arrive(self, arrival: int) -> None:
         self.arrival, self.seniority = arrival, (arrival + _PLACES_PER_PRIORITY * self.priority, arrival)
 
+    @property
+    def most_overrun_tokens(self) -> int:
+        """By how much a step may exceed its budget for it."""
+        return max(image.stop - image.start for image in self.images) if self.keeps_images_whole else 0
+
+    def uncut_image_at(self, position: int) -> ImageSpan | None:
+        """The one that a step may not end in, before this position."""
+        spans = self.images if self.keeps_images_whole else ()
+        return next((image for image in spans if image.start < position < image.stop), None)
+
     def block_hash(self, index: int, tokens_per_block: int) -> bytes:
-        """Names a full block by its caller, its adapter, its own tokens and all those before them."""
+        """Names a full block by its caller, its adapter, its own tokens and images, and all those before them."""
         hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * tokens_per_block
             tokens = array("i", self.token_ids[start : start + tokens_per_block]).tobytes()
             before = hashes[-1] if hashes else self.caller.to_bytes(16) + self.adapter.to_bytes(16)
-            hashes.append(hashlib.sha256(before + tokens).digest())
+            first, end = (bisect_left(self.images, each, key=_START) for each in (start, start + tokens_per_block))
+            images = b"".join(image.start.to_bytes(8) + image.key for image in self.images[first:end])
+            hashes.append(hashlib.sha256(before + tokens + images).digest())
         return hashes[index]

@@ -6,7 +6,7 @@ import secrets
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
@@ -17,6 +17,8 @@ from phalanx_router.chat.types import Chat
 from phalanx_router.engine.limits import Limits
 from phalanx_router.engine.types import GenerationInput, Prompt
 from phalanx_router.errors import ContextOverflowError, InvalidRequestError
+from phalanx_router.images.prompt import ImagePrompt, PlacedImages
+from phalanx_router.images.reading import ImageReader, check_count
 from phalanx_router.options import LanguageModelOptions
 from phalanx_router.text.generation_defaults import GenerationDefaults
 from phalanx_router.text.grammars import LarkBuilder, LarkSource
@@ -27,6 +29,7 @@ MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids
 MAX_TOKENIZED_TOKENS = 1 << 17
 _GREEDY_BELOW = 1e-5
 _MAX_PRIORITY = 100
+_NO_IMAGES = PlacedImages()
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class ValidatedChoice:
     adapter: int  # as shard.proto counts them
     grammar: LarkSource | None = None
     answer: AnswerPlan | None = None  # of a chat
+    images: PlacedImages = _NO_IMAGES
+
+
+class _Encoded(NamedTuple):
+    ids: list[int]
+    opening: Opening = Opening.IN_TEXT
+    images: ImagePrompt | None = None
+    text: str = ""  # of a chat
 
 
 class Validator:
@@ -54,7 +65,9 @@ class Validator:
         options: LanguageModelOptions,
         adapters: Sequence[str],
         defaults: GenerationDefaults,
+        shard: pb.ShardInfo,
     ) -> None:
+        self._shard, self._image_reader = shard, ImageReader(options)
         self._tokenizer = tokenizer
         self._chats = chats
         self._vocab_size = vocab_size
@@ -67,7 +80,7 @@ class Validator:
         except InvalidRequestError as error:
             raise FatalError(f"generation_config.json: {error}; see --ignore-generation-config") from error
 
-    def validate(self, request: GenerationInput) -> list[ValidatedChoice]:
+    def validate(self, request: GenerationInput, caller: int = 0) -> list[ValidatedChoice]:
         """Returns each prompt's choices in turn. The cheap checks come first."""
         sampling = self._check_sampling(request.sampling, request.top_logprobs)
         self._check_counts(request, greedy=sampling.temperature == 0)
@@ -86,8 +99,9 @@ class Validator:
             sampling.end_ids.extend(sorted(each for each in end_ids if each < self._vocab_size))
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
-            ids, opening = self._encode(prompt, self._limits.max_input_tokens)
+            ids, opening, in_prompt, _ = self._encode(prompt, self._limits.max_input_tokens, caller=caller)
             prompt_ids = array("i", self._fit(ids, request.truncate, _field_of(prompt)))
+            images = in_prompt.placed(prompt_ids) if in_prompt else _NO_IMAGES
             max_new_tokens = self._check_room(len(prompt_ids), request)
             answer, grammar = self._plan_answer(prompt, opening, request)
             sampling.grammar = grammar.text if grammar else ""
@@ -98,15 +112,14 @@ class Validator:
                 seeded = pb.Sampling(seed=_seed_of_choice(seed, index))
                 seeded.MergeFrom(sampling)
                 limits = (max_new_tokens, end_ids, drafts)
-                choices.append(ValidatedChoice(prompt_index, prompt_ids, seeded, *limits, adapter, grammar, answer))
+                choices.append(
+                    ValidatedChoice(prompt_index, prompt_ids, seeded, *limits, adapter, grammar, answer, images)
+                )
         return choices
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
         """Callers use this to measure a text, so it may be longer than the model takes."""
-        most = max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens)
-        if len(ids := self._encode(prompt, most, add_special_tokens)[0]) > most:
-            raise ContextOverflowError(_field_of(prompt), f"has more than {most} tokens", len(ids), 0, most)
-        return ids
+        return self._measure(prompt, add_special_tokens).ids
 
     def tokenize_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         self.tokenize(text)
@@ -114,31 +127,51 @@ class Validator:
 
     def tokenize_chat_with_offsets(self, chat: Chat) -> tuple[str, list[tuple[int, tuple[int, int]]]]:
         """The prompt's text, and its tokens."""
-        self.tokenize(chat)
-        assert self._chats is not None
-        return self._tokenizer.guard.encode_with_offsets(self._chats.render(chat)[0])
+        return self._tokenizer.guard.encode_with_offsets(self._measure(chat).text)
+
+    def check_takes_images(self, chat: Chat) -> None:
+        if not self._shard.HasField("image_layout"):
+            raise InvalidRequestError(
+                "messages", f"has an image, and {self._shard.why_no_images or 'this model takes only text'}"
+            )
+        check_count(chat.images, self._options)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         _check_range("token_ids length", len(ids), 0, max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens))
         self._check_ids("token_ids", ids)
         return self._tokenizer.detokenize(ids)
 
-    def _encode(self, prompt: Prompt, most: int, add_special_tokens: bool = True) -> tuple[list[int], Opening]:
-        field = _field_of(prompt)
+    def _measure(self, prompt: Prompt, add_special_tokens: bool = True) -> _Encoded:
+        most = max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens)
+        encoded = self._encode(prompt, most, add_special_tokens)
+        if len(encoded.ids) > most:
+            raise ContextOverflowError(_field_of(prompt), f"has more than {most} tokens", len(encoded.ids), 0, most)
+        return encoded
+
+    def _encode(self, prompt: Prompt, most: int, add_special_tokens: bool = True, caller: int = 0) -> _Encoded:
         if isinstance(prompt, Chat):
-            if self._chats is None:
-                problem = "cannot be used: this model has no chat template (--chat-template); send plain text"
-                raise InvalidRequestError(field, problem)
-            for name, value in vars(prompt).items():
-                _check_unicode(name, value)
-            text, opening = self._chats.render(prompt)
-            return encode_enough(self._tokenizer.guard.encode, text, most), opening
+            return self._encode_chat(prompt, most, caller)
         if not prompt:
-            raise InvalidRequestError(field, "must not be empty")
+            raise InvalidRequestError(_field_of(prompt), "must not be empty")
         if isinstance(prompt, str):
-            _check_unicode(field, prompt)
-            return self._tokenizer.encode(prompt, most, add_special_tokens), Opening.IN_TEXT
-        return list(prompt), Opening.IN_TEXT
+            _check_unicode("text", prompt)
+            return _Encoded(self._tokenizer.encode(prompt, most, add_special_tokens))
+        return _Encoded(list(prompt))
+
+    def _encode_chat(self, chat: Chat, most: int, caller: int) -> _Encoded:
+        if self._chats is None:
+            problem = "cannot be used: this model has no chat template (--chat-template); send plain text"
+            raise InvalidRequestError("messages", problem)
+        images = None
+        if parts := chat.images:
+            self.check_takes_images(chat)
+            images = ImagePrompt(self._image_reader.read(parts, caller), self._shard.image_layout, self._tokenizer)
+            chat = images.marked(chat)
+        for name, value in vars(chat).items():
+            _check_unicode(name, value)
+        text, opening = self._chats.render(chat, images.with_parts if images else list)
+        text = images.widened(text) if images else text
+        return _Encoded(encode_enough(self._tokenizer.guard.encode, text, most), opening, images, text)
 
     def _fit(self, ids: list[int], truncate: int | None, field: str) -> list[int]:
         ids, most = ids if truncate is None else ids[-truncate:], self._limits.max_input_tokens

@@ -51,9 +51,14 @@ class Grouping(NamedTuple):
         return len(self.starts) - 1
 
 
+class ImageRows(NamedTuple):
+    is_image: Tensor  # bool [rows, 1]
+    features: Tensor  # [rows, n * hidden size]: the embedding, then what each of the first blocks gets added; or zeros
+
+
 @dataclass(frozen=True)
 class Batch:
-    """All tensors are int32. A row is one token; a sequence's rows are adjacent and in order.
+    """Tensors are int32 unless noted. A row is one token; a sequence's rows are adjacent and in order.
 
     A CUDA graph's batch is padded. Its last sequences may have no rows, and the rows from `first_rows[-1]` on are
     padding: they have position 0 in the last sequence, whose table holds only the null block.
@@ -71,11 +76,20 @@ class Batch:
     by_adapter: Grouping | None = None  # the model works this out, once for all its layers
     attention_plans: Mapping[Hashable, Any] = field(default_factory=dict)  # likewise; only the kernels read them
     per_layer_inputs: Tensor | None = None  # likewise, in a model with per-layer embeddings
+    rope_positions: Tensor | None = None  # [rows], where they differ from the positions
+    # These three are only in a step with image tokens, which is neither recorded nor captured.
+    images: ImageRows | None = None
+    rotary: Tensor | None = None  # a float32 table that stands in for the layers' own
+    last_seen: Tensor | None = None  # [rows]: the last position that a row attends to. It never falls in a sequence.
     cache_group: int = 0  # whose table the kernels read
 
     @property
     def block_table(self) -> Tensor:
         return self.block_tables[self.cache_group]
+
+    @property
+    def rotary_rows(self) -> Tensor:
+        return self.positions if self.rope_positions is None else self.rope_positions
 
     def of_group(self, cache_group: int) -> "Batch":
         return self if cache_group == self.cache_group else replace(self, cache_group=cache_group)

@@ -39,12 +39,13 @@ class BatchShape(NamedTuple):
     def pack(self, work: StepWork) -> NDArray[np.int32]:
         """Padding has token 0 at position 0, in the null slot."""
         packed = np.zeros(self.packed_size, np.int32)
-        token_ids, positions, sequence_of_row, adapters, flags, slots, first_rows = self.parts(packed)
+        token_ids, positions, sequence_of_row, adapters, flags, rope_positions, slots, first_rows = self.parts(packed)
         rows, sequences = len(work.token_ids), len(work.slots)
         owners = np.arange(sequences).repeat(work.counts)
         token_ids[:rows] = work.token_ids
         positions[:rows] = np.arange(rows) + (work.first_positions - work.first_rows[:-1])[owners]
         adapters[:rows], adapters[rows:] = work.adapters[owners], NO_ADAPTER
+        rope_positions[:rows] = positions[:rows] + work.rope_shifts[owners]
         if work.state_flags is not None:
             flags[:rows] = work.state_flags
         if self.max_query_tokens == 1:
@@ -63,7 +64,7 @@ class BatchShape(NamedTuple):
 @lru_cache(maxsize=256)
 def _layout(rows: int, sequences: int) -> list[slice]:
     parts, start = [], 0
-    for size in [rows] * 5 + [sequences, sequences + 1]:
+    for size in [rows] * 6 + [sequences, sequences + 1]:
         parts.append(slice(start, start + size))
         start += -(-size // 4) * 4  # Triton compiles anew for a pointer that is not a multiple of 16 bytes
     return parts
@@ -115,7 +116,7 @@ class DeviceState:
         has_adapters: bool = True,
     ) -> Batch:
         """This only launches, so a graph can hold it."""
-        token_ids, positions, sequence_of_row, adapters, flags, slots, first_rows = shape.parts(packed)
+        token_ids, positions, sequence_of_row, adapters, flags, rope_positions, slots, first_rows = shape.parts(packed)
         last_tokens = self._last_tokens.index_select(0, slots).index_select(0, sequence_of_row)
         return Batch(
             torch.where(token_ids < 0, last_tokens, token_ids),
@@ -127,4 +128,5 @@ class DeviceState:
             shape.max_query_tokens,
             spans,
             adapters if has_adapters else None,
+            rope_positions=rope_positions,
         )

@@ -10,22 +10,28 @@ from phalanx_shard.execution.sequence import Ints, StepWork
 from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.causal_lm import CausalLM
+from phalanx_shard.vision.inputs import ImageInputs
 
 
 class ForwardPass:
     def __init__(self, model: CausalLM, kernels: Kernels, state: DeviceState) -> None:
         self.model, self._state = model, state
+        self.images: ImageInputs | None = None
         self._forward = kernels.compile(model, len(model.cache.groups)) if model.is_recordable else model
 
     def __call__(self, work: StepWork, graphs: StepGraphs | None) -> Tensor:
         """The final hidden states."""
         shape = BatchShape.of(work)
-        if graphs is not None and (padded := graphs.shape_for(shape)):
+        if graphs is not None and not work.with_images and (padded := graphs.shape_for(shape)):
             return graphs.replay(work, padded)
         packed = upload(shape.pack(work), np.int32, self._state.device)
         spans = list(zip(work.first_positions.tolist(), (work.first_positions + work.counts).tolist(), strict=True))
         has_adapters = bool(work.adapters.max() != NO_ADAPTER)
-        return self._forward(self._state.batch(packed, shape, work.table_width, spans, has_adapters))
+        batch = self._state.batch(packed, shape, work.table_width, spans, has_adapters)
+        if not work.with_images:
+            return self._forward(batch)
+        assert self.images is not None
+        return self.model(self.images.add_to(batch, work))
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor | None:
         """Those of these rows, which are in order. As `CausalLM.logits`, it gives None on all ranks but 0."""

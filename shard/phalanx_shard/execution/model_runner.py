@@ -21,12 +21,14 @@ from phalanx_shard.execution.forward_pass import ForwardPass
 from phalanx_shard.execution.launched_step import LaunchedStep
 from phalanx_shard.execution.sequence import SequenceTable, StepWork
 from phalanx_shard.execution.transfers import Readback, upload
+from phalanx_shard.execution.turns import Turns
 from phalanx_shard.kernels.interface import Kernels
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.sampling.grammar import Grammars
 from phalanx_shard.sampling.sampler import Sampler, Scores
 from phalanx_shard.speculative.drafter import Drafter
 from phalanx_shard.speculative.ngram import NgramDrafter
+from phalanx_shard.vision.encoder import ImageEncoder
 
 # Bounds the [rows, vocabulary] logits that scoring a prompt holds at once.
 _PROMPT_ROWS_PER_SLICE = 64
@@ -36,6 +38,8 @@ class ModelRunner:
     def __init__(self, model: CausalLM, kernels: Kernels, group: ProcessGroup) -> None:
         self.group, self.cache_groups = group, model.cache.groups
         self.graphs: StepGraphs | None = None
+        self.turns = Turns()  # of the threads that use the device
+        self.encoder: ImageEncoder | None = None  # only on rank 0
         self.overlaps_steps = False  # whether a server should launch a step before it has collected the last
         self.device_state = DeviceState(kernels.device, len(self.cache_groups))
         self.sampler = Sampler(kernels)
@@ -58,6 +62,8 @@ class ModelRunner:
         if self.group.rank == 0:
             self.grammars = Grammars(request)
             self.drafter.open(request.vocab_size)
+        if self.encoder is not None:
+            self.encoder.store.drop()
         self.group.reset()
 
     def step(self, step: pb.Step) -> pb.StepResult:
@@ -79,6 +85,8 @@ class ModelRunner:
         has_drafts = may_draft or (self._unabsorbed and self._unabsorbed[-1].work.drafts)
         self._absorb(keep=0 if has_drafts else 1)
         admitted, new_blocks = self._sequences.apply_changes(step)
+        if self.encoder is not None and step.dropped_holders:
+            self.encoder.store.drop(step.dropped_holders)
         self.device_state.write_blocks(new_blocks)
         if self.group.rank == 0:
             for sequence in admitted:

@@ -28,12 +28,18 @@ def with_room(by_slot: NDArray[Any], slot: int) -> NDArray[Any]:
     return np.concatenate([by_slot, np.zeros((slot + 1, *by_slot.shape[1:]), by_slot.dtype)])
 
 
+def rope_shift(images: Sequence[pb.ImageRun], position: int) -> int:
+    """How far RoPE has fallen behind by this position. A grid moves it on only by its longer side."""
+    grids = (run for run in images if run.grid_width and run.position + run.tokens <= position)
+    return sum(max(run.grid_width, run.tokens // run.grid_width) - run.tokens for run in grids)
+
+
 class SequenceState:
     def __init__(self, admission: pb.Admission, slot: int) -> None:
         self.slot = slot
         self.token_ids = list(admission.token_ids)  # without those of steps that have not been absorbed
         self.prompt_tokens = admission.prompt_tokens
-        self.settings = admission.sampling
+        self.settings, self.images = admission.sampling, list(admission.images)
         self.blocks = list(admission.blocks)  # column by column
 
 
@@ -76,6 +82,8 @@ class StepWork(NamedTuple):
     sampled: SampledRows
     scored: list[int]  # the indexes of those whose chunk has prompt logprobs
     table_width: int  # the most columns that one of them has
+    rope_shifts: Ints  # at its first position
+    with_images: Sequence[int] = ()  # the indexes of those whose chunk has image tokens
     state_flags: Ints | None = None  # by row, if the model has recurrent layers
 
     @staticmethod
@@ -97,6 +105,7 @@ class StepWork(NamedTuple):
             sampled=SampledRows(first_rows[owners + 1] - 1, owners, slots[owners], 0 * owners, lengths[owners]),
             scored=[],
             table_width=blocks_for(int((first_positions + counts).max())),
+            rope_shifts=0 * slots,
         )
 
     def drafted(self) -> Iterator[tuple[int, int, list[int]]]:
@@ -122,6 +131,8 @@ _COUNTS = np.dtype(
         ("blocks", np.int64),
         ("adapter", np.int64),
         ("scored", np.int64),  # the positions below this have a prompt logprob to report
+        ("images_end", np.int64),
+        ("rope_shift", np.int64),
         ("is_on_device", np.bool_),  # the device has its last token
     ],
     align=True,
@@ -192,6 +203,11 @@ class SequenceTable:
         owners = np.arange(len(slots)).repeat(rows_each)
         guesses = np.arange(len(owners)) - (rows_each.cumsum() - rows_each)[owners]
         rows = (first_rows[1:] - rows_each)[owners] + guesses
+        with_images = []
+        for index in (before["computed"] < before["images_end"]).nonzero()[0].tolist():
+            images, first, end = sequences[index].images, before["computed"][index], computed[index]
+            self._counts["rope_shift"][slots[index]] = rope_shift(images, end)
+            with_images += [index] * any(run.position < end and first < run.position + run.tokens for run in images)
         flags = None
         if self._is_recurrent:
             positions = np.arange(len(token_ids)) + (before["computed"] - first_rows[:-1]).repeat(counts)
@@ -209,6 +225,8 @@ class SequenceTable:
             SampledRows(rows, owners, slots[owners], guesses, before["length"][owners] + guesses),
             (before["computed"] < before["scored"]).nonzero()[0].tolist(),
             int(before["blocks"].max()) // self._num_groups,
+            before["rope_shift"],
+            with_images,
             flags,
         )
 
@@ -231,5 +249,17 @@ class SequenceTable:
         scored = admission.prompt_tokens - 1 if admission.prompt_logprobs else 0
         adapter = admission.adapter - 1  # which makes the base model NO_ADAPTER
         length, num_blocks = len(sequence.token_ids), len(admission.blocks)
-        self._counts[slot] = (length, admission.computed_tokens, 0, num_blocks, adapter, scored, False)
+        images_end = max((run.position + run.tokens for run in sequence.images), default=0)
+        shift = rope_shift(sequence.images, admission.computed_tokens)
+        self._counts[slot] = (
+            length,
+            admission.computed_tokens,
+            0,
+            num_blocks,
+            adapter,
+            scored,
+            images_end,
+            shift,
+            False,
+        )
         return sequence

@@ -105,6 +105,8 @@ class WarmUp:
             model.cache.zero(_SMALLEST_CACHE_BLOCKS)
 
     def _largest_steps(self) -> None:
+        if self._runner.encoder is not None:
+            self._runner.encoder.warm_up()
         rows = self._options.max_step_rows + self._repeated_rows
         self._step(self._options.max_sampled_rows, rows - self._options.max_sampled_rows)
         self._step(self._options.max_sampled_rows, 0)

@@ -293,7 +293,7 @@ class Kernels(ABC):
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries. May overwrite qkv.
 
-        `rotary` is [positions, rotated dimensions] in float32: the cosines, then the sines.
+        `rotary` is [positions, rotated dimensions] in float32: the cosines, then the sines, by `rotary_rows`.
         """
 
     def plan_attention(self, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Batch:
@@ -305,7 +305,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
-        """Causal attention over the cache, which already holds this batch's keys and values.
+        """Causal attention over the cache, which already holds this batch's keys and values; see `last_seen`.
 
         The results of padding rows are arbitrary. Blocks that lie before a sequence's window may be another's by now.
         """

@@ -154,7 +154,7 @@ class ReferenceKernels(Kernels):
         first_value = sum(spec.qkv_widths[:2])
         rotated = torch.unflatten(qkv[:, :first_value], 1, (-1, spec.head_size))
         if rotary is not None:
-            cos, sin = rotary[batch.positions, None].chunk(2, dim=2)
+            cos, sin = rotary[batch.rotary_rows, None].chunk(2, dim=2)
             half = cos.shape[2]
             low, high, rest = rotated[..., :half], rotated[..., half : 2 * half], rotated[..., 2 * half :]
             rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2).to(qkv.dtype)
@@ -181,9 +181,13 @@ class ReferenceKernels(Kernels):
             values = values[..., -spec.value_size :]
             for first in range(first_position, length, _QUERIES_PER_CALL):
                 end = min(first + _QUERIES_PER_CALL, length)
-                seen = slice(end - start)
-                outputs.append(_attend(by_head[:, row : row + end - first], keys[:, seen], values[:, seen], spec))
-                row += end - first
+                own, seen = slice(row, row + end - first), slice((end if batch.last_seen is None else length) - start)
+                places = (
+                    batch.positions[own] - start,
+                    (batch.positions if batch.last_seen is None else batch.last_seen)[own] - start,
+                )
+                outputs.append(_attend(by_head[:, own], keys[:, seen], values[:, seen], spec, *places))
+                row = own.stop
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
 
     def convolve(self, x: Tensor, filters: Tensor, states: Tensor, batch: Batch) -> Tensor:
@@ -248,11 +252,13 @@ def _from_cached(heads: Tensor, dtype: torch.dtype) -> Tensor:
     return heads.to(dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:
-    """All are [heads, tokens, head_size], and the queries are the last tokens."""
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, places: Tensor, last_seen: Tensor
+) -> Tensor:
+    """The first three are [heads, tokens, head_size]. The others give each query's own key, and its last."""
     positions = torch.arange(keys.shape[1], device=keys.device)
-    distance = positions[-queries.shape[1] :, None] - positions
-    visible = (distance >= 0) & (distance < (spec.window or keys.shape[1]))
+    distance = places[:, None] - positions
+    visible = (positions <= last_seen[:, None]) & (distance < (spec.window or keys.shape[1]))
     if not spec.soft_cap and spec.alibi_slopes is None and spec.sinks is None:
         return functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=spec.scale

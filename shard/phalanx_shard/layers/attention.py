@@ -54,7 +54,9 @@ class PagedAttention:
         batch = batch.of_group(owner.cache_group)
         if self.norms is not None:
             kernels.norm_heads(qkv, self.norms, self.spec)
-        queries = kernels.rotate_and_cache(qkv, self.rotary, owner.cache, self.spec, batch)
+        queries = kernels.rotate_and_cache(
+            qkv, self.rotary if batch.rotary is None else batch.rotary, owner.cache, self.spec, batch
+        )
         if self.query_scales is not None:
             queries = kernels.mix(queries, kernels.embed(batch.positions, self.query_scales, 0))
         return kernels.attend(queries, owner.cache, self.spec, batch)

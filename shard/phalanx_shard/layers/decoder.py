@@ -85,13 +85,17 @@ class Decoder(CausalLM):
             batch = replace(batch, by_adapter=self.group_by_adapter(batch.adapter_of_row))
         batch = self.plan_attention(batch)
         x = self.embedding(batch.token_ids)
+        features = [] if batch.images is None else list(batch.images.features.split(x.shape[1], dim=1))
+        if batch.images is not None:
+            x = features[0].where(batch.images.is_image, x)
         if self.embedding_norm is not None:
             x, _ = self.embedding_norm(x, None)
         if self.per_layer_embedding is not None:
             batch = replace(batch, per_layer_inputs=self.per_layer_embedding(x, batch))
         residual = None if self.position_embedding is None else self.position_embedding(batch.positions)
-        for block in self.blocks:
+        for number, block in enumerate(self.blocks, 1):
             x, residual = block(x, residual, batch)
+            x = x + features[number] if number < len(features) else x
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor | None:

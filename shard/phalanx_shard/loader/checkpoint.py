@@ -19,7 +19,7 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ROWS_PER_COMPARISON = 8192
 _NOT_NEEDED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\."  # masks and RoPE buffers that older checkpoints stored
-    r"|vision_tower\.|multi_modal_projector\.|\bvisual\.|audio_tower\.|embed_(vision|audio)\.|^mtp\."
+    r"|vision_(tower|model)\.|connector\.|multi_modal_projector\.|\bvisual\.|audio_tower\.|embed_(vision|audio)\.|^mtp\."
     r"|[._](input|output|act|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$"  # Quantization.unused
 )
 # A tensor that shows a layer to be quantized. Before its suffix is the dense tensor's name, or the layer's.

@@ -2,11 +2,12 @@
 
 import math
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from phalanx.internal.errors import FatalError
-from phalanx.internal.model_files import read_json
+from phalanx.internal.model_files import PROCESSOR_FILES, read_json
 from phalanx_shard.loader.gguf.index import is_gguf, quantized_format
 from phalanx_shard.loader.rope_config import context_limits, read_rope
 from phalanx_shard.models import FAMILIES, OLDER_NAMES, Family
@@ -22,6 +23,7 @@ _STRUCTURED_FIELDS = {
     "quantization_config": dict,
     "text_config": dict,
     "auto_map": dict,
+    "vision_config": dict,
     "per_layer_config": dict,
 }
 _ATTENTION_TYPES = ("full_attention", "sliding_attention")
@@ -63,6 +65,7 @@ class ModelConfig:
         if LINEAR_ATTENTION in self.layer_types:
             self._check_linear_attention()
             self.max_shards = min(self.max_shards, self.count("linear_num_key_heads"))
+        self.image_layout = self.family.image_layout if self.family else ""
         self.max_positions = self.count("max_position_embeddings")
         self.rope, self.window_rope = read_rope(self._values), read_rope(self._values, for_windows=True)
         usual, longest = context_limits(self.rope, self.max_positions)
@@ -107,6 +110,20 @@ class ModelConfig:
         if int(layer[1]) >= self.num_layers:
             return bool(self.get("num_nextn_predict_layers") or self.get("num_mtp_layers"))
         return bool(layer[2]) and int(layer[1]) >= self.num_layers - self.get("num_kv_shared_layers", 0)
+
+    def why_no_images(self, max_images: int) -> str:
+        """Empty if it takes them."""
+        if not self.image_layout:
+            return (
+                "Phalanx has only the text model of this family"
+                if self.get("vision_config")
+                else "this model takes only text"
+            )
+        if not max_images:
+            return "this server takes none (--max-images 0)"
+        if not any((self.directory / name).exists() for name in PROCESSOR_FILES):
+            return f"this checkpoint has no {PROCESSOR_FILES[0]}"
+        return "" if find_spec("transformers") else "images need Phalanx's extra `transformers`, which is not installed"
 
     def check_can_draft(self) -> None:
         if LINEAR_ATTENTION in self.layer_types:

@@ -32,6 +32,8 @@ from phalanx_shard.self_check.fallback import MismatchError, SelfCheck
 from phalanx_shard.self_check.kernels import check_kernels
 from phalanx_shard.speculative.draft_model import ModelDrafter
 from phalanx_shard.speculative.profiling import profile
+from phalanx_shard.vision.encoder import ImageEncoder
+from phalanx_shard.vision.inputs import ImageInputs
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +86,7 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     platform = Platform(options, rendezvous, gpu, dtype)
     check = SelfCheck(platform.group, gpu, options.kernels == "tuned", options.failed_parts)
-    adapters = open_adapters(options)
+    adapters, why_no_images = open_adapters(options), config.why_no_images(options.max_images)
 
     def build(kernels: Kernels) -> CausalLM:
         return _build(WeightLoader(config, weights, kernels, platform.group, dtype, options.quantize, adapters))
@@ -122,17 +124,31 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
             return kernels, [model]
         return kernels, [model, _build_draft(options.draft, kernels, dtype, platform.cache_dtype)]
 
+    def build_runner(kernels: Kernels, models: list[CausalLM]) -> ModelRunner:
+        runner = _runner(options, models, kernels, platform.group)
+        if not why_no_images:
+            if options.rank == 0:
+                from phalanx_shard.vision.towers import TOWERS  # needs the extra
+
+                tower = TOWERS[config.image_layout](WeightLoader(config, weights, kernels, ProcessGroup(), dtype))
+                runner.encoder = ImageEncoder(tower, runner.turns, platform.cores, gpu)
+            store = runner.encoder.store if runner.encoder else None
+            runner.forward.images = ImageInputs(config, models[0], kernels, platform.group, store)
+        elif config.get("vision_config") and options.max_images and options.rank == 0:
+            logger.warning(f"images will be refused, since {why_no_images}")
+        return runner
+
     if gpu is None:
         kernels, models = build_models()
         num_blocks, num_states = _allocate_host_cache(options, models, platform.cache_dtype)
-        runner = _runner(options, models, kernels, platform.group)  # it records the caches' addresses
+        runner = build_runner(kernels, models)  # it records the caches' addresses
     else:
         estimate = MemoryEstimate.of(config, options, dtype)
         if estimate.weight_bytes + estimate.cache_bytes > gpu.allowed_bytes:
             raise FatalError(estimate.refusal(options, gpu.allowed_bytes))
         try:
             kernels, models = build_models()
-            runner = _runner(options, models, kernels, platform.group)
+            runner = build_runner(kernels, models)
             warm_up = WarmUp(options, config, gpu, models, runner, check)
             # The reference attention loops over sequences on the host, which a graph cannot hold.
             with_graphs = kernels.name == "tuned" and models[0].is_recordable
@@ -172,6 +188,8 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         cache_groups=[pb.CacheGroup(**group._asdict()) for group in runner.cache_groups],
         num_states=num_states,
         max_idle_states=idle_states,
+        image_layout=runner.encoder.layout if runner.encoder else None,
+        why_no_images=why_no_images,
         sized_for={} if gpu is None else _step_limits(options),
     )
     return LoadedShard(runner, models[0], info, platform.device, platform.cores, gpu)

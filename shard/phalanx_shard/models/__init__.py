@@ -17,6 +17,7 @@ class Family:
     text_types: Sequence[
         str
     ] = ()  # if a wrapper: the model types that its text_config may have, each with its defaults
+    image_layout: str = ""  # if it takes images: which of `vision.towers` it has
 
 
 def _shape(vocab: int, hidden: int, inner: int | None, layers: int, heads: int, positions: int) -> dict[str, Any]:
@@ -38,6 +39,8 @@ _LLAMA = _shape(32000, 4096, 11008, 32, 32, 2048) | {"hidden_act": "silu", "rms_
 _MISTRAL = _LLAMA | _shape(32000, 4096, 14336, 32, 32, 131072) | {"num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN2 = _LLAMA | _shape(151936, 4096, 22016, 32, 32, 32768)
 _QWEN2 |= {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN3_VL = _LLAMA | _shape(151936, 4096, 22016, 32, 32, 128000) | {"num_key_value_heads": 32, "head_dim": 128}
+_QWEN3_VL |= {"rope_theta": 5e5}
 _MIXTRAL = _MISTRAL | {"num_experts": 8, "num_experts_per_tok": 2, "sliding_window": None}
 _MIXTRAL |= {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
 _QWEN3_MOE = _LLAMA | _shape(151936, 2048, 6144, 24, 32, 32768) | {"num_key_value_heads": 4, "sliding_window": 4096}
@@ -92,6 +95,7 @@ _ROUTED_NAMES = {"n_routed_experts": "num_experts"}
 _SHORT_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
 _GPT2_NAMES = _SHORT_NAMES | {"n_embd": "hidden_size", "n_positions": "max_position_embeddings"}
 
+_UNTIED = {"tie_word_embeddings": False}
 _CAUSAL = {"use_bidirectional_attention": (False, "vision")}
 _GATED = {"attn_output_gate": (True,)}
 _SWIGLU = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,)}
@@ -100,6 +104,12 @@ _MISTRALS = ("mistral", "ministral", "ministral3")
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", "llama", _LLAMA),
+    "Idefics3ForConditionalGeneration": Family(
+        "llama", "idefics3", _LLAMA | _UNTIED, text_types=["llama"], image_layout="tiles"
+    ),
+    "SmolVLMForConditionalGeneration": Family(
+        "llama", "smolvlm", _LLAMA | _UNTIED, text_types=["llama"], image_layout="tiles"
+    ),
     "MistralForCausalLM": Family("mistral", "mistral", _MISTRAL),
     "MinistralForCausalLM": Family("mistral", "ministral", _MISTRAL),
     "Ministral3ForCausalLM": Family("mistral", "ministral3", _MINISTRAL3),
@@ -107,12 +117,15 @@ FAMILIES = {
     "MixtralForCausalLM": Family("mixtral", "mixtral", _MIXTRAL, _EXPERT_NAMES),
     "Qwen2ForCausalLM": Family("qwen2", "qwen2", _QWEN2),
     "Qwen3ForCausalLM": Family("qwen3", "qwen3", _QWEN2 | {"head_dim": 128}),
+    "Qwen3VLForConditionalGeneration": Family("qwen3", "qwen3_vl", _QWEN3_VL, image_layout="grid"),
     "Qwen3MoeForCausalLM": Family("qwen3_moe", "qwen3_moe", _QWEN3_MOE, _EXPERT_NAMES),
     "Qwen3NextForCausalLM": Family("qwen3_next", "qwen3_next", _QWEN3_NEXT, _EXPERT_NAMES),
     "Qwen3_5ForCausalLM": Family("qwen3_5", "qwen3_5_text", _QWEN3_5, choices=_GATED),
-    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", "qwen3_5", _QWEN3_5, choices=_GATED),
+    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", "qwen3_5", _QWEN3_5, choices=_GATED, image_layout="grid"),
     "Qwen3_5MoeForCausalLM": Family("qwen3_5", "qwen3_5_moe_text", _QWEN3_5_MOE, _EXPERT_NAMES, _GATED),
-    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5", "qwen3_5_moe", _QWEN3_5_MOE, _EXPERT_NAMES, _GATED),
+    "Qwen3_5MoeForConditionalGeneration": Family(
+        "qwen3_5", "qwen3_5_moe", _QWEN3_5_MOE, _EXPERT_NAMES, _GATED, image_layout="grid"
+    ),
     "GptOssForCausalLM": Family("gpt_oss", "gpt_oss", _GPT_OSS, _EXPERT_NAMES, _SWIGLU),
     "DeepseekV3ForCausalLM": Family(
         "deepseek_v3", "deepseek_v3", _DEEPSEEK, _ROUTED_NAMES, _SIGMOID_ROUTER, ["kimi_k2"]
@@ -120,7 +133,7 @@ FAMILIES = {
     "Glm4MoeForCausalLM": Family("glm4_moe", "glm4_moe", _GLM4_MOE, _ROUTED_NAMES, _SIGMOID_ROUTER),
     "Gemma2ForCausalLM": Family("gemma2", "gemma2", _GEMMA2, choices=_CAUSAL),
     "Gemma3ForCausalLM": Family("gemma3", "gemma3_text", _GEMMA3, choices=_CAUSAL),
-    "Gemma3ForConditionalGeneration": Family("gemma3", "gemma3", _GEMMA3, choices=_CAUSAL),
+    "Gemma3ForConditionalGeneration": Family("gemma3", "gemma3", _GEMMA3, choices=_CAUSAL, image_layout="square"),
     "Gemma4ForCausalLM": Family("gemma4", "gemma4_text", _GEMMA4, choices=_CAUSAL),
     "Gemma4ForConditionalGeneration": Family("gemma4", "gemma4", _GEMMA4, choices=_CAUSAL),
     "Phi3ForCausalLM": Family("phi3", "phi3", _PHI3 | {"original_max_position_embeddings": 4096}),

@@ -15,6 +15,7 @@ from phalanx_shard.loader.weight_loader import WeightLoader
 
 # Where the text model and its head may be. A multimodal checkpoint's other weights are never read.
 _ROOTS = [("model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head")]
+_ROOTS += [("model.text_model", "lm_head")]
 
 
 class Llama:

@@ -115,7 +115,7 @@ def _self_check(config: ModelConfig, options: ShardOptions, dtype: torch.dtype, 
     types = config.layer_types
     config.num_layers = 1 + max(map(types.index, types))
     options = replace(options, rank=0, num_shard=1, kernels="tuned", max_batch_total_tokens=1024, adapters=())
-    options = replace(options, draft_model=None, draft_path=None, num_replicas=1)
+    options = replace(options, draft_model=None, draft_path=None, num_replicas=1, max_images=0)
     if MemoryEstimate.of(config, options, dtype).total_bytes > room_bytes:
         return Finding("Self-check", "not run: not even one layer fits", is_problem=True)
     is_here = is_gguf(config.directory)  # it had to be fetched for its config

@@ -68,6 +68,8 @@ def check_kernels(
         _check_layers(check, model, config)
     for layer in distinct_attentions(model):
         check.attention(layer.spec, layer.rotary, config.context_tokens)
+        if config.image_layout == "square":  # which also compiles that variant before any request needs it
+            check.attention(layer.spec, layer.rotary, config.context_tokens, looks_ahead=True)
         if layer.norms is not None:
             check.head_norms(layer.spec, len(layer.norms.weights))
     check.penalties(config.vocab_size)
@@ -199,7 +201,9 @@ class _Comparison:
         self._reference.norm_heads(theirs, norms, spec)
         self._compare("norm_heads", ours, theirs)
 
-    def attention(self, spec: AttentionSpec, rotary: Tensor | None, context_tokens: int) -> None:
+    def attention(
+        self, spec: AttentionSpec, rotary: Tensor | None, context_tokens: int, looks_ahead: bool = False
+    ) -> None:
         """Two prompts; then a decode beside a further chunk; then two decodes; then one."""
         steps = [(self._effort.prompt_tokens, 3), (1, 31), (1, 1), (1, 0)]
         lengths = [min(sum(counts), context_tokens) for counts in zip(*steps, strict=True)]
@@ -221,6 +225,9 @@ class _Comparison:
             if not chunks:
                 return
             batch = Batch.of(chunks, self._tuned.device)
+            if looks_ahead:  # to the end of a run of 16, or of the chunk
+                ends = batch.positions[batch.first_rows[1:] - 1][batch.sequence_of_row]
+                batch = replace(batch, last_seen=(batch.positions | 15).minimum(ends))
             qkv = with_latent_values(self._random(len(batch.positions), sum(writer.qkv_widths)), writer)
             qkv[:, :query_width] /= spec.scale * spec.head_size**0.5  # scores near 1, which rounding barely moves
             queries, outputs = [], []

@@ -164,6 +164,14 @@ class LanguageModelSettings(ModelSettings):
     max_stop_sequences: Natural = setting(32, Section.LIMITS, ROUTER, "The most stop strings in a request.")
     max_top_n_tokens: Natural = setting(20, Section.LIMITS, ROUTER,
         "The most alternatives that can be asked for per token.")
+    max_images: Natural = setting(64, Section.LIMITS, ALL,
+        "The most images in a request. With 0, a model's vision tower is not loaded.")
+    max_image_bytes: Positive = setting(32 << 20, Section.LIMITS, ROUTER,
+        "The most bytes in all of a request's image files.")
+    max_image_pixels: Positive = setting(64_000_000, Section.LIMITS, ROUTER,
+        "The most pixels in an image. All of a request's images may have ten times as many.")
+    allowed_image_hosts: tuple[str, ...] = setting((), Section.LIMITS, ROUTER,
+        "Hosts that image URLs may name, as HOST, HOST:PORT or *.DOMAIN. With none, only data URLs are taken.")
     disable_grammar_support: bool = setting(False, Section.LIMITS, ROUTER,
         "Refuse structured output and forced tool calls.")
 

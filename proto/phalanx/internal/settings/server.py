@@ -62,7 +62,7 @@ class ServerSettings:
         "callers.", unset="none")
 
     payload_limit: Annotated[int, click.IntRange(1, 2**31 - 1)] = setting(4 << 20, Section.LIMITS, ROUTER,
-        "The most bytes in a request, and in its tensors. With --model-repository the default is 32 MiB.")
+        "The most bytes in a request, and in its tensors. The default is 32 MiB for images or with --model-repository.")
     max_connections: Positive = setting(4096, Section.LIMITS, ROUTER,
         "The most open HTTP connections, and as many for gRPC. Idle ones are closed to make room.")
     max_receiving_bytes: Positive | None = setting(None, Section.LIMITS, ROUTER,

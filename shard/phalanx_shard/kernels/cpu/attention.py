@@ -56,6 +56,7 @@ class AttendArguments(NamedTuple):
     soft_cap: float
     alibi_slopes: Floats
     sinks: Floats
+    last_seen: Ints
     # Per thread and query: [the scaled query | its output | its scores], the first two padded to whole panels.
     # Each thread's last row is for the addresses of the keys and values.
     workspace: Matrix
@@ -85,7 +86,7 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
     runs = longs_of(row_of(queries, args.workspace_rows - 1))
     # The keys that some query of this pass sees, from the start of a block.
     start = _first_visible(position, args.window) // TOKENS_PER_BLOCK * TOKENS_PER_BLOCK
-    stop = position + end - row
+    stop = args.last_seen[end - 1] + 1
 
     for query in range(count):
         source = row_of(args.queries, row + query // group) + (first_head + query % group) * size
@@ -99,7 +100,7 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
     for query in range(count):
         slope = args.alibi_slopes[first_head + query % group] if address_of(args.alibi_slopes) else 0.0
         sink = args.sinks[first_head + query % group] if address_of(args.sinks) else -math.inf
-        total = _exponentiate(row_of(scores, query), start, stop, position + query // group, slope, sink, args)
+        total = _exponentiate(row_of(scores, query), start, stop, row + query // group, slope, sink, args)
         row_of(queries, query)[0] = total  # the query itself is no longer needed
     if paging.storage == INT8:
         _scale(paging, row, cached, start, stop, scores, count, 1)
@@ -144,10 +145,10 @@ def _scale(paging: Paging, row: int, head: int, start: int, stop: int, scores: M
 
 @device_function
 def _exponentiate(
-    scores: Floats, start: int, stop: int, position: int, slope: float, sink: float, args: AttendArguments
+    scores: Floats, start: int, stop: int, row: int, slope: float, sink: float, args: AttendArguments
 ) -> float:
     """Turn one query's scores into unnormalised probabilities, and return their sum with its sink's."""
-    stop = round_up(stop, PANEL)
+    stop, position = round_up(stop, PANEL), args.paging.positions[row]
     if args.soft_cap or slope:
         for index in range(start, stop, LANES):
             values = load(scores + index)
@@ -156,7 +157,7 @@ def _exponentiate(
             store(scores + index, fma(lane_numbers() + (index - position), slope, values))
     for index in range(start, _first_visible(position, args.window)):
         scores[index] = -math.inf
-    for index in range(position + 1, stop):
+    for index in range(args.last_seen[row] + 1, stop):
         scores[index] = -math.inf
     peak, sums = row_max(scores + start, stop - start), splat(0.0)
     for index in range(start, stop, PANEL):

@@ -224,6 +224,7 @@ class CpuKernels(Kernels):
         values = paging.RotateArguments(
             matrix(qkv),
             matrix(rotary),
+            pointer(batch.rotary_rows),
             _paging(cache, spec, batch),
             first_query_head,
             spec.num_kv_heads,
@@ -252,6 +253,7 @@ class CpuKernels(Kernels):
             float(spec.soft_cap),
             pointer(spec.alibi_slopes),
             pointer(spec.sinks),
+            pointer(batch.positions if batch.last_seen is None else batch.last_seen),
             matrix(workspace),
             workspace_rows,
             matrix(y),

@@ -85,6 +85,7 @@ def scales_of(paging: Paging, row: int, position: int, head: int) -> tuple[Float
 class RotateArguments(NamedTuple):
     qkv: Matrix
     rotary: Matrix
+    rotary_rows: Ints
     paging: Paging
     first_query_head: Ints  # of each KV head, and then the number of query heads
     num_kv_heads: int
@@ -93,18 +94,21 @@ class RotateArguments(NamedTuple):
 
 
 def rotate_and_cache(address: int, column: int, first: int, end: int, rows: int, thread: int) -> None:
-    qkv, rotary, paging, first_query_head, heads, written_heads, columns = arguments(RotateArguments, address)
+    qkv, rotary, rotary_rows, paging, first_query_head, heads, written_heads, columns = arguments(
+        RotateArguments, address
+    )
     size, value_size = paging.head_size, paging.value_size
     for head in range(column * heads // columns, (column + 1) * heads // columns):
         for row in range(first, end):  # these write to the same cache lines
             source, position = row_of(qkv, row), paging.positions[row]
+            cos_sin = row_of(rotary, rotary_rows[row])
             for query_head in range(first_query_head[head], first_query_head[head + 1]):
-                _rotate(source + query_head * size, row_of(rotary, position), rotary.width // 2)
+                _rotate(source + query_head * size, cos_sin, rotary.width // 2)
             if head >= written_heads:
                 continue
             key, slot = source + (first_query_head[heads] + head) * size, position % TOKENS_PER_BLOCK
             value = source + (first_query_head[heads] + written_heads) * size + head * value_size
-            _rotate(key, row_of(rotary, position), rotary.width // 2)
+            _rotate(key, cos_sin, rotary.width // 2)
             keys, values = block_of(paging, row, position, head)
             if paging.storage == PAIRS:
                 is_last = row + 1 == rows or paging.sequence_of_row[row + 1] != paging.sequence_of_row[row]

@@ -1,5 +1,7 @@
 """The CPU's counterpart of a CUDA graph: a forward pass recorded on static buffers, and replayed with one call."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,7 +31,7 @@ class RecordedForward:
                     for n, room in zip(needed, self._capacity, strict=True)
                 )
             )
-        by_row = (batch.token_ids, batch.positions, batch.sequence_of_row, batch.state_flags)
+        by_row = (batch.token_ids, batch.positions, batch.sequence_of_row, batch.state_flags, batch.rotary_rows)
         for buffer, source in zip(self._rows, by_row, strict=True):
             buffer[:rows] = source.numpy()
         self._adapters[:rows] = NO_ADAPTER if batch.adapter_of_row is None else batch.adapter_of_row.numpy()
@@ -40,12 +42,12 @@ class RecordedForward:
 
     def _record(self, rows: int, groups: int, sequences: int, blocks: int) -> None:
         self._capacity = (rows, groups, sequences, blocks)
-        self._rows = [np.zeros(rows, np.int32) for _ in range(4)]
+        self._rows = [np.zeros(rows, np.int32) for _ in range(5)]
         self._adapters = np.zeros(rows, np.int32)
         self._block_tables = np.zeros((groups, sequences, blocks), np.int32)
         buffers = map(torch.from_numpy, [*self._rows, self._block_tables, self._adapters])
-        token_ids, positions, sequence_of_row, flags, tables, adapters = buffers
+        token_ids, positions, sequence_of_row, flags, rope_positions, tables, adapters = buffers
         batch = Batch(token_ids, positions, sequence_of_row, flags, torch.empty(0), tables, rows, (), adapters)
         with self._pool.recording(rows) as stages:
-            self._output = self._forward(batch)
+            self._output = self._forward(replace(batch, rope_positions=rope_positions))
         self._stages = stages

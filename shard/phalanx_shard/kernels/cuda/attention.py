@@ -93,6 +93,7 @@ class TritonAttention:
                 None if spec.latent_size else cache.values,
                 self._first_query_heads[spec.group_starts],
                 spec.alibi_slopes,
+                batch.last_seen,
                 spec.sinks,
                 batch.block_table,
                 batch.block_table.stride(0),

@@ -24,7 +24,7 @@ from phalanx_shard.kernels.cuda.cache import read_heads, slot_offsets
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize=["block_table", "table_stride"])
+@triton.jit(do_not_specialize=["last_seen", "block_table", "table_stride"])
 def attend_items(
     queries: tl.tensor,
     query_stride: int,
@@ -32,6 +32,7 @@ def attend_items(
     values: tl.tensor,
     first_query_head: tl.tensor,
     alibi_slopes: tl.tensor,
+    last_seen: tl.tensor,
     sinks: tl.tensor,
     block_table: tl.tensor,
     table_stride: int,
@@ -124,7 +125,10 @@ def attend_items(
             masked = scores
             if is_edge:
                 own_key, turn_keys = (first_position - first_key + token)[:, None], tl.arange(0, KEYS)[None, :]
-                visible = turn_keys <= own_key
+                if last_seen is None:
+                    visible = turn_keys <= own_key
+                else:
+                    visible = turn_keys <= tl.load(last_seen + rows, is_lane, other=0)[:, None] - first_key
                 if WINDOW > 0:
                     visible &= turn_keys > own_key - WINDOW
                 masked = tl.where(visible, scores, -float("inf"))

@@ -38,6 +38,7 @@ def list_work(
     work = WorkList(empty(2), empty(rows + max_parts, _ITEM_FIELDS.value), empty(rows, _SPLIT_ROW_FIELDS.value))
     _list_work[(1,)](
         batch.positions,
+        batch.positions if batch.last_seen is None else batch.last_seen,
         batch.sequence_of_row,
         batch.first_rows,
         len(batch.block_table),
@@ -54,9 +55,10 @@ def list_work(
     return work
 
 
-@triton.jit(do_not_specialize=range(11))  # all but the results, so that one variant serves every model and step
+@triton.jit(do_not_specialize=range(12))  # all but the results, so that one variant serves every model and step
 def _list_work(
     positions: tl.tensor,
+    last_seen: tl.tensor,
     sequence_of_row: tl.tensor,
     first_rows: tl.tensor,
     sequences: int,
@@ -73,7 +75,7 @@ def _list_work(
 ) -> None:
     """One program, which goes over the rows to count the work, to settle the share, and to write the list."""
     used_rows = tl.load(first_rows + sequences)  # the rest are padding
-    batch = (positions, sequence_of_row, first_rows, used_rows)
+    batch = (positions, sequence_of_row, first_rows, used_rows, last_seen)
     cut = (least_length, length_limit, tile_tokens, window, segment_keys)
 
     tiles, all_segments = 0, 0
@@ -89,7 +91,7 @@ def _list_work(
     next_tile, next_item, next_part, next_split_row = 0, tiles, 0, 0
     for first in range(0, used_rows, _ROWS_PER_TURN):
         rows = first + tl.arange(0, _ROWS_PER_TURN)
-        leads, segments, sequence, tokens, position, first_key = _tiles_of_rows(first, batch, cut)
+        leads, segments, sequence, tokens, position, first_key, key_end = _tiles_of_rows(first, batch, cut)
         parts = _parts(segments, share)
         further_items = tl.where(leads, tl.maximum(parts - 1, 0), 0)
         tile, next_tile = _allot(leads.to(tl.int32), next_tile)
@@ -102,7 +104,7 @@ def _list_work(
         for index in range(tl.max(further_items) + 1):
             # A prompt's last tiles take longest, so they start first.
             place = tl.where(index == 0, tiles - 1 - tile, item + index - 1)
-            last = tl.minimum(end, position + tokens)
+            last = tl.minimum(end, key_end)
             fields = (sequence, rows, tokens, position, first_key, last, part + index, parts)
             _write(items + place * _ITEM_FIELDS, fields, leads & (index <= further_items))
             first_key, end = end, end + segment_keys
@@ -112,11 +114,11 @@ def _list_work(
 
 @triton.jit
 def _tiles_of_rows(first: tl.tensor, batch: tl.tuple, cut: tl.tuple) -> tl.tuple:
-    """Whether each row is its tile's first; and that tile's segments, sequence, tokens, first position and first key.
+    """Whether each row is its tile's first; and that tile's segments, sequence, tokens, first position and keys.
 
     A row that this list does not cover has no segments.
     """
-    positions, sequence_of_row, first_rows, used_rows = batch
+    positions, sequence_of_row, first_rows, used_rows, last_seen = batch
     least_length, length_limit, tile_tokens, window, segment_keys = cut
     rows = first + tl.arange(0, _ROWS_PER_TURN)
     is_used = rows < used_rows
@@ -127,8 +129,9 @@ def _tiles_of_rows(first: tl.tensor, batch: tl.tuple, cut: tl.tuple) -> tl.tuple
     tokens = tl.minimum(end - (rows - token), tile_tokens)
     position = tl.load(positions + rows, is_used, other=0) - token
     first_key = tl.maximum(position + 1, window) - window
-    segments = tl.cdiv(position + tokens, segment_keys) - first_key // segment_keys
-    return is_listed & (token == 0), tl.where(is_listed, segments, 0), sequence, tokens, position, first_key
+    key_end = tl.load(last_seen + rows - token + tokens - 1, is_used, other=0) + 1
+    segments = tl.cdiv(key_end, segment_keys) - first_key // segment_keys
+    return is_listed & (token == 0), tl.where(is_listed, segments, 0), sequence, tokens, position, first_key, key_end
 
 
 @triton.jit

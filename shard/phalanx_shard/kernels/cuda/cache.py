@@ -74,6 +74,7 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: A
         cache.keys,
         cache.keys if spec.latent_size else cache.values,
         batch.positions,
+        batch.rotary_rows,
         batch.sequence_of_row,
         batch.block_table,
         batch.block_table.stride(0),
@@ -89,7 +90,7 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: A
     return queries
 
 
-@triton.jit(do_not_specialize=["positions", "sequence_of_row", "block_table", "table_stride"])
+@triton.jit(do_not_specialize=["positions", "rotary_rows", "sequence_of_row", "block_table", "table_stride"])
 def _rotate_and_cache(
     qkv: tl.tensor,
     qkv_stride: int,
@@ -98,6 +99,7 @@ def _rotate_and_cache(
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
+    rotary_rows: tl.tensor,
     sequence_of_row: tl.tensor,
     block_table: tl.tensor,
     table_stride: int,
@@ -124,7 +126,7 @@ def _rotate_and_cache(
         HALF: tl.constexpr = ROTATED // 2
         turns = ~is_value & (dims < ROTATED)
         partner = tl.load(qkv + (dims + HALF) % ROTATED, turns).to(tl.float32)
-        cosines = rotary + position.to(tl.int64) * ROTATED + dims % HALF
+        cosines = rotary + tl.load(rotary_rows + row).to(tl.int64) * ROTATED + dims % HALF
         cos, sin = tl.load(cosines), tl.load(cosines + HALF)
         turned = x.to(tl.float32) * cos + partner * tl.where(dims < HALF, -sin, sin)
         x = tl.where(turns, turned.to(x.dtype), x)

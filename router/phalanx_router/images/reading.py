@@ -1,0 +1,116 @@
+"""Checks a chat's images, in a worker thread. Their limits are checked before any pixel is decoded."""
+
+import base64
+import binascii
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Lock
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from phalanx.internal.protocol import IMAGE_FORMATS
+from phalanx_router.chat.types import ImagePart
+from phalanx_router.errors import InvalidRequestError
+from phalanx_router.options import LanguageModelOptions
+
+IMAGES_OF_MOST_PIXELS = 10  # a request's images may add up to so many times --max-image-pixels
+_REMEMBERED_IMAGES = 4096  # a chat sends its earlier images again with every turn
+
+Image.MAX_IMAGE_PIXELS = None  # we have a limit of our own
+
+
+@dataclass(frozen=True)
+class CheckedImage:
+    key: bytes  # a digest of its data
+    data: bytes = field(repr=False)
+    width: int  # these two are as it is shown, after any EXIF rotation
+    height: int
+
+
+def refusal(number: int, problem: str) -> InvalidRequestError:
+    return InvalidRequestError("messages", f"has an image (number {number}) that {problem}")
+
+
+def check_count(parts: Sequence[ImagePart], options: LanguageModelOptions) -> None:
+    if len(parts) > options.max_images:
+        raise InvalidRequestError("messages", f"may have {options.max_images} images (--max-images), not {len(parts)}")
+
+
+def too_many_bytes(options: LanguageModelOptions) -> InvalidRequestError:
+    return InvalidRequestError("messages", f"has over {options.max_image_bytes} bytes of images (--max-image-bytes)")
+
+
+class ImageReader:
+    def __init__(self, options: LanguageModelOptions) -> None:
+        self._options = options
+        self._sizes: dict[bytes, tuple[int, int]] = {}  # of those that have been decoded whole, oldest first
+        self._lock = Lock()
+
+    def read(self, parts: Sequence[ImagePart], caller: int) -> list[CheckedImage]:
+        """Those at http URLs have been fetched. Keys differ by caller, so timing tells nothing of another's images."""
+        options = self._options
+        files = [_file_of(part, number) for number, part in enumerate(parts, 1)]
+        if sum(map(len, files)) > options.max_image_bytes:
+            raise too_many_bytes(options)
+        pixels = 0
+        for number, data in enumerate(files, 1):
+            with _opened(data, number) as image:
+                width, height = image.size
+            if width * height > options.max_image_pixels:
+                limit = f"over {options.max_image_pixels} (--max-image-pixels)"
+                raise refusal(number, f"has {width} by {height} pixels, which is {limit}")
+            pixels += width * height
+        if pixels > (most := IMAGES_OF_MOST_PIXELS * options.max_image_pixels):
+            raise InvalidRequestError("messages", f"has images of over {most} pixels in all (see --max-image-pixels)")
+        numbered = enumerate(zip(parts, files, strict=True), 1)
+        return [self._decoded(data, part.max_side, number, caller) for number, (part, data) in numbered]
+
+    def _decoded(self, data: bytes, max_side: int | None, number: int, caller: int) -> CheckedImage:
+        if max_side is not None:
+            data = _shrunk(data, max_side, number)
+        key = hashlib.sha256(caller.to_bytes(16) + data).digest()
+        if (size := self._sizes.get(key)) is None:
+            with _opened(data, number) as image:
+                ImageOps.exif_transpose(image, in_place=True)
+                size = image.size
+            with self._lock:
+                self._sizes[key] = size
+                if len(self._sizes) > _REMEMBERED_IMAGES:
+                    del self._sizes[next(iter(self._sizes))]
+        return CheckedImage(key, data, *size)
+
+
+def _file_of(part: ImagePart, number: int) -> bytes:
+    if isinstance(part.source, bytes):
+        return part.source
+    header, _, text = part.source.partition(",")
+    if not header.lower().startswith("data:") or not header.lower().endswith(";base64"):
+        raise refusal(number, "is neither data:...;base64, nor an http or https URL")
+    try:
+        return base64.b64decode("".join(text.split()) + "==", altchars=b"-_")  # as wrapped, unpadded or for URLs
+    except (binascii.Error, ValueError) as error:
+        raise refusal(number, "is not valid base64") from error
+
+
+def _shrunk(data: bytes, max_side: int, number: int) -> bytes:
+    with _opened(data, number) as image:
+        if max(image.size) <= max_side:
+            return data
+        upright, file = ImageOps.exif_transpose(image).convert("RGBA"), io.BytesIO()
+        upright.thumbnail((max_side, max_side))
+        upright.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+@contextmanager
+def _opened(data: bytes, number: int) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=IMAGE_FORMATS) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise refusal(number, f"is not in one of the formats {', '.join(IMAGE_FORMATS)}") from error
+    except Exception as error:  # each decoder fails in its own way
+        raise refusal(number, f"is damaged: {error}") from error
