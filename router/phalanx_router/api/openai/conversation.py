@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from phalanx_router.api.common.fields import FAIL_FAST, Fields, check_count, hint, lists_in
 from phalanx_router.api.common.http import Json
+from phalanx_router.api.common.image_fields import ONLY_TEXT_AND_IMAGES, ImageDetail, image_part
 from phalanx_router.chat.types import (
     MAX_MESSAGES,
     MAX_TOOL_NAME_CHARACTERS,
@@ -17,6 +18,7 @@ from phalanx_router.chat.types import (
     ChatMessage,
     FunctionCall,
     FunctionTool,
+    ImagePart,
     ReasoningEffort,
 )
 from phalanx_router.errors import InvalidRequestError
@@ -27,6 +29,7 @@ FIELD_NAMES = {
     "max_reasoning_tokens": "thinking_token_budget",
 }
 _LISTS_OF_A_MESSAGE = ("content", "tool_calls", "thinking_blocks", "reasoning_details")
+_OTHER_MEDIA = ("input_audio", "audio_url", "video_url", "file", "document_url")
 
 
 class Function(Fields):
@@ -89,24 +92,48 @@ class TextPart(BaseModel):
     text: str
 
 
-class MessagePart(BaseModel):
-    """Its words are under the key that its type names, or under `text`. Redacted thinking has none to read."""
+class ImageUrl(BaseModel):
+    url: str = Field(description="A data URL, or an http or https one on a host in --allowed-image-hosts.")
+    detail: ImageDetail | None = Field(default=None, description="`low` shrinks the image; the others leave it.")
 
-    type: Literal["text", "refusal", "thinking", "reasoning", "redacted_thinking"]
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_bare_url(cls, given: Any) -> Any:
+        """As Mistral does."""
+        return {"url": given} if isinstance(given, str) else given
+
+
+class MessagePart(BaseModel):
+    """What it holds is under the key that its type names, or for words under `text`. Redacted thinking has none."""
+
+    type: Literal["text", "image_url", "refusal", "thinking", "reasoning", "redacted_thinking"]
     text: str | None = None
+    image_url: ImageUrl | None = None
     refusal: str | None = None
     thinking: str | Annotated[list[TextPart], FAIL_FAST] | None = None  # Mistral's has parts of its own
     reasoning: str | None = None
 
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_no_other_medium(cls, given: Any) -> Any:
+        if given in _OTHER_MEDIA:
+            raise ValueError(ONLY_TEXT_AND_IMAGES)
+        return given
+
     @model_validator(mode="after")
-    def _has_words(self) -> Self:
-        if self.type != "redacted_thinking" and self.text is None and getattr(self, self.type) is None:
+    def _is_not_empty(self) -> Self:
+        has_words = self.text is not None and self.type != "image_url"
+        if self.type != "redacted_thinking" and not has_words and getattr(self, self.type) is None:
             raise ValueError(f"a part of type {self.type} needs `{self.type}`")
         return self
 
     @property
     def is_reasoning(self) -> bool:
-        return self.type not in ("text", "refusal")
+        return self.type not in ("text", "image_url", "refusal")
+
+    def translated(self) -> str | ImagePart:
+        image = self.image_url
+        return image_part(image.url, image.detail) if image and self.type == "image_url" else self.words
 
     @property
     def words(self) -> str:
@@ -148,7 +175,7 @@ class Message(BaseModel):
         content = self.content or self.refusal or ""
         return ChatMessage(
             self.role,
-            content if isinstance(content, str) else [part.words for part in content if not part.is_reasoning],
+            content if isinstance(content, str) else [part.translated() for part in content if not part.is_reasoning],
             reasoning,
             [call.translated() for call in self.tool_calls or ()],
             self.tool_call_id or "",
@@ -218,7 +245,8 @@ class ConversationFields(Fields):
         if messages and self.tool_prompt and self.tools and self.tool_choice != "none":
             if self.continue_final_message:
                 raise InvalidRequestError("tool_prompt", "cannot be added to a message that is continued")
-            messages[-1] = replace(messages[-1], content=f"{messages[-1].text}\n---\n{self.tool_prompt}")
+            last, added = messages[-1], f"---\n{self.tool_prompt}"
+            messages[-1] = replace(last, content=[*last.content, added] if last.images else f"{last.text}\n{added}")
         return messages
 
     def _choice_of_tools(self) -> dict[str, Any]:
