@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import checkpoints
+from tests.support.families import write_case
 from tests.support.marks import breadth
 from tests.support.servers import Server, answer_of
 
@@ -44,9 +45,10 @@ def answers(server, lengths, threads, on_start=lambda: None, **options):
         return list(pool.map(ask, range(len(lengths))))
 
 
-@pytest.mark.parametrize("drafts", [0, breadth(3)])
-def test_overlapped_steps_give_the_serial_loops_answers_through_preemption_and_recovery(tiny_llama, tmp_path, drafts):
-    lengths, model = [3, 40, 17, 70, 1, 33] * 2, ("--model-id", tiny_llama, "--shard-threads", 1)
+@pytest.mark.parametrize(("case", "drafts"), [("Llama", 0), breadth("Gemma3Text", 3), breadth("Qwen3_5Text", 3)])
+def test_overlapped_steps_give_the_serial_loops_answers_through_preemption_and_recovery(tmp_path, case, drafts):
+    lengths = [3, 40, 17, 70, 1, 33] * 2
+    model = ("--model-id", write_case(tmp_path / "model", case), "--shard-threads", 1)
     with Server(*model, "--device", "cpu") as serial:
         expected = answers(serial, lengths, threads=1)
     limits = ("--max-batch-size", 8, "--max-batch-prefill-tokens", 48, "--max-batch-total-tokens", 384)

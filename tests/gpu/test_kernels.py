@@ -263,6 +263,25 @@ def test_split_contexts(dtype, window):
     )
 
 
+@pytest.mark.parametrize("window", [0, 20])
+def test_rows_that_look_ahead_and_have_rope_positions_of_their_own(tuned_half, window):
+    spec, qkv, outputs = AttentionSpec(16, (0, 0), 0.25, window=window), randn(tuned_half, 75, 64), []
+    tuned_half.attention.tiling, positions = SHORT_SEGMENTS, torch.arange(75, dtype=torch.int32)
+    extras = {
+        "last_seen": positions.masked_fill((positions > 4) & (positions < 70), 69),
+        "rope_positions": positions // 3,
+    }
+    angles = torch.randn(25, 8)
+    for kernels in (tuned_half, REFERENCE):
+        batch = Batch.of([Chunk([0] * 75, 0, [3, 1, 2])], kernels.device)
+        batch = replace(batch, **{name: each.to(kernels.device) for name, each in extras.items()})
+        cache, rotary = kernels.new_cache(spec, 4, kernels.dtype), torch.cat([angles.cos(), angles.sin()], dim=1)
+        inputs = qkv.to(kernels.device, kernels.dtype)
+        queries = kernels.rotate_and_cache(inputs, rotary.to(kernels.device), cache, spec, batch)
+        outputs.append(kernels.attend(queries, cache, spec, batch))
+    assert_matches(tuned_half, *outputs)
+
+
 def test_blocks_before_the_window_are_not_read(tuned_half):
     spec = AttentionSpec(16, (0, 0), 0.25, window=20)
     cache, qkv = tuned_half.new_cache(spec, 4, tuned_half.dtype), randn(tuned_half, 70, 64).to(DEVICE, tuned_half.dtype)

@@ -28,6 +28,18 @@ LLAMA = SMALL | {"model_type": "llama", "hidden_size": 54, "intermediate_size": 
 LLAMA |= {"num_attention_heads": 6, "num_key_value_heads": 3 if HAS_GPU else 1}
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 3, "intermediate_size": 21}
 GPT2 = SMALL | {"model_type": "gpt2", "hidden_size": 50, "num_attention_heads": 5}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 21, "num_hidden_layers": 2}
+NEWER = {
+    "qwen3_next": {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 6, "head_dim": 8}
+    | {"linear_value_head_dim": 9, "full_attention_interval": 2, "shared_expert_intermediate_size": 21},
+    "gpt_oss": {"sliding_window": 9, "intermediate_size": 21},
+    "deepseek_v3": {"kv_lora_rank": 21, "q_lora_rank": 17, "qk_nope_head_dim": 7, "qk_rope_head_dim": 6}
+    | {"v_head_dim": 11, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
+    "ministral3": {"rope_parameters": {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}},
+    "gemma4_text": {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+    | {"sliding_window": 9, "global_head_dim": 16, "num_kv_shared_layers": 1, "enable_moe_block": True}
+    | {"top_k_experts": 2, "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 7},
+}
 # The interpreter takes milliseconds for each row of each kernel, so warm-up is kept short.
 LIMITS = {"speculate": 2} if HAS_GPU else {"max_batch_size": 2, "max_batch_prefill_tokens": 2, "cuda_graphs": [1, 6]}
 
@@ -71,6 +83,17 @@ def test_a_model_generates_the_references_tokens(tmp_path, config, settings):
     assert tokens_of(results) == tokens_of(expected)
     assert logprobs_of(results) == pytest.approx(logprobs_of(expected), abs=1e-3)
     assert any(result.drafts for result in results)
+
+
+@ON_GPU  # each takes the interpreter minutes
+@pytest.mark.parametrize("model_type", NEWER)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_newer_family_generates_the_references_tokens(tmp_path, model_type, batch_invariant):
+    write_checkpoint(tmp_path, LLAMA | EXPERTS | NEWER[model_type] | {"model_type": model_type}, torch.float32)
+    shard = load(tmp_path, batch_invariant=batch_invariant)
+    results, expected = play(shard, DECODES), reference_results(tmp_path)
+    assert shard.info.cuda_graphs and tokens_of(results) == tokens_of(expected)
+    assert logprobs_of(results) == pytest.approx(logprobs_of(expected), abs=1e-3)
 
 
 @ON_GPU  # it takes the interpreter a minute

@@ -53,7 +53,9 @@ def write_vision_model(directory, case):
     specials, placeholder, outer, processor = VISION_CASES[case]
     write_case(directory, case, outer=outer)
     template = _TEMPLATE.replace("PLACEHOLDER", repr(placeholder))
-    checkpoints.write_tokenizer(directory, template=template, more_specials=specials)
+    checkpoints.write_tokenizer(directory, more_specials=specials)
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (directory / "tokenizer_config.json").write_text(json.dumps(config))
     (directory / "preprocessor_config.json").write_text(json.dumps(processor))
     return directory
 

@@ -72,8 +72,8 @@ def _from_tekken(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     }
     implied = {"bos_token": "<s>", "eos_token": "</s>"}
     if config["version"] in _TEMPLATE_VERSIONS:
-        thinks = "[THINK]" in named.values()
-        settings = f"{{% set version, thinks = {config['version'][1:]}, {thinks} %}}"
+        tags = [tag for tag in ("[THINK]", "[/THINK]") if tag in named.values()]
+        settings = f"{{% set version, think_tags = {config['version'][1:]}, {tags} %}}"
         implied["chat_template"] = settings + resources.files(__package__).joinpath("tekken.jinja").read_text()
     return tokenizer, implied
 

@@ -1,5 +1,6 @@
 import random
 from collections import deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from phalanx_router.scheduling.block_tables import BlockTables
 from phalanx_router.scheduling.blocks import BlockPool
 from phalanx_router.scheduling.budget import Claim, share_budget
 from phalanx_router.scheduling.scheduler import Policy, Scheduler
-from phalanx_router.scheduling.sequence import Sequence
+from phalanx_router.scheduling.sequence import ImageSpan, Sequence
 from phalanx_shard.speculative.ngram import NgramProposer
 from tests.support.marks import breadth
 
@@ -269,6 +270,18 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
         return sequence.cached_tokens
 
     assert [cached_tokens(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 8, 0, 8, 4]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_step_ends_inside_an_image_whose_tokens_see_each_other(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(blocks=60, budget=rng.randint(1, 20), ahead=seed % 2, groups=LAYOUTS["windows"])
+    for number in range(6):
+        images = [ImageSpan(start, start + 13, bytes([number])) for start in (rng.randrange(9), rng.randrange(22, 40))]
+        simulation.add([number] * 55, 5, images=images, keeps_images_whole=True)
+    simulation.policy = replace(simulation.policy, max_prefill_tokens=simulation.policy.max_prefill_tokens + 13)
+    for work in (work for plan in simulation.finish() for work in plan.work):
+        assert not any(start < work.first_token + work.num_tokens < stop for start, stop, _ in work.sequence.images)
 
 
 def test_the_oldest_prompt_gets_half_the_budget():

@@ -106,6 +106,7 @@ def test_newer_families_in_the_formats_that_they_are_published_in(tmp_path, case
     sizes |= {"linear_value_head_dim": 32, "global_head_dim": 32, "num_key_value_heads": 8}
     fields = CASES[case] | {key: value for key, value in sizes.items() if key in CASES[case]}
     fields |= {"head_dim": 16, "rope_parameters": None} if "Qwen" in case else {"head_dim": 16} if "Glm" in case else {}
+    fields |= {"num_hidden_layers": 2, "full_attention_interval": 2} if "Qwen" in case else {}
     directory, twin = quantized.write(tmp_path, FORMATS[name], case.split()[0], **fields)
     for num_shard in (1, 3):
         assert_matches(Ranks(directory, num_shard, kernels="tuned", **EXACT), expected_logprobs(twin))
