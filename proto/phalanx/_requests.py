@@ -1,15 +1,20 @@
 """The client's prompts and options, and the request messages that they make."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 from phalanx.v1 import generation_pb2 as pb
 
 JsonObject = Mapping[str, Any] | str  # a string is JSON text
 Metadata = tuple[tuple[str, str], ...]
+# A text, an image file's bytes or its path, or a `text` or `image_url` part as OpenAI spells it.
+Part = str | bytes | os.PathLike[str] | Mapping[str, Any] | pb.ContentPart
 
 _TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+_MAX_SIDE_OF_DETAIL = {"low": 512, "auto": 0, "high": 0, "original": 0}
 
 
 class ToolDict(TypedDict):
@@ -27,7 +32,7 @@ class ToolCallDict(TypedDict):
 
 class Message(TypedDict):
     role: str
-    content: NotRequired[str]
+    content: NotRequired[str | Sequence[Part]]
     content_parts: NotRequired[Sequence[str]]
     reasoning: NotRequired[str]
     tool_calls: NotRequired[Sequence[ToolCallDict | pb.ToolCall]]
@@ -141,9 +146,36 @@ def _chat(messages: Conversation, fields: dict[str, Any]) -> pb.Chat:
 
 
 def _message(message: Any) -> Any:
-    if isinstance(message, Mapping) and (calls := message.get("tool_calls")):
-        return {**message, "tool_calls": [_with_json_text(call, "arguments") for call in calls]}
-    return message
+    if not isinstance(message, Mapping):
+        return message
+    fields = dict(message)
+    if calls := fields.get("tool_calls"):
+        fields["tool_calls"] = [_with_json_text(call, "arguments") for call in calls]
+    if isinstance(fields.get("content"), list | tuple):
+        parts = [_part(each) for each in fields.pop("content")]
+        # A server from before `parts` would skip that field without a word.
+        is_text = all(part.HasField("text") for part in parts)
+        fields |= {"content_parts": [part.text for part in parts]} if is_text else {"parts": parts}
+    return fields
+
+
+def _part(part: Part) -> pb.ContentPart:
+    match part:
+        case pb.ContentPart():
+            return part
+        case str(text) | {"type": "text", "text": str(text)}:
+            return pb.ContentPart(text=text)
+        case bytes() | bytearray():
+            return pb.ContentPart(image=pb.Image(data=bytes(part)))
+        case os.PathLike():
+            return _part(Path(part).read_bytes())
+        case {"type": "image_url", "image_url": str(url)}:
+            return pb.ContentPart(image=pb.Image(url=url))
+        case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
+            if (max_side := _MAX_SIDE_OF_DETAIL.get(str(rest.get("detail") or "auto"))) is None:
+                raise ValueError(f"an image's detail must be one of {', '.join(_MAX_SIDE_OF_DETAIL)}")
+            return pb.ContentPart(image=pb.Image(url=url, max_side=max_side))
+    raise ValueError("a part of `content` must be a string, an image's bytes or Path, or of type text or image_url")
 
 
 def _with_json_text(fields: Any, name: str) -> Any:

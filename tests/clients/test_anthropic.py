@@ -9,7 +9,8 @@ from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from tests.support.checkpoints import SMOLLM2
-from tests.support.scripted import scripted_server
+from tests.support.images import file_of, picture
+from tests.support.scripted import IMAGE, scripted_server
 
 os.environ |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LANGSMITH_TRACING": "false"}
 
@@ -184,3 +185,21 @@ def test_litellm(scripted, stream):
     assert (first.reasoning_content, Forecast.model_validate_json(second.content)) == ("I should look.", EXPECTED)
     with pytest.raises(litellm.ContextWindowExceededError):
         complete(TOO_LONG)
+
+
+@both_ways
+def test_an_image_from_a_file_and_in_a_tools_result(stream, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(file_of(picture(90, 60)))
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": path}}
+    messages = [
+        {"role": "user", "content": [image, {"type": "text", "text": "And now?"}]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [image]}]},
+    ]
+    with (
+        scripted_server(lambda prompt: str(prompt.count(IMAGE)), takes_images=True) as server,
+        strict_client(server) as client,
+    ):
+        reply = create(client, stream, messages=messages)
+        assert reply.content[0].text == "12"
+        assert client.messages.count_tokens(model=MODEL, messages=messages).input_tokens == reply.usage.input_tokens

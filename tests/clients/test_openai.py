@@ -7,6 +7,8 @@ import pytest
 import tokenizers
 
 from tests.support.checkpoints import SMOLLM2
+from tests.support.images import data_url, file_of, picture, user
+from tests.support.scripted import IMAGE, scripted_server
 
 PROMPT = "The capital of France is"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -258,3 +260,18 @@ def test_refusals_are_the_sdks_errors(sdk, fields, kind, param, stream):
         sdk.chat.completions.create(**{"model": SMOLLM2, "messages": QUESTION, **fields}, stream=stream)
     assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
     assert caught.value.request_id
+
+
+def test_images_in_a_chat_and_in_a_stored_response():
+    file = file_of(picture(90, 60))
+    asked = [{"role": "user", "content": [{"type": "input_image", "image_url": data_url(file), "detail": "auto"}]}]
+    with (
+        scripted_server(lambda prompt: str(prompt.count(IMAGE)), takes_images=True) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client,
+    ):
+        reply = client.chat.completions.create(model="scripted", messages=[user(file, "What is it?")])
+        assert reply.choices[0].message.content == "6"
+        first = client.responses.create(model="scripted", input=asked)
+        second = client.responses.create(model="scripted", input=asked, previous_response_id=first.id)
+        assert (first.output_text, second.output_text) == ("6", "12")
+        assert client.responses.input_items.list(first.id).data[0].content[0].image_url == data_url(file)

@@ -13,6 +13,8 @@ from playwright.async_api import async_playwright, expect
 from phalanx.internal.protocol import PROBE_ADMISSION
 from tests.support.checkpoints import write_tokenizer
 from tests.support.fake_shard import eventually, fake_router, total
+from tests.support.images import data_url, file_of, picture
+from tests.support.scripted import write_image_tokenizer
 
 CHROMIUM = shutil.which("chromium")
 FLAGS = [
@@ -450,3 +452,56 @@ async def test_a_server_that_loads_a_model_without_a_chat_template(page):
     await expect(page.locator("#completion")).to_be_visible()
     await expect(page.locator("#chat-tab")).to_be_disabled()
     await expect(page.locator("#prompt")).to_have_value("typed early")
+
+
+@pytest.mark.models
+async def test_images_are_attached_sent_and_never_crowd_out_text(browser, page, tmp_path):
+    hand_over = """([kind, bytes, type]) => {
+        const files = new DataTransfer();
+        files.items.add(new File([new Uint8Array(bytes)], "given", { type }));
+        const options = { bubbles: true, cancelable: true, clipboardData: files, dataTransfer: files };
+        const event = new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options);
+        document.querySelector("#prompt").dispatchEvent(event);
+    }"""
+    red, green, blue = (file_of(picture(colour=colour)) for colour in ("red", "green", "blue"))
+    await expect(page.locator("#attach")).to_be_hidden()
+    async with (
+        fake_router(tmp_path, image_layout=write_image_tokenizer(tmp_path)) as router,
+        visiting(browser, router.http.base_url) as page,
+    ):
+        attached = page.locator("#attached img")
+
+        async def attach(file):
+            async with page.expect_file_chooser() as chooser:
+                await page.locator("#attach").click()
+            await (await chooser.value).set_files({"name": "a.png", "mimeType": "image/png", "buffer": file})
+            await expect(attached).to_have_count(1)
+
+        await attach(red)
+        for count, (kind, file) in enumerate([("paste", green), ("drop", blue)], 2):
+            await page.evaluate(hand_over, [kind, list(file), "image/png"])
+            await expect(attached).to_have_count(count)
+        await page.evaluate(hand_over, ["drop", [1], "application/pdf"])
+        await expect(page.locator("#error")).to_contain_text("given is not a JPEG")
+        await page.get_by_label("Remove image 2").click()
+        await page.locator("#completion-tab").click()
+        await expect(page.locator("#attached")).to_be_hidden()
+        await page.locator("#chat-tab").click()
+        await page.reload()
+        await expect(attached.last).to_be_visible()
+        [asked] = (await send(page, ""))["messages"]
+        assert [part["image_url"]["url"] for part in asked["content"]] == [data_url(red), data_url(blue)]
+        assert router.shard.files == [red, blue]
+        await expect(page.locator(".user img").last).to_have_js_property("naturalWidth", 90)
+
+        await attach(red[:-40])
+        await send(page, "and this?")
+        await expect(page.locator("#error")).to_contain_text("damaged")
+        await page.get_by_label("Remove image 1").click()
+
+        await attach(red + bytes(6 << 20))  # more than the storage holds
+        await page.reload()
+        await expect(page.locator("#prompt")).to_have_value("and this?")
+        await expect(page.get_by_text("[image not kept]")).to_have_count(3)
+        await expect(page.locator(".token").first).to_be_visible()
+        assert (await send(page, "go on"))["messages"][-1]["content"] == "go on"

@@ -1,6 +1,7 @@
 """A router in the test's own event loop, in front of shards that do arithmetic instead of running a model."""
 
 import asyncio
+import zlib
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import product
 from tempfile import TemporaryDirectory
@@ -81,7 +82,13 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         self.poison = None  # a sequence that starts with this token gives NaN
         self.crashes_on = lambda sequence: False
         self.logprob = -1.0
+        self.files = []  # the images that it has been sent
+        self.holders = {}  # the keys that each holds
+        self.image_gate = asyncio.Event()  # clear it to hold up encoding
+        self.image_gate.set()
+        self.image_error = ""
         self._cache = {}
+        self._features = {}  # by key: a number that follows from the file
 
     @property
     def probes(self):
@@ -93,8 +100,18 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
     async def PrepareGrammar(self, request, context):
         return pb.PrepareGrammarReply()
 
+    async def HoldImages(self, request, context):
+        self.holders.setdefault(request.holder, set()).update(request.keys)
+        if request.file:
+            self.files.append(request.file)
+            await self.image_gate.wait()
+            if self.image_error:
+                return pb.HoldImagesReply(error=self.image_error)
+            self._features[request.keys[0]] = zlib.crc32(request.file)
+        return pb.HoldImagesReply(missing=[key for key in request.keys if key not in self._features])
+
     async def Run(self, commands, context):
-        self.sequences, self._cache = {}, {}
+        self.sequences, self._cache, self.holders, self._features = {}, {}, {}, {}
         async for command in commands:
             if command.HasField("step"):
                 self.steps.append(command.step)
@@ -110,6 +127,8 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
     def _run(self, step):
         for admission in step.released:
             del self.sequences[admission]
+        for holder in step.dropped_holders:
+            self.holders.pop(holder, None)
         self.sequences |= {admitted.id: admitted for admitted in step.admitted}
         for admission, block in zip(step.grown_admissions, step.grown_blocks, strict=True):
             self.sequences[admission].blocks.append(block)
@@ -122,12 +141,19 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         ids = range(len(SPECIALS), len(SPECIALS) + sequence.sampling.top_logprobs)
         return [pb.Alternatives(token_ids=ids, logprobs=[-each / 4 for each in ids])] if ids else []
 
+    def _input_at(self, sequence, position):
+        for run in () if self.info.rank else sequence.images:  # only the first shard has features
+            if run.position <= position < run.position + run.tokens:
+                assert any(run.key in keys for keys in self.holders.values())
+                return self._features[run.key] + run.first_row + position - run.position
+        return sequence.token_ids[position]
+
     def _advance(self, sequence, count, result):
         def slot(position):
             return sequence.blocks[position // TOKENS_PER_BLOCK], position % TOKENS_PER_BLOCK
 
         for position in range(sequence.computed_tokens, sequence.computed_tokens + count):
-            self._cache[slot(position)] = sequence.token_ids[position]
+            self._cache[slot(position)] = self._input_at(sequence, position)
             if sequence.prompt_logprobs and position + 1 < sequence.prompt_tokens:
                 scored = result.prompt_logprobs[sequence.id]
                 scored.logprobs.append(self.logprob * (position + 1))
@@ -196,6 +222,7 @@ async def fake_router(
     model_ids=("fake",),
     context_tokens=1024,
     port=0,
+    image_layout=None,
     **settings,
 ):
     """Each model has shards of its own. `shards` lists them by model, replica and rank."""
@@ -217,6 +244,7 @@ async def fake_router(
                 model_id=model_id,
                 device="cpu",
                 adapters=[{"name": name} for name in adapters],
+                image_layout=None if rank else image_layout,
             )
             shards.append(FakeShard(info))
             servers.append(grpc.aio.server())

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.grammars import compile_grammar, load_vocabulary, read_tokenizer
 from phalanx.internal.protocol import PROBE_ADMISSION, TOKENS_PER_BLOCK
 from tests.support.fake_shard import fake_router, next_token
@@ -43,6 +44,16 @@ TEMPLATE = r"""
     {%- if enable_thinking is false %}{{ "<think>\n\n</think>\n\n" }}{% endif %}
 {%- endif %}
 """
+IMAGE, IMAGE_CELL_SIDE = "<|image|>", 30
+# The same, for a model that takes images.
+IMAGE_TEMPLATE = (
+    "{%- macro shown(content) %}{% if content is string %}{{ content }}{% else %}{% for part in content %}"
+    f"{{{{ '{IMAGE}' if part.type == 'image' else part.text }}}}"
+    "{% endfor %}{% endif %}{% endmacro %}"
+    + TEMPLATE.replace("~ message.content", "~ shown(message.content)").replace(
+        "{{- message.content }}", "{{- shown(message.content) }}"
+    )
+)
 
 
 def write_byte_tokenizer(directory, template=TEMPLATE, ends=(END,), special=("<|im_start|>",), added=(), **config):
@@ -58,6 +69,14 @@ def write_byte_tokenizer(directory, template=TEMPLATE, ends=(END,), special=("<|
     (directory / "tokenizer_config.json").write_text(json.dumps(config))
     (directory / "generation_config.json").write_text(json.dumps({"eos_token_id": [*map(tokenizer.token_to_id, ends)]}))
     return directory
+
+
+def write_image_tokenizer(directory):
+    """Returns the layout for its shards: a token for each square of `IMAGE_CELL_SIDE` pixels."""
+    write_byte_tokenizer(directory, IMAGE_TEMPLATE, special=("<|im_start|>", IMAGE))
+    token_id = tokenizers.Tokenizer.from_file(str(directory / "tokenizer.json")).token_to_id(IMAGE)
+    grid = pb.ImageGrid(cell_side=IMAGE_CELL_SIDE, least_pixels=IMAGE_CELL_SIDE**2, most_pixels=1 << 20)
+    return pb.ImageLayout(token_id=token_id, placeholder_id=token_id, grid=grid)
 
 
 class Speaker:
@@ -110,12 +129,13 @@ def speak(router, answer):
 
 
 @contextmanager
-def scripted_server(answer, **settings):
+def scripted_server(answer, takes_images=False, **settings):
     started = Future()
 
     async def serve(directory):
         sizes = {"context_tokens": CONTEXT_TOKENS, "num_blocks": 2 * CONTEXT_TOKENS // TOKENS_PER_BLOCK}
-        async with fake_router(directory, model_ids=("scripted",), **sizes | settings) as router:
+        layout = write_image_tokenizer(directory) if takes_images else None
+        async with fake_router(directory, model_ids=("scripted",), image_layout=layout, **sizes | settings) as router:
             url, stop = f"http://127.0.0.1:{router.ports['port']}", asyncio.Event()
             server = SimpleNamespace(url=url, address=router.address, prompts=speak(router, answer))
             started.set_result((server, asyncio.get_running_loop(), stop))

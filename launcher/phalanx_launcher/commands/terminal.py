@@ -1,8 +1,9 @@
 """The client commands, `phalanx generate` and `phalanx chat`."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 import click
@@ -40,6 +41,7 @@ _SHARED_OPTIONS = [
     click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Sample the same answer again."),
     click.option("--stop", multiple=True, help="End the answer at this text. May be repeated."),
     click.option("--reasoning-effort", metavar="LEVEL", help="For a model that thinks: none, low, medium, high, ..."),
+    click.option("--image", "images", multiple=True, metavar="PATH", help="An image to ask about. May be repeated."),
 ]
 
 
@@ -53,24 +55,29 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("prompt")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, even if the model has a chat template.")
 @_with_shared_options
-def generate(prompt: str, raw: bool, **options: Any) -> None:
+def generate(prompt: str, raw: bool, images: Sequence[str], **options: Any) -> None:
     """Stream a running server's answer to PROMPT, or to standard input if that is -.
 
     The model's reasoning goes to standard error.
     """
     with _connected(options) as client:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
-        as_chat = client.info().has_chat_template and not raw
+        as_chat = (info := client.info()).has_chat_template and not raw
         if not as_chat and options["reasoning_effort"] is not None:
             raise click.UsageError("--reasoning-effort needs a model with a chat template, and no --raw")
-        _answer(client, [Message(role="user", content=text)] if as_chat else text, options)
+        if not as_chat and images:
+            raise click.UsageError("--image needs a model with a chat template, and no --raw")
+        _answer(client, [_question(text, [_read_image(path, info) for path in images])] if as_chat else text, options)
 
 
 @click.command()
 @click.option("--system", help="The system message.")
 @_with_shared_options
-def chat(system: str | None, **options: Any) -> None:
-    """Hold a conversation with a running server. Ctrl-C drops an answer, /clear starts again, and Ctrl-D leaves."""
+def chat(system: str | None, images: Sequence[str], **options: Any) -> None:
+    """Hold a conversation with a running server. Ctrl-C drops an answer, /clear starts again, and Ctrl-D leaves.
+
+    A line `/image PATH` adds an image to the next message, as --image does to the first.
+    """
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     opening = [] if system is None else [Message(role="system", content=system)]
@@ -78,12 +85,20 @@ def chat(system: str | None, **options: Any) -> None:
     with _connected(options) as client:
         if not (info := client.info()).has_chat_template:
             raise click.ClickException(f"{info.model} has no chat template; use `phalanx generate`")
-        click.secho(f"Chatting with {info.model}. /clear starts again, and Ctrl-D leaves.", dim=True, err=True)
+        attached = [_read_image(path, info) for path in images]
+        commands = "/image PATH adds an image, " * bool(info.max_images) + "/clear starts again, and Ctrl-D leaves"
+        click.secho(f"Chatting with {info.model}. {commands}.", dim=True, err=True)
         for line in _typed_lines():
             if line.strip() == "/clear":
-                history = []
+                history, attached = [], []
                 continue
-            asked = [*history, Message(role="user", content=line)]
+            if line.split()[0] == "/image":
+                try:  # a terminal quotes the path of a file that is dropped on it
+                    attached.append(_read_image(line.strip().removeprefix("/image").strip().strip("'\""), info))
+                except click.ClickException as error:
+                    error.show()
+                continue
+            asked, attached = [*history, _question(line, attached)], []
             try:
                 history = [*asked, _answer(client, [*opening, *asked], options)]
             except KeyboardInterrupt:
@@ -92,6 +107,21 @@ def chat(system: str | None, **options: Any) -> None:
                 if error.code == grpc.StatusCode.UNAVAILABLE:
                     raise
                 click.echo(f"Error: {error.message}", err=True)
+
+
+def _question(text: str, images: Sequence[bytes]) -> Message:
+    return Message(role="user", content=[*images, text] if images else text)
+
+
+def _read_image(path: str, info: pb.InfoResponse) -> bytes:
+    if not info.max_images:
+        raise click.ClickException(f"{info.model} takes no images")
+    if not path:
+        raise click.ClickException("give the image's path")
+    try:
+        return Path(path).expanduser().read_bytes()
+    except (OSError, RuntimeError, ValueError) as error:  # the last two for an unknown ~user and a null character
+        raise click.ClickException(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
 def _typed_lines() -> Iterator[str]:

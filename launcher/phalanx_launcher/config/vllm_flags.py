@@ -39,6 +39,9 @@ _MAPPED = {
     "max_num_queued_reqs": renamed("max_concurrent_requests"),
     "max_num_queued_tokens": renamed("max_queued_tokens", values.count),
     "max_logprobs": renamed("max_top_n_tokens"),
+    "limit_mm_per_prompt": ForeignFlag(values.image_limit),
+    "language_model_only": switch("max_images", "0", None),
+    "allowed_media_domains": renamed("allowed_image_hosts", list, "values"),
     "enable_prefix_caching": switch("prefix_cache_tokens", None, "0"),
     "async_scheduling": switch("run_ahead", "on", "off"),
     "speculative_config": ForeignFlag(values.speculation, short="-sc"),
@@ -66,6 +69,8 @@ _REFUSED = {
     "exclude_tools_when_tool_choice_none": refused("leave the tools out of those requests instead", "switch"),
     "skip_tokenizer_init": refused("a model needs its tokenizer", "switch"),
     "enable_prompt_embeds": refused("prompts are text or token ids", "switch"),
+    "mm_processor_kwargs": refused("set it in the model's preprocessor_config.json instead", unless="{}"),
+    "media_io_kwargs": refused("images are read as transformers reads them", unless="{}"),
     "watermark_config": refused("see --watermark-gamma and --watermark-delta for the watermark here"),
     "runner": refused(_GENERATES, unless="auto generate"),
     "task": refused(_GENERATES, unless="auto generate"),
@@ -133,11 +138,11 @@ _WITHOUT_EFFECT = {
         "api_server_count renderer_num_workers tokenizer_pool_size",
         "disable_frontend_multiprocessing disable_async_output_proc",
     ),
-    "prompts are only text": (
-        "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode "
-        "media_io_kwargs allowed_local_media_path",
-        "language_model_only skip_mm_profiling",
+    "the first shard encodes images, and keeps the features of recent ones": (
+        "mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode",
+        "skip_mm_profiling disable_mm_preprocessor_cache",
     ),
+    "a request cannot name the server's files; send an image as a data URL": ("allowed_local_media_path", ""),
     "each request logs one line, with none of its text; see --log-level": (
         "uvicorn_log_level max_log_len disable_access_log_for_endpoints",
         "disable_log_requests enable_log_requests enable_log_outputs disable_log_stats disable_uvicorn_access_log "

@@ -75,6 +75,18 @@ def structured_outputs(text: str, _: object) -> Mapping[str, Any]:
     return {"reasoning_parser": str(config["reasoning_parser"])}
 
 
+def image_limit(text: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """{"image": 4}, {"image": {"count": 4}}, or the older image=4,video=0."""
+    is_pairs = re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text)
+    limit = (dict(pair.split("=") for pair in text.split(",")) if is_pairs else _parsed(text, dict)).get("image")
+    limit = limit.get("count") if isinstance(limit, dict) else limit
+    if given.get("language_model_only"):
+        raise NoEffectError("--language-model-only allows no images")
+    if limit is None:
+        raise NoEffectError("only its count of images is read, since there is no audio or video here")
+    return {"max_images": str(limit)}
+
+
 def client_authorities(path: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
     if given.get("ssl_cert_reqs") != "2":
         raise NoEffectError(_NO_CLIENT_CHECK)

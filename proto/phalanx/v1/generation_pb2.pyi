@@ -121,7 +121,7 @@ class Chat(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., allowed_tools: _Optional[_Union[ToolNames, _Mapping]] = ..., parallel_tool_calls: bool = ..., reasoning_effort: _Optional[str] = ..., enable_thinking: bool = ..., max_reasoning_tokens: _Optional[int] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., template_arguments: _Optional[str] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name", "content_parts")
+    __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name", "content_parts", "parts")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +129,7 @@ class ChatMessage(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONTENT_PARTS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     reasoning: str
@@ -136,7 +137,26 @@ class ChatMessage(_message.Message):
     tool_call_id: str
     name: str
     content_parts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ..., content_parts: _Optional[_Iterable[str]] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[ContentPart]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ..., content_parts: _Optional[_Iterable[str]] = ..., parts: _Optional[_Iterable[_Union[ContentPart, _Mapping]]] = ...) -> None: ...
+
+class ContentPart(_message.Message):
+    __slots__ = ("text", "image")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    image: Image
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "url", "max_side")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    MAX_SIDE_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    url: str
+    max_side: int
+    def __init__(self, data: _Optional[bytes] = ..., url: _Optional[str] = ..., max_side: _Optional[int] = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "parameters", "strict")
@@ -344,7 +364,7 @@ class InfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "num_shards", "vocab_size", "has_chat_template", "max_input_tokens", "max_total_tokens", "max_batch_total_tokens", "max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_top_logprobs", "version", "compute_dtype", "cuda_graphs", "fallbacks", "adapters", "num_replicas", "batch_invariant", "speculate", "draft_model")
+    __slots__ = ("model", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "num_shards", "vocab_size", "has_chat_template", "max_input_tokens", "max_total_tokens", "max_batch_total_tokens", "max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_top_logprobs", "version", "compute_dtype", "cuda_graphs", "fallbacks", "adapters", "num_replicas", "batch_invariant", "speculate", "draft_model", "max_images")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -372,6 +392,7 @@ class InfoResponse(_message.Message):
     BATCH_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     SPECULATE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
     model: str
     model_id: str
     revision: str
@@ -399,4 +420,5 @@ class InfoResponse(_message.Message):
     batch_invariant: bool
     speculate: int
     draft_model: str
-    def __init__(self, model: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: bool = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_best_of: _Optional[int] = ..., max_stop_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., version: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., num_replicas: _Optional[int] = ..., batch_invariant: bool = ..., speculate: _Optional[int] = ..., draft_model: _Optional[str] = ...) -> None: ...
+    max_images: int
+    def __init__(self, model: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: bool = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_best_of: _Optional[int] = ..., max_stop_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., version: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., num_replicas: _Optional[int] = ..., batch_invariant: bool = ..., speculate: _Optional[int] = ..., draft_model: _Optional[str] = ..., max_images: _Optional[int] = ...) -> None: ...

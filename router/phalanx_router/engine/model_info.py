@@ -39,6 +39,7 @@ class ModelInfo:
     max_best_of: int
     max_stop_sequences: int
     max_top_logprobs: int
+    max_images: int
 
     @staticmethod
     def of(
@@ -77,6 +78,7 @@ class ModelInfo:
             max_best_of=options.max_best_of,
             max_stop_sequences=options.max_stop_sequences,
             max_top_logprobs=options.max_top_n_tokens,
+            max_images=options.max_images if shard.HasField("image_layout") else 0,
         )
 
     def with_new_shards(self, shards: ShardClient, options: LanguageModelOptions) -> "ModelInfo":

@@ -68,8 +68,11 @@ class _Fetcher:
 
     def _is_allowed(self, url: URL) -> bool:
         """An entry without a port allows only the scheme's own."""
-        names = [f"{url.raw_host}:{url.port}", *[str(url.raw_host)] * url.is_default_port()]
-        hosts = [host.strip().lower() for entry in self._options.allowed_image_hosts for host in entry.split(",")]
-        return url.scheme in ("http", "https") and any(
-            fnmatchcase(name, host) and name.count(":") == host.count(":") for name in names for host in hosts
+        if url.scheme not in ("http", "https") or not (host := url.host_subcomponent):
+            return False
+        names = [f"{host}:{url.port}", *[host] * url.is_default_port()]
+        listed = [each.strip().lower() for entry in self._options.allowed_image_hosts for each in entry.split(",")]
+        patterns = [each.replace("[", "[[]") for each in listed]  # an IPv6 address is no set of characters
+        return any(
+            fnmatchcase(name, each) and name.count(":") == each.count(":") for name in names for each in patterns
         )

@@ -85,6 +85,8 @@ class ImageHolder:
         try:
             for key in (await hold(list(images))).missing:
                 async with self._turn:
+                    if not (await hold([key])).missing:  # another sequence has brought it meanwhile
+                        continue
                     self._encoding = choice
                     reply = await hold([key], images[key])
                     self._encoding = None

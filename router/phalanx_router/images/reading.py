@@ -89,8 +89,9 @@ def _file_of(part: ImagePart, number: int) -> bytes:
     header, _, text = part.source.partition(",")
     if not header.lower().startswith("data:") or not header.lower().endswith(";base64"):
         raise refusal(number, "is neither data:...;base64, nor an http or https URL")
+    text = "".join(text.split()).rstrip("=")  # it may be wrapped or unpadded, and in the alphabet for URLs
     try:
-        return base64.b64decode("".join(text.split()) + "==", altchars=b"-_")  # as wrapped, unpadded or for URLs
+        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except (binascii.Error, ValueError) as error:
         raise refusal(number, "is not valid base64") from error
 
@@ -99,9 +100,11 @@ def _shrunk(data: bytes, max_side: int, number: int) -> bytes:
     with _opened(data, number) as image:
         if max(image.size) <= max_side:
             return data
-        upright, file = ImageOps.exif_transpose(image).convert("RGBA"), io.BytesIO()
-        upright.thumbnail((max_side, max_side))
-        upright.save(file, "PNG", compress_level=1)
+        ImageOps.exif_transpose(image, in_place=True)
+        bands, file = image.convert("RGBA").split(), io.BytesIO()
+        for band in bands:  # all at once would blacken what is transparent, and some processors drop the alpha band
+            band.thumbnail((max_side, max_side))
+        Image.merge("RGBA", bands).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 

@@ -57,6 +57,11 @@ DEFAULTS = {"model_id": "M", "port": 8000, "num_shard": 1, "max_concurrent_reque
             {"tool_call_parser": "qwen3_coder", "reasoning_parser": "deepseek_r1"},
         ),
         ("--served-model a b --trust-remote", {"served_model_name": "a,b", "trust_remote_code": True}),
+        ("""--limit-mm-per-prompt '{"image": {"count": 3, "width": 9}, "video": 0}'""", {"max_images": 3}),
+        ("--limit-mm-per-prompt image=2,video=1 --mm-processor-kwargs {}", {"max_images": 2}),
+        ("--limit-mm-per-prompt.image 0", {"max_images": 0}),
+        ("--language-model-only", {"max_images": 0}),
+        ("--allowed-media-domains a.test b.test", {"allowed_image_hosts": ("a.test", "b.test")}),
         ("--max-num-seqs 64", {"max_batch_size": 64, "max_concurrent_requests": 256}),
         (
             """--override-generation-config '{"top_k": 5}' --default_chat_template_kwargs.enable_thinking false""",
@@ -79,7 +84,7 @@ def test_our_own_way_to_name_a_model_keeps_our_defaults(gathered):
 def test_flags_without_a_meaning_are_each_named(gathered):
     line = "--swap-space 4 --disable-log-requests --no-enable-chunked-prefill -O3 -cc.mode=3 --ssl-ca-certs a --seed 0"
     line += " --disable-frontend-multiprocessing"
-    result = gathered("M", *line.split(), "--limit-mm-per-prompt.image", 0, "-sc", '{"method": "eagle3"}')
+    result = gathered("M", *line.split(), "--limit-mm-per-prompt.video", 0, "-sc", '{"method": "eagle3"}')
     assert (result.given, result.refusals) == (DEFAULTS, [])
     assert {warning.partition(" has no effect: ")[0] for warning in result.warnings} == {
         *("--swap-space", "--disable-log-requests", "--enable-chunked-prefill", "--optimization-level", "--seed"),
@@ -102,6 +107,8 @@ def test_flags_without_a_meaning_are_each_named(gathered):
         "--pipeline-parallel-size 2",
         "--disable-sliding-window",
         "--runner pooling",
+        "--mm-processor-kwargs.max_pixels 9",
+        "--media-io-kwargs.image.rgba_background_color [0,0,0]",
     ],
 )
 def test_what_would_change_answers_or_access_is_refused(gathered, line):

@@ -306,7 +306,7 @@ def test_references_cannot_outgrow_the_payload_limit(api):
         ({"input": [{"type": "web_search_call"}]}, "input.0"),
         ({"input": [{"role": "user"}]}, "input.0.content"),
         ({"input": [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]}, "input.0"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input.0.content.0"),
         ({"input": [{"type": "reasoning", "encrypted_content": "phalanx:/w=="}]}, "input.0.encrypted_content"),
         ({"input": [{"role": "user", "content": [{}] * 50_000}]}, "input"),
         ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools.0.name"),

@@ -65,6 +65,31 @@ class DocumentBlock(Cacheable):
     citations: NoCitations | None = None
 
 
+class Base64ImageSource(Fields):
+    type: Literal["base64"]
+    media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class UrlImageSource(Fields):
+    type: Literal["url"]
+    url: str = Field(description="On a host in --allowed-image-hosts.")
+
+
+class ImageTransformations(Fields):
+    oversized_image: Literal["downsize"] = "downsize"  # the model's processor resizes every image
+
+
+class ImageBlock(Cacheable):
+    type: Literal["image"]
+    source: Annotated[Base64ImageSource | UrlImageSource, Discriminator("type")]
+    transformations: ImageTransformations | None = None
+
+
 class ThinkingBlock(Cacheable):
     type: Literal["thinking"]
     thinking: str = ""
@@ -89,7 +114,7 @@ class ToolReferenceBlock(Cacheable):
     tool_name: str
 
 
-ResultBlock = Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, Discriminator("type")]
+ResultBlock = Annotated[TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock, Discriminator("type")]
 
 
 class ToolResultBlock(Cacheable):
@@ -122,6 +147,7 @@ class ToolRemovalBlock(Cacheable):
 
 ContentBlock = Annotated[
     TextBlock
+    | ImageBlock
     | DocumentBlock
     | ThinkingBlock
     | RedactedThinkingBlock

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
 from phalanx_router.api.anthropic import blocks, signatures
 from phalanx_router.api.anthropic.bodies import CountTokensBody, MessageParam, NamedToolUse
 from phalanx_router.api.anthropic.tools import OfferedTools
-from phalanx_router.chat.types import Chat, ChatMessage, FunctionCall
+from phalanx_router.api.common.image_fields import content_of
+from phalanx_router.chat.types import Chat, ChatMessage, FunctionCall, ImagePart
 from phalanx_router.errors import InvalidRequestError
 
 FIELD_NAMES = {
@@ -26,7 +28,7 @@ _TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
 }
 _BLOCKS_OF_ROLE = {
     "system": ("text", "tool_addition", "tool_removal"),
-    "user": ("text", "document", "tool_result"),
+    "user": ("text", "image", "document", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 # Claude Code's first system block. It is no instruction, and it varies, so no two prompts would share a prefix.
@@ -108,21 +110,23 @@ def _user_turn(content: Sequence[blocks.ContentBlock], tools: OfferedTools) -> I
     """Results come first, since templates want them right after their calls."""
     results = [_result(block, tools) for block in content if isinstance(block, blocks.ToolResultBlock)]
     yield from results
-    if (text := _content(_texts(content))) or not results:
-        yield ChatMessage("user", text)
+    if (parts := _content(_parts(content))) or not results:
+        yield ChatMessage("user", parts)
 
 
 def _result(result: blocks.ToolResultBlock, tools: OfferedTools) -> ChatMessage:
-    texts = [result.content] if isinstance(result.content, str) else []
+    parts: list[str | ImagePart] = [result.content] if isinstance(result.content, str) else []
     for block in () if isinstance(result.content, str) else result.content:
         if isinstance(block, blocks.ToolReferenceBlock):
-            texts.append(f"The tool {block.tool_name} is {'now' if tools.load(block.tool_name) else 'not'} available.")
+            parts.append(f"The tool {block.tool_name} is {'now' if tools.load(block.tool_name) else 'not'} available.")
         else:
-            texts += _texts([block])
-    text = "\n".join(texts)
+            parts += _parts([block])
     # Chat templates have no place for the flag.
     is_error = result.is_error or result.status == "failed"
-    return ChatMessage("tool", f"Error: {text}" if is_error else text, tool_call_id=result.tool_use_id)
+    message = ChatMessage("tool", parts, tool_call_id=result.tool_use_id)
+    if message.images:
+        return replace(message, content=["Error:", *parts]) if is_error else message
+    return replace(message, content=f"Error: {message.text}" if is_error else message.text)
 
 
 def _assistant_turn(content: Sequence[blocks.ContentBlock]) -> ChatMessage:
@@ -145,7 +149,10 @@ def _texts(content: Iterable[blocks.ContentBlock]) -> Iterator[str]:
             yield "\n".join(filter(None, [block.title, block.context, block.source.data]))
 
 
-def _content(texts: Iterable[str]) -> str | list[str]:
-    """One text block is the same as a string."""
-    parts = list(filter(None, texts))
-    return parts if len(parts) > 1 else "".join(parts)
+def _parts(content: Iterable[blocks.ContentBlock]) -> Iterator[str | ImagePart]:
+    for block in content:
+        yield from [ImagePart(block.source.url)] if isinstance(block, blocks.ImageBlock) else _texts([block])
+
+
+def _content(parts: Iterable[str | ImagePart]) -> str | list[str | ImagePart]:
+    return content_of(list(filter(None, parts)))

@@ -19,6 +19,7 @@ from phalanx_router.chat.types import (
     ChatMessage,
     FunctionCall,
     FunctionTool,
+    ImagePart,
     ReasoningDelta,
     ReasoningEffort,
     TextDelta,
@@ -37,7 +38,7 @@ _TOOL_CHOICES: dict[int, Literal["auto", "none", "required"]] = {
 def translate_chat(chat: pb.Chat) -> Chat:
     # One too many is enough to be refused, without copying millions.
     messages, tools = chat.messages[: MAX_MESSAGES + 1], chat.tools[: MAX_TOOLS + 1]
-    if sum(len(each.tool_calls) + len(each.content_parts) for each in messages) > MAX_CALLS_AND_PARTS:
+    if sum(len(each.tool_calls) + len(each.content_parts) + len(each.parts) for each in messages) > MAX_CALLS_AND_PARTS:
         raise InvalidRequestError("messages", f"have more than {MAX_CALLS_AND_PARTS} tool calls and content parts")
     arguments = (call.arguments for message in messages for call in message.tool_calls)
     json_texts = chain([chat.template_arguments], (tool.parameters for tool in tools), arguments)
@@ -70,14 +71,25 @@ def if_set(message: Message, field: str, default: Any = None) -> Any:
 def _message(index: int, message: pb.ChatMessage) -> ChatMessage:
     if message.content and message.content_parts:
         raise InvalidRequestError(f"messages.{index}", "has both `content` and `content_parts`")
+    if message.parts and (message.content or message.content_parts):
+        raise InvalidRequestError(f"messages.{index}", "has `parts` beside `content` or `content_parts`")
+    parts = [_part(f"messages.{index}.parts.{place}", part) for place, part in enumerate(message.parts)]
     return ChatMessage(
         message.role,
-        list(message.content_parts) or message.content,
+        parts or list(message.content_parts) or message.content,
         message.reasoning,
         [FunctionCall(call.id, call.name, call.arguments) for call in message.tool_calls],
         message.tool_call_id,
         message.name,
     )
+
+
+def _part(field: str, part: pb.ContentPart) -> str | ImagePart:
+    if part.HasField("text"):
+        return part.text
+    if (source := part.image.WhichOneof("source")) is None:
+        raise InvalidRequestError(field, "needs `text`, or an `image` with `data` or a `url`")
+    return ImagePart(getattr(part.image, source), part.image.max_side or None)
 
 
 def _tool(index: int, tool: pb.Tool) -> FunctionTool:

@@ -6,6 +6,7 @@ from itertools import groupby
 
 import pydantic_core
 
+from phalanx_router.api.common.image_fields import content_of
 from phalanx_router.api.responses.bodies import ResponseBody
 from phalanx_router.api.responses.custom_tools import arguments_of
 from phalanx_router.api.responses.errors import NotStoredError
@@ -19,7 +20,7 @@ from phalanx_router.api.responses.items import (
     ItemReference,
     MessageItem,
     ReasoningItem,
-    texts_of,
+    parts_of,
 )
 from phalanx_router.api.responses.store import ResponseStore, StoredResponse, new_item_id
 from phalanx_router.api.responses.tools import function_name
@@ -48,8 +49,7 @@ class History:
             outputs = [*map(_parsed, stored.outputs.values())]
             match items[-1:] + outputs[:1]:
                 case [MessageItem() as begun, MessageItem() as rest] if stored.is_continuation:
-                    text = "\n".join(texts_of(begun.content)) + "".join(texts_of(rest.content))
-                    items[-1] = MessageItem(role=begun.role, content=text)
+                    items[-1] = begun.continued(rest)
                     del outputs[0]
             items += outputs
         return [*items, *map(_parsed, self._given)]
@@ -105,23 +105,19 @@ def _is_answer(item: Item) -> bool:
 
 def _message(item: Item) -> ChatMessage:
     if isinstance(item, CallOutputItem):
-        return ChatMessage("tool", _content(texts_of(item.output)), tool_call_id=item.call_id)
+        return ChatMessage("tool", content_of(parts_of(item.output)), tool_call_id=item.call_id)
     assert isinstance(item, MessageItem)
-    return ChatMessage(item.role, _content(texts_of(item.content)))
+    return ChatMessage(item.role, content_of(parts_of(item.content)))
 
 
 def _assistant_turn(items: Sequence[Item]) -> ChatMessage | None:
     """None if all that it has is reasoning that cannot be read."""
-    texts = [text for item in items if isinstance(item, MessageItem) for text in texts_of(item.content)]
+    parts = [part for item in items if isinstance(item, MessageItem) for part in parts_of(item.content)]
     reasoning = "\n".join(filter(None, (item.text for item in items if isinstance(item, ReasoningItem))))
     calls = [_call(item) for item in items if isinstance(item, FunctionCallItem | CustomCallItem)]
-    return ChatMessage("assistant", _content(texts), reasoning, calls) if texts or reasoning or calls else None
+    return ChatMessage("assistant", content_of(parts), reasoning, calls) if parts or reasoning or calls else None
 
 
 def _call(item: FunctionCallItem | CustomCallItem) -> FunctionCall:
     arguments = item.arguments if isinstance(item, FunctionCallItem) else arguments_of(item.input)
     return FunctionCall(item.call_id, function_name(item.namespace, item.name), arguments)
-
-
-def _content(texts: list[str]) -> str | list[str]:
-    return texts if len(texts) > 1 else "".join(texts)

@@ -7,7 +7,9 @@ from pydantic import BaseModel, Field, Tag, TypeAdapter, field_validator, model_
 
 from phalanx_router.api.common.fields import FAIL_FAST
 from phalanx_router.api.common.http import Json
+from phalanx_router.api.common.image_fields import ONLY_TEXT_AND_IMAGES, ImageDetail, image_part
 from phalanx_router.api.responses.tool_fields import ToolParams, by_type
+from phalanx_router.chat.types import ImagePart
 
 _PACKED_PREFIX = "phalanx:"
 
@@ -33,19 +35,53 @@ class ItemRefusal(BaseModel):
     text: str = Field(alias="refusal")
 
 
+class ItemImage(BaseModel):
+    type: Literal["input_image"]
+    image_url: str = Field(description="A data URL, or an http or https one on a host in --allowed-image-hosts.")
+    detail: ImageDetail | None = Field(default=None, description="`low` shrinks the image; the others leave it.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_no_file(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("file_id"):
+            raise ValueError("this server stores no files, so give `image_url` in place of `file_id`")
+        return given
+
+
+def _if_text(given: Json) -> str | None:
+    return "ItemText" if str(given.get("type")).endswith("text") else None
+
+
+_Words = Annotated[ItemText, Tag("ItemText")] | Annotated[ItemRefusal, Tag("ItemRefusal")]
+_Texts = Annotated[
+    list[Annotated[_Words, by_type({"refusal": "ItemRefusal"}, _if_text, "reasoning has only text")]], FAIL_FAST
+]
 _Part = Annotated[
-    Annotated[ItemText, Tag("ItemText")] | Annotated[ItemRefusal, Tag("ItemRefusal")],
-    by_type(
-        {"refusal": "ItemRefusal"},
-        lambda given: "ItemText" if str(given.get("type")).endswith("text") else None,
-        "only text is supported, and no images, audio or files",
-    ),
+    _Words | Annotated[ItemImage, Tag("ItemImage")],
+    by_type({"refusal": "ItemRefusal", "input_image": "ItemImage"}, _if_text, ONLY_TEXT_AND_IMAGES),
 ]
 _Parts = Annotated[list[_Part], FAIL_FAST]
 
 
-def texts_of(content: str | list[ItemText | ItemRefusal] | None) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content or ()]
+def _texts_of(parts: list[ItemText | ItemRefusal] | None) -> list[str]:
+    return [part.text for part in parts or ()]
+
+
+def parts_of(content: str | _Parts) -> list[str | ImagePart]:
+    if isinstance(content, str):
+        return [content]
+    return [image_part(part.image_url, part.detail) if isinstance(part, ItemImage) else part.text for part in content]
+
+
+def _listed_parts(content: str | _Parts, kind_of_text: Json) -> list[Json]:
+    if isinstance(content, str):
+        return [{**kind_of_text, "text": content}]
+    return [
+        {**part.model_dump(), "detail": part.detail or "auto"}
+        if isinstance(part, ItemImage)
+        else {**kind_of_text, "text": part.text}
+        for part in content
+    ]
 
 
 class _Item(BaseModel):
@@ -74,22 +110,30 @@ class MessageItem(_Item):
             raise ValueError("in this API a call is an item of its own, with the type function_call")
         return given
 
+    def continued(self, rest: "MessageItem") -> "MessageItem":
+        """With the text that the model has added to it."""
+        added = "".join(part for part in parts_of(rest.content) if isinstance(part, str))
+        parts = [ItemText(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        start = max((index + 1 for index, part in enumerate(parts) if isinstance(part, ItemImage)), default=0)
+        text = "\n".join(part.text for part in parts[start:] if not isinstance(part, ItemImage)) + added
+        return MessageItem(role=self.role, content=[*parts[:start], ItemText(type="text", text=text)])
+
     def _content(self) -> Json:
         kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
-        return {"content": [{**kind, "text": text} for text in texts_of(self.content)]}
+        return {"content": _listed_parts(self.content, kind)}
 
 
 class ReasoningItem(_Item):
     id_prefix = "rs"
     type: Literal["reasoning"]
-    summary: _Parts | None = None
-    content: _Parts | None = None
+    summary: _Texts | None = None
+    content: _Texts | None = None
     encrypted_content: str | None = None
 
     @property
     def text(self) -> str:
         """Another server's `encrypted_content` cannot be read, and then its summary stands in."""
-        content, summary = ("\n".join(texts_of(parts)) for parts in (self.content, self.summary))
+        content, summary = ("\n".join(_texts_of(parts)) for parts in (self.content, self.summary))
         return content or _unpack_reasoning(self.encrypted_content) or summary
 
     @field_validator("encrypted_content")
@@ -100,8 +144,8 @@ class ReasoningItem(_Item):
 
     def _content(self) -> Json:
         return {
-            "summary": [{"type": "summary_text", "text": text} for text in texts_of(self.summary)],
-            "content": [{"type": "reasoning_text", "text": text} for text in texts_of(self.content)],
+            "summary": [{"type": "summary_text", "text": text} for text in _texts_of(self.summary)],
+            "content": [{"type": "reasoning_text", "text": text} for text in _texts_of(self.content)],
         }
 
 
@@ -132,7 +176,7 @@ class CallOutputItem(_Item):
     def _content(self) -> Json:
         if isinstance(self.output, str):
             return {}
-        return {"output": [{"type": "input_text", "text": text} for text in texts_of(self.output)]}
+        return {"output": _listed_parts(self.output, {"type": "input_text"})}
 
 
 class AdditionalToolsItem(_Item):

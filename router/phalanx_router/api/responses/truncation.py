@@ -1,4 +1,4 @@
-"""`truncation: "auto"`: drops a conversation's oldest turns until it fits the model's context."""
+"""`truncation: "auto"`: drops a conversation's oldest turns until it fits the model's context and --max-images."""
 
 from dataclasses import replace
 
@@ -20,6 +20,8 @@ async def fitted(chat: Chat, model: LanguageModel, max_new_tokens: int | None) -
         return replace(chat, messages=[*kept, *chat.messages[starts[turn] :]])
 
     async def fits(turn: int) -> bool:
+        if len(from_turn(turn).images) > model.info.max_images > 0:
+            return False
         try:
             return len(await model.tokenize(from_turn(turn))) <= room
         except ContextOverflowError:  # too long to count

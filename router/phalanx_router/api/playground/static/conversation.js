@@ -1,8 +1,9 @@
 /**
- * One tab's turns, as data and on the screen. A turn is {prompt, steps, note}, and a step is what one chunk brought:
- * {tokens, thought, text, isLast}. Playing the steps again restores an answer with its probabilities.
+ * One tab's turns, as data and on the screen. A turn is {prompt, images, steps, note}, and a step is what one chunk
+ * brought: {tokens, thought, text, isLast}. Playing the steps again restores an answer with its probabilities.
  */
 
+import { contentOf, thumbnail } from "./attachments.js";
 import { $, element } from "./dom.js";
 import { Shader, inspect, stepThroughTokens } from "./tokens.js";
 
@@ -26,13 +27,14 @@ export class Conversation {
     return this.log.scrollHeight - this.log.scrollTop - this.log.clientHeight < 40;
   }
 
-  add({ prompt, steps = [], note }) {
-    const turn = { prompt, steps: [] }, title = this.isChat ? "Assistant" : "Completion";
+  add({ prompt, images = [], steps = [], note }) {
+    const turn = { prompt, images, steps: [] }, title = this.isChat ? "Assistant" : "Completion";
     const thought = element("div", "thought"), figures = element("div", "note figures");
     const text = element("div", "text", this.isChat ? "" : element("b", "", prompt));
     const answer = element("article", "answer", element("h3", "", title), thought, text, figures);
     Object.assign(answer, { tabIndex: 0, onkeydown: stepThroughTokens, onblur: () => inspect(null) });
-    const question = element("article", "user", element("h3", "", "You"), element("div", "text", prompt));
+    const pictures = element("div", "row", ...images.map(thumbnail));
+    const question = element("article", "user", element("h3", "", "You"), pictures, element("div", "text", prompt));
     const articles = this.isChat ? [question, answer] : [answer];
     this.#views.set(turn, { articles, thought, text, figures, shader: new Shader() });
     this.turns.push(turn);
@@ -67,7 +69,7 @@ export class Conversation {
 
   get messages() {
     return this.turns.flatMap(turn => [
-      { role: "user", content: turn.prompt },
+      { role: "user", content: contentOf(turn) },
       { role: "assistant", content: joined(turn, "text"), reasoning_content: joined(turn, "thought") || undefined },
     ]);
   }

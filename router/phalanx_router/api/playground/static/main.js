@@ -1,6 +1,7 @@
 /** The playground's controls: sending, stopping and clearing, the two tabs, and keeping all of it over a reload. */
 
 import { streamAnswer } from "./answer.js";
+import { Attachments } from "./attachments.js";
 import { Conversation } from "./conversation.js";
 import { $ } from "./dom.js";
 import { onNewKey } from "./key.js";
@@ -13,19 +14,21 @@ const SAVE_DELAY_MS = 500;
 const conversations = [new Conversation("chat"), new Conversation("completion")], [chat, completion] = conversations;
 const fields = [$("prompt"), ...$("sampling").elements];  // not the key's
 const server = new ServerStatus({ onInfo: showModel, onRecovery: () => showError(null) });
-let shown = chat, running = null, saveTimer = null;
+const attachments = new Attachments({ onChange: saveSoon, onError: showError });
+let shown = chat, running = null, saveTimer = null, takesImages = false;
 
 async function send() {
   if (running || !checkSettings()) return;
-  const conversation = shown, prompt = $("prompt").value, body = requestBody(conversation, prompt, server.info);
-  const turn = conversation.add({ prompt, note: "Waiting for the first token…" });
+  const conversation = shown, message = { prompt: $("prompt").value, images: attachments.take() };
+  const body = requestBody(conversation, message, server.info);
+  const turn = conversation.add({ ...message, note: "Waiting for the first token…" });
   if (conversation.isChat) $("prompt").value = "";
   showError(null);
   setRunning({ conversation, controller: new AbortController() });
   const problem = await streamAnswer(conversation, turn, body, running.controller.signal);
   if (!turn.steps.length && conversation.turns.includes(turn)) {  // neither answered nor cleared
     conversation.remove(turn);
-    handBack(conversation, prompt);
+    handBack(conversation, message);
   }
   setRunning(null);
   showError(problem);
@@ -34,9 +37,10 @@ async function send() {
 }
 
 /** Puts a message that got no answer back in the box, ahead of whatever has been typed since. */
-function handBack(conversation, prompt) {
+function handBack(conversation, { prompt, images = [] }) {
   const draft = $("prompt").value;
-  if (conversation.isChat || !draft.includes(prompt)) $("prompt").value = draft ? `${prompt}\n${draft}` : prompt;
+  if (conversation.isChat || !draft.includes(prompt)) $("prompt").value = [prompt, draft].filter(Boolean).join("\n");
+  attachments.set([...images, ...attachments.images]);
 }
 
 function setRunning(request) {
@@ -67,25 +71,33 @@ function show(conversation) {
   }
   shown.scrollToEnd();
   $("system-label").hidden = !shown.isChat;
+  attachments.offer(takesImages && shown.isChat);
   showDefaults(server.info, shown.isChat);
 }
 
 function showModel(info) {
   showDefaults(info, shown.isChat);
   if (!info) return;
+  takesImages = info.max_images > 0;
+  attachments.offer(takesImages && shown.isChat);
   $("chat-tab").disabled = !info.has_chat_template;
   $("chat-tab").title = info.has_chat_template ? "" : "This model has no chat template";
   if (!info.has_chat_template && shown.isChat) show(completion);
 }
 
+/** Where there is no room for everything, the probabilities go, or the images, or both, so that the text stays. */
 function save() {
-  const state = turnsOf => ({
+  const state = (turnsOf, kept) => ({
     shown: shown.name,
     fields: Object.fromEntries(fields.map(field => [field.id || field.name, field.value])),
-    turns: Object.fromEntries(conversations.map(each => [each.name, turnsOf(each)])),
+    images: attachments.images.map(kept),
+    turns: Object.fromEntries(conversations.map(each => (
+      [each.name, turnsOf(each).map(turn => ({ ...turn, images: turn.images.map(kept) }))]))),
     running: running?.conversation.name,
   });
-  $("unsaved").hidden = store("page", state(each => each.turns)) || store("page", state(each => each.turnsWithoutTokens));
+  const fits = kept => [each => each.turns, each => each.turnsWithoutTokens].some(turnsOf => (
+    store("page", state(turnsOf, kept))));
+  $("unsaved").hidden = fits(image => image) || fits(() => null);
 }
 
 function saveSoon() {
@@ -95,12 +107,13 @@ function saveSoon() {
 
 function restore(saved) {
   for (const field of fields) field.value = saved.fields[field.id || field.name] ?? field.value;
+  attachments.set(saved.images ?? []);
   for (const conversation of conversations) {
     const turns = saved.turns[conversation.name];
     if (saved.running === conversation.name && turns.length) turns.at(-1).note += " · interrupted";
     for (const turn of turns) {
       if (turn.steps.length) conversation.add(turn);
-      else handBack(conversation, turn.prompt);
+      else handBack(conversation, turn);
     }
   }
   show(saved.shown === chat.name ? chat : completion);

@@ -1,19 +1,20 @@
 /** The settings: what they add to a request, and what applies where a field is empty. */
 
+import { contentOf } from "./attachments.js";
 import { $ } from "./dom.js";
 
 const ALTERNATIVES = 5;
 const COMPLETION_MAX_TOKENS = 16;  // OpenAI's default, which goes before the model's
 const numbers = $("sampling").querySelectorAll("input");
 
-export function requestBody(conversation, prompt, info) {
+export function requestBody(conversation, { prompt, images }, info) {
   const body = { stream: true, stream_options: { include_usage: true } };
   for (const input of numbers) if (input.value) body[input.name] = input.valueAsNumber;
   body.stop = $("stops").value.split("\n").filter(Boolean).map(stop => stop.replaceAll("\\n", "\n"));
   const alternatives = Math.min(ALTERNATIVES, info?.max_top_logprobs ?? ALTERNATIVES);
   if (!conversation.isChat) return { ...body, prompt, logprobs: alternatives };
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
-  const messages = [...system, ...conversation.messages, { role: "user", content: prompt }];
+  const messages = [...system, ...conversation.messages, { role: "user", content: contentOf({ prompt, images }) }];
   return { ...body, messages, logprobs: true, top_logprobs: alternatives };
 }
 
