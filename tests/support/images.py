@@ -126,6 +126,7 @@ class ReferenceVision:
         """The prompt's length, and the logprobs of the answer's tokens and its text."""
         inputs = self.inputs(messages)
         options = {"max_new_tokens": new_tokens, "do_sample": False, "output_logits": True, "pad_token_id": 0}
+        options["suppress_tokens"] = list(range(len(self.tokenizer), self.model.config.get_text_config().vocab_size))
         output = self.model.generate(**inputs, **options, return_dict_in_generate=True)
         length = inputs["input_ids"].shape[1]
         ids = output.sequences[0, length:]

@@ -154,9 +154,10 @@ class Engine:
             self._suspects.forget(choice.sequence)
             self._images.remove(choice)
 
-    def take_waiting(self) -> list[Choice]:
-        """Hand over the choices that are not in the batch."""
-        sequences = list(self.scheduler.waiting)[::-1]  # from the end of each line, which moves no others
+    def take_waiting(self, with_images: bool) -> list[Choice]:
+        """Hand over the choices that are not in the batch. Those with images lose what has been encoded."""
+        sequences = [each for each in self.scheduler.waiting if with_images or not each.images]
+        sequences.reverse()  # from the end of each line, which moves no others
         for sequence in sequences:
             self.scheduler.remove(sequence)
             self._images.remove(self._choices[sequence])

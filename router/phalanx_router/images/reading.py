@@ -49,8 +49,11 @@ class ImageReader:
         self._sizes: dict[bytes, tuple[int, int]] = {}  # of those that have been decoded whole, oldest first
         self._lock = Lock()
 
-    def read(self, parts: Sequence[ImagePart], caller: int) -> list[CheckedImage]:
-        """Those at http URLs have been fetched. Keys differ by caller, so timing tells nothing of another's images."""
+    def read(self, parts: Sequence[ImagePart], caller: int | None) -> list[CheckedImage]:
+        """Those at http URLs have been fetched.
+
+        Keys differ by caller, so timing tells nothing of another's images. An unknown caller's are not remembered.
+        """
         options = self._options
         files = [_file_of(part, number) for number, part in enumerate(parts, 1)]
         if sum(map(len, files)) > options.max_image_bytes:
@@ -68,14 +71,14 @@ class ImageReader:
         numbered = enumerate(zip(parts, files, strict=True), 1)
         return [self._decoded(data, part.max_side, number, caller) for number, (part, data) in numbered]
 
-    def _decoded(self, data: bytes, max_side: int | None, number: int, caller: int) -> CheckedImage:
+    def _decoded(self, data: bytes, max_side: int | None, number: int, caller: int | None) -> CheckedImage:
         if max_side is not None:
             data = _shrunk(data, max_side, number)
-        key = hashlib.sha256(caller.to_bytes(16) + data).digest()
+        key = hashlib.sha256((caller or 0).to_bytes(16) + data).digest()
+        if caller is None:
+            return CheckedImage(key, data, *_shown_size(data, number))
         if (size := self._sizes.get(key)) is None:
-            with _opened(data, number) as image:
-                ImageOps.exif_transpose(image, in_place=True)
-                size = image.size
+            size = _shown_size(data, number)
             with self._lock:
                 self._sizes[key] = size
                 if len(self._sizes) > _REMEMBERED_IMAGES:
@@ -94,6 +97,13 @@ def _file_of(part: ImagePart, number: int) -> bytes:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except (binascii.Error, ValueError) as error:
         raise refusal(number, "is not valid base64") from error
+
+
+def _shown_size(data: bytes, number: int) -> tuple[int, int]:
+    """This decodes it whole, and so finds any damage."""
+    with _opened(data, number) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return image.size
 
 
 def _shrunk(data: bytes, max_side: int, number: int) -> bytes:

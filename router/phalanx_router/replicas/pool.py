@@ -97,7 +97,7 @@ class ReplicaPool:
                 if engine.shards.is_stalled and (count := engine.requeue_stalled("a step has stalled")):
                     fields = {"replica": engine.shards.replica, "sequences": count}
                     logger.warning("a step has stalled, so its sequences move to other replicas", extra=fields)
-            self._place_again(others)
+            self._place_again(others, with_images=True)
             self._share_waiting()
         self._changes.notify()
 
@@ -105,12 +105,13 @@ class ReplicaPool:
         """No queue should stay long while another replica has nothing to do.
 
         One with an empty batch is about to start on its queue. Idle replicas would pass that round for ever.
+        Images stay where they are being encoded, or that would start over after every step.
         """
         if any(not self.engines[number].scheduler.has_work for number in self._usable):
-            self._place_again([engine for engine in self.engines if engine.scheduler.running])
+            self._place_again([engine for engine in self.engines if engine.scheduler.running], with_images=False)
 
-    def _place_again(self, engines: list[Engine]) -> None:
-        choices = [choice for engine in engines for choice in engine.take_waiting()]
+    def _place_again(self, engines: list[Engine], with_images: bool) -> None:
+        choices = [choice for engine in engines for choice in engine.take_waiting(with_images)]
         for choice in choices:
             self._routing.forget(choice.sequence)
         for choice in sorted(choices, key=attrgetter("sequence.seniority")):

@@ -99,7 +99,7 @@ class Validator:
             sampling.end_ids.extend(sorted(each for each in end_ids if each < self._vocab_size))
         choices = []
         for prompt_index, prompt in enumerate(request.prompts):
-            ids, opening, in_prompt, _ = self._encode(prompt, self._limits.max_input_tokens, caller=caller)
+            ids, opening, in_prompt, _ = self._encode(prompt, self._limits.max_input_tokens, True, caller)
             prompt_ids = array("i", self._fit(ids, request.truncate, _field_of(prompt)))
             images = in_prompt.placed(prompt_ids) if in_prompt else _NO_IMAGES
             max_new_tokens = self._check_room(len(prompt_ids), request)
@@ -143,12 +143,12 @@ class Validator:
 
     def _measure(self, prompt: Prompt, add_special_tokens: bool = True) -> _Encoded:
         most = max(MAX_TOKENIZED_TOKENS, self._limits.max_total_tokens)
-        encoded = self._encode(prompt, most, add_special_tokens)
+        encoded = self._encode(prompt, most, add_special_tokens, caller=None)
         if len(encoded.ids) > most:
             raise ContextOverflowError(_field_of(prompt), f"has more than {most} tokens", len(encoded.ids), 0, most)
         return encoded
 
-    def _encode(self, prompt: Prompt, most: int, add_special_tokens: bool = True, caller: int = 0) -> _Encoded:
+    def _encode(self, prompt: Prompt, most: int, add_special_tokens: bool, caller: int | None) -> _Encoded:
         if isinstance(prompt, Chat):
             return self._encode_chat(prompt, most, caller)
         if not prompt:
@@ -158,7 +158,7 @@ class Validator:
             return _Encoded(self._tokenizer.encode(prompt, most, add_special_tokens))
         return _Encoded(list(prompt))
 
-    def _encode_chat(self, chat: Chat, most: int, caller: int) -> _Encoded:
+    def _encode_chat(self, chat: Chat, most: int, caller: int | None) -> _Encoded:
         if self._chats is None:
             problem = "cannot be used: this model has no chat template (--chat-template); send plain text"
             raise InvalidRequestError("messages", problem)

@@ -106,7 +106,6 @@ async def test_an_image_that_is_being_encoded_at_three_crashes_fails(router):
         await asked
 
 
-@pytest.mark.xfail(strict=True, reason="sharing a queue also moves the sequences whose images are being encoded")
 async def test_an_idle_replica_does_not_make_encoding_start_over(image_router):
     """A shared prefix keeps the request on the busy replica, whose queue is placed again after every step."""
     async with image_router(num_replicas=2, max_idle_blocks=100) as router:

@@ -89,6 +89,7 @@ class TritonAttention:
             attend_items[(programs * spec.num_kv_heads,)](
                 queries,
                 queries.stride(0),
+                cache.keys.stride(0),
                 cache.keys,
                 None if spec.latent_size else cache.values,
                 self._first_query_heads[spec.group_starts],
@@ -112,7 +113,6 @@ class TritonAttention:
                 DIMS=plan.dims,
                 ROTATED=rotated,
                 ROTATED_DIMS=max(triton.next_power_of_2(rotated), 16),
-                BLOCK_STRIDE=cache.keys.stride(0),
                 LANES=tile.lanes,
                 KEYS=plan.tiling.keys,
                 SEGMENT_KEYS=plan.tiling.segment_keys,

@@ -28,6 +28,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 def attend_items(
     queries: tl.tensor,
     query_stride: int,
+    block_stride: int,
     keys: tl.tensor,
     values: tl.tensor,
     first_query_head: tl.tensor,
@@ -51,7 +52,6 @@ def attend_items(
     DIMS: tl.constexpr,
     ROTATED: tl.constexpr,
     ROTATED_DIMS: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
     SEGMENT_KEYS: tl.constexpr,
@@ -98,7 +98,7 @@ def attend_items(
             if WINDOW > 0:
                 written &= key_positions >= start
             starts, scale_slots = slot_offsets(
-                keys, blocks, key_positions, written, cached_head, BLOCK_STRIDE, HEAD_SIZE
+                keys, blocks, key_positions, written, cached_head, block_stride, HEAD_SIZE
             )
             slots, readable = starts[:, None] + ROTATED + dims, written[:, None] & (dims < VALUE_SIZE)
             k = read_heads(keys, slots, readable, scale_slots, written).to(q.dtype)

@@ -30,7 +30,7 @@ def slot_offsets(
     position: tl.tensor,
     valid: tl.tensor,
     kv_head: tl.tensor,
-    BLOCK_STRIDE: tl.constexpr,
+    block_stride: int,
     HEAD_SIZE: tl.constexpr,
 ) -> tl.tuple:
     """Where a head of a token starts in `part`, the keys or the values, and where its scale would be.
@@ -39,7 +39,7 @@ def slot_offsets(
     """
     WIDTH: tl.constexpr = HEAD_SIZE + (_SCALE_BYTES if part.dtype.element_ty == tl.int8 else 0)
     block, slot = tl.load(blocks + position // _BLOCK, valid, other=0).to(tl.int64), position % _BLOCK
-    start = block * BLOCK_STRIDE + kv_head * (_BLOCK * WIDTH)
+    start = block * block_stride + kv_head * (_BLOCK * WIDTH)
     return start + slot * HEAD_SIZE, start + _BLOCK * HEAD_SIZE + slot * _SCALE_BYTES
 
 
@@ -71,6 +71,7 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: A
         qkv.stride(0),
         rotary,
         queries,
+        cache.keys.stride(0),
         cache.keys,
         cache.keys if spec.latent_size else cache.values,
         batch.positions,
@@ -82,7 +83,6 @@ def rotate_and_cache(qkv: Tensor, rotary: Tensor | None, cache: KVCache, spec: A
         KV_HEADS=spec.num_written_heads,
         ALL_HEADS=all_heads,
         HEAD_SIZE=spec.head_size,
-        BLOCK_STRIDE=cache.keys.stride(0),
         ROTATED=0 if rotary is None else rotary.shape[1],
         HEADS=heads,
         DIMS=dims,
@@ -96,6 +96,7 @@ def _rotate_and_cache(
     qkv_stride: int,
     rotary: tl.tensor,
     queries: tl.tensor,
+    block_stride: int,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
@@ -107,7 +108,6 @@ def _rotate_and_cache(
     KV_HEADS: tl.constexpr,
     ALL_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
     ROTATED: tl.constexpr,
     HEADS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -133,7 +133,7 @@ def _rotate_and_cache(
 
     blocks = block_table + tl.load(sequence_of_row + row).to(tl.int64) * table_stride
     kv_heads = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
-    starts, scale_slots = slot_offsets(keys, blocks, position, True, kv_heads, BLOCK_STRIDE, HEAD_SIZE)
+    starts, scale_slots = slot_offsets(keys, blocks, position, True, kv_heads, block_stride, HEAD_SIZE)
     tl.store(queries + (row * QUERY_HEADS + heads) * HEAD_SIZE + dims, x, inside & is_query)
     if keys.dtype.element_ty == tl.int8:
         x = tl.where(inside, x.to(tl.float32), 0.0)

@@ -26,10 +26,11 @@ def _batch(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int]:
 
 @triton.jit
 def _run_of(first_rows: tl.tensor, flags: tl.tensor, rows: int) -> tl.tuple:
-    """This program's first row, and whether it has any. A decode graph presents every row as a sequence."""
-    row = tl.load(first_rows + tl.program_id(0))
-    has_rows = row < tl.load(first_rows + tl.program_id(0) + 1)
-    return row, has_rows & ((tl.load(flags + row, row < rows, other=0) & _CONTINUES) == 0)
+    """The range of this program's rows, which may be empty. A decode graph presents every row as a sequence."""
+    first, end = tl.load(first_rows + tl.program_id(0)), tl.load(first_rows + tl.program_id(0) + 1)
+    while (tl.load(flags + end, end < rows, other=0) & _CONTINUES) != 0:
+        end += 1
+    return first, tl.where((tl.load(flags + first, first < end, other=0) & _CONTINUES) == 0, end, first)
 
 
 @triton.jit
@@ -74,26 +75,25 @@ def _convolve(
     CHANNELS: tl.constexpr,
 ) -> None:
     """The latest inputs are a ring, in which a position's slot is that position modulo TAPS."""
-    row, goes_on = _run_of(first_rows, flags, rows)
+    first, end = _run_of(first_rows, flags, rows)
     channels, slots = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS))[None, :], tl.arange(0, SLOTS)[:, None]
     inside, blocks = channels < WIDTH, block_table + tl.program_id(0).to(tl.int64) * table_stride
-    is_slot, position = inside & (slots < TAPS), tl.load(positions + row, goes_on, other=0)
+    is_slot, position = inside & (slots < TAPS), tl.load(positions + first, first < end, other=0)
     state = tl.load(blocks + tl.maximum(position - 1, 0) // _BLOCK).to(tl.int64)
     taps = (slots + TAPS - 1 - position % TAPS) % TAPS  # the last is this position's, and the state has the others
     is_kept = is_slot & (taps < TAPS - 1) & (position > 0)
     ring = tl.load(states + (state * (TAPS - 1) + taps) * WIDTH + channels, is_kept, other=0)
-    while goes_on:
+    for row in range(first, end):
         taps = (slots + TAPS - 1 - position % TAPS) % TAPS
-        latest = tl.load(x + row.to(tl.int64) * x_stride + channels, inside, other=0).to(tl.float32)
+        latest = tl.load(x + tl.cast(row, tl.int64) * x_stride + channels, inside, other=0).to(tl.float32)
         ring = tl.where(is_slot & (taps == TAPS - 1), latest, ring)
         total = tl.sum(ring * tl.load(filters + taps * WIDTH + channels, is_slot, other=0), 0)[None, :]
-        tl.store(y + row.to(tl.int64) * WIDTH + channels, total * tl.sigmoid(total), inside)
+        tl.store(y + tl.cast(row, tl.int64) * WIDTH + channels, total * tl.sigmoid(total), inside)
         state = _saved_to(blocks, position, tl.load(flags + row))
         if state != _NULL:
             tl.debug_barrier()  # another thread may not yet have read what this one overwrites
             tl.store(states + (state * (TAPS - 1) + taps - 1) * WIDTH + channels, ring, is_slot & (taps > 0))
-        row, position = row + 1, position + 1
-        goes_on = (tl.load(flags + row, row < rows, other=0) & _CONTINUES) != 0
+        position += 1
 
 
 def delta_rule(qkv: Tensor, gates: Tensor, spec: DeltaSpec, states: Tensor, batch: Batch) -> Tensor:
@@ -145,16 +145,19 @@ def _delta_rule(
     DIMS: tl.constexpr,
 ) -> None:
     """A program takes one value head of one sequence."""
-    row, goes_on = _run_of(first_rows, flags, rows)
+    first, end = _run_of(first_rows, flags, rows)
     head, lines, dims = tl.program_id(1), tl.arange(0, LINES), tl.arange(0, DIMS)
     is_line, is_dim = lines < KEY_SIZE, dims < SIZE
     cells, is_cell = (head * KEY_SIZE + lines[:, None]) * SIZE + dims[None, :], is_line[:, None] & is_dim[None, :]
-    blocks, position = block_table + tl.program_id(0).to(tl.int64) * table_stride, tl.load(positions + row, goes_on, 0)
+    blocks, position = (
+        block_table + tl.program_id(0).to(tl.int64) * table_stride,
+        tl.load(positions + first, first < end, 0),
+    )
     state = tl.load(blocks + tl.maximum(position - 1, 0) // _BLOCK).to(tl.int64)
     memory = tl.load(states + state * (HEADS * KEY_SIZE * SIZE) + cells, is_cell & (position > 0), other=0)
     rate, bias, weight = tl.load(decay + head), tl.load(decay + HEADS + head), tl.load(norm_weight + dims, is_dim, 0)
-    while goes_on:
-        inputs, own_gates = qkv + row.to(tl.int64) * qkv_stride, gates + row.to(tl.int64) * gate_stride
+    for row in range(first, end):
+        inputs, own_gates = qkv + tl.cast(row, tl.int64) * qkv_stride, gates + tl.cast(row, tl.int64) * gate_stride
         query = _unit(inputs + head * KEY_HEADS // HEADS * KEY_SIZE + lines, is_line) * KEY_SIZE**-0.5
         key = _unit(inputs + (KEY_HEADS + head * KEY_HEADS // HEADS) * KEY_SIZE + lines, is_line)[:, None]
         value = tl.load(inputs + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + dims, is_dim, other=0).to(tl.float32)
@@ -167,12 +170,11 @@ def _delta_rule(
         output = tl.sum(memory * query[:, None], 0)
         gate = tl.load(own_gates + head * SIZE + dims, is_dim, other=0).to(tl.float32)
         output *= tl.rsqrt(tl.sum(output * output) / SIZE + EPS) * weight * gate * tl.sigmoid(gate)
-        tl.store(y + (row.to(tl.int64) * HEADS + head) * SIZE + dims, output, is_dim)
+        tl.store(y + (tl.cast(row, tl.int64) * HEADS + head) * SIZE + dims, output, is_dim)
         state = _saved_to(blocks, position, tl.load(flags + row))
         if state != _NULL:
             tl.store(states + state * (HEADS * KEY_SIZE * SIZE) + cells, memory, is_cell)
-        row, position = row + 1, position + 1
-        goes_on = (tl.load(flags + row, row < rows, other=0) & _CONTINUES) != 0
+        position += 1
 
 
 @triton.jit

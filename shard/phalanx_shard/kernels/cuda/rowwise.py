@@ -198,7 +198,7 @@ def _activate(
         values = 2 * tl.sigmoid(2 * values) - 1
     elif ACTIVATION == "CLAMPED_SWIGLU":
         values = tl.where(values > _SWIGLU_LIMIT, _SWIGLU_LIMIT, values)
-        values *= tl.sigmoid(_SWIGLU_ALPHA * values)
+        values *= tl.sigmoid(values * _SWIGLU_ALPHA)
     elif ACTIVATION == "SIGMOID":
         values = tl.sigmoid(values)
     else:
