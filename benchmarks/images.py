@@ -61,9 +61,8 @@ def main() -> None:
             ours = [first_token_seconds(server, messages(colour, question=question)) for colour in COLOURS]
             print(f"Phalanx, {name}: {statistics.median(ours):.2f} s", flush=True)
         seconds, gaps = beside_a_stream(server, messages("red", "rectangle"))
-        print(
-            f"beside a stream: {seconds:.2f} s; its gaps: median {statistics.median(gaps):.3f} s, longest {max(gaps):.3f} s"
-        )
+        print(f"beside a stream: {seconds:.2f} s")
+        print(f"its gaps: median {statistics.median(gaps):.3f} s, longest {max(gaps):.3f} s")
 
 
 if __name__ == "__main__":

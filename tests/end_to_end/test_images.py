@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from PIL import ExifTags, Image
 from torch.testing import assert_close
 
-from tests.support.images import SMOLVLM, ReferenceVision, file_of, picture, user, write_vision_model
+from tests.support.images import ReferenceVision, file_of, picture, user, write_vision_model
 from tests.support.marks import breadth
 from tests.support.servers import Server, wait_until
 
@@ -30,13 +29,12 @@ def logprobs_of(reply):
     return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
 
 
-def assert_as_transformers(server, reference, messages, tolerance=1e-3):
+def assert_as_transformers(server, reference, messages):
     reply, (length, logprobs, _) = chat(server, messages), reference.greedy(messages, 12)
     assert reply["usage"]["prompt_tokens"] == length
     ours = torch.tensor(logprobs_of(reply))
     assert len(ours) >= len(logprobs) - 1  # an end token has none
-    assert_close(ours, logprobs[: len(ours)], atol=tolerance, rtol=0)
-    return reply
+    assert_close(ours, logprobs[: len(ours)], atol=1e-3, rtol=0)
 
 
 def odd_files():
@@ -87,13 +85,3 @@ def test_the_same_bits_under_load_from_the_cache_with_drafts_and_after_a_kill(tm
         assert server.metric("phalanx_replays_total") > 0
         _, again = (chat(server, TURNS, **sampled) for _ in range(2))
         assert logprobs_of(again) == alone[0] and again["usage"]["prompt_tokens_details"]["cached_tokens"] > 64
-
-
-@pytest.mark.models
-def test_smolvlm_gives_transformers_greedy_tokens():
-    """A wide picture has few tiles. `tests/clients` asks about one through the OpenAI SDK."""
-    directory = snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"])
-    reference, messages = ReferenceVision(directory), [user(file_of(picture(480, 110)), "What colour is the shape?")]
-    with Server("--model-id", SMOLVLM, "--compute-dtype", "float32", "--kv-cache-dtype", "float32") as server:
-        reply = assert_as_transformers(server, reference, messages, tolerance=5e-3)
-    assert "red" in reply["choices"][0]["message"]["content"].lower()
