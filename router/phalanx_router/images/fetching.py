@@ -1,6 +1,7 @@
 """Fetches the images that a chat names by URL, from the hosts that --allowed-image-hosts lists and from no others."""
 
 import asyncio
+import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -14,6 +15,8 @@ from phalanx_router.options import LanguageModelOptions
 FETCH_SECONDS = 10  # for all of a request's images
 MOST_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
+# A resolver reads only up to a NUL, so it might not look up the name that a pattern has matched.
+_HOST = re.compile(r"[a-z0-9._-]+|\[[a-f0-9:.]+\]")
 
 
 def is_remote(part: ImagePart) -> bool:
@@ -68,7 +71,7 @@ class _Fetcher:
 
     def _is_allowed(self, url: URL) -> bool:
         """An entry without a port allows only the scheme's own."""
-        if url.scheme not in ("http", "https") or not (host := url.host_subcomponent):
+        if url.scheme not in ("http", "https") or not _HOST.fullmatch(host := url.host_subcomponent or ""):
             return False
         names = [f"{host}:{url.port}", *[host] * url.is_default_port()]
         listed = [each.strip().lower() for entry in self._options.allowed_image_hosts for each in entry.split(",")]

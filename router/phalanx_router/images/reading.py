@@ -4,6 +4,7 @@ import base64
 import binascii
 import hashlib
 import io
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from phalanx_router.options import LanguageModelOptions
 IMAGES_OF_MOST_PIXELS = 10  # a request's images may add up to so many times --max-image-pixels
 _REMEMBERED_IMAGES = 4096  # a chat sends its earlier images again with every turn
 
-Image.MAX_IMAGE_PIXELS = None  # we have a limit of our own
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class ImageReader:
         self._options = options
         self._sizes: dict[bytes, tuple[int, int]] = {}  # of those that have been decoded whole, oldest first
         self._lock = Lock()
+        # Pillow's own limit has to stay, since merely opening a GIF may fill a buffer of the size that it claims.
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, options.max_image_pixels)
 
     def read(self, parts: Sequence[ImagePart], caller: int | None) -> list[CheckedImage]:
         """Those at http URLs have been fetched.
@@ -125,5 +128,7 @@ def _opened(data: bytes, number: int) -> Iterator[Image.Image]:
             yield image
     except UnidentifiedImageError as error:
         raise refusal(number, f"is not in one of the formats {', '.join(IMAGE_FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        raise refusal(number, "has far more pixels than --max-image-pixels") from error
     except Exception as error:  # each decoder fails in its own way
         raise refusal(number, f"is damaged: {error}") from error

@@ -1,5 +1,6 @@
 import base64
 import io
+import struct
 
 import pytest
 from PIL import Image, ImageFile
@@ -76,6 +77,17 @@ def test_shrinking_keeps_rotation_and_the_colour_of_what_is_transparent(mode, ki
     [whole], [shrunk] = read(file), read(file, max_side=30)
     assert (whole.width, whole.height, shrunk.width, shrunk.height) == (60, 90, 20, 30)
     assert Image.open(io.BytesIO(shrunk.data)).getpixel((0, 0)) == (255, 255, 255, 0 if mode == "RGBA" else 255)
+
+
+def test_opening_a_gif_does_not_fill_the_size_that_it_claims(monkeypatch):
+    size, filled = struct.pack("<HH", 65535, 65535), []
+    restores_background = b"!\xf9\x04\x09\0\0\x01\0"
+    file = b"GIF89a" + size + b"\x80" + bytes(8) + restores_background + b"," + bytes(4) + size + b"\0\x02\x02D\x01\0;"
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    monkeypatch.setattr(Image.core, "fill", lambda *arguments: filled.append(arguments))
+    with pytest.raises(InvalidRequestError, match="--max-image-pixels"):
+        read(file)
+    assert not filled
 
 
 async def test_a_text_model_says_so(router):
