@@ -28,6 +28,7 @@ _STRUCTURED_FIELDS = {
 }
 _ATTENTION_TYPES = ("full_attention", "sliding_attention")
 LINEAR_ATTENTION = "linear_attention"
+_DEEPSTACK = "deepstack_visual_indexes"
 
 
 class ModelConfig:
@@ -47,7 +48,7 @@ class ModelConfig:
         if self.family is None:
             values = read_fields(directory, raw, self.architecture, trust_remote_code, bool(self.quantization))
         else:
-            values = self._with_defaults(self.family, merged, text.get("model_type"))
+            values = self._with_defaults(self.family, merged, text)
         # A null switches off what the family has by default, such as a window.
         self._values = {key: value for key, value in values.items() if value is not None}
         self.layer_types = self._read_layer_types()
@@ -101,7 +102,8 @@ class ModelConfig:
         if self.family is None and num_shards > 1:
             raise FatalError(f"{self.architecture} runs through transformers, which needs --num-shard 1")
         if num_shards > self.max_shards:
-            raise FatalError(f"--num-shard {num_shards} is more than the model's {self.max_shards} attention heads")
+            heads = "attention heads" if self.max_shards == self.num_heads else "key heads of linear attention"
+            raise FatalError(f"--num-shard {num_shards} is more than the model's {self.max_shards} {heads}")
 
     def has_no_use_for(self, tensor: str) -> bool:
         """Checkpoints store multi-token prediction layers after the last block, and keys of blocks that borrow."""
@@ -125,20 +127,26 @@ class ModelConfig:
             return f"this checkpoint has no {PROCESSOR_FILES[0]}"
         return "" if find_spec("transformers") else "images need Phalanx's extra `transformers`, which is not installed"
 
+    @property
+    def image_feature_width(self) -> int:
+        """An image token's embedding, and in a family with DeepStack, what each of the first blocks gets added."""
+        usual = self.family.defaults.get(_DEEPSTACK, ()) if self.family else ()
+        return self.hidden_size * (1 + len(usual and self.get("vision_config", {}).get(_DEEPSTACK, usual)))
+
     def check_can_draft(self) -> None:
         if LINEAR_ATTENTION in self.layer_types:
             raise FatalError(
                 f"{self.architecture} has recurrent layers, which cannot take back a guess; use --speculate"
             )
 
-    def _with_defaults(self, family: Family, given: dict[str, Any], text_type: str | None) -> dict[str, Any]:
+    def _with_defaults(self, family: Family, given: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
         defaults = dict(family.defaults)
-        if family.text_types and text_type:
-            if text_type not in family.text_types:
+        if family.text_types and text:
+            if (text_type := text.get("model_type") or family.text_types[0]) not in family.text_types:
                 refuse(self.architecture, f"its text model is {text_type}, and not {' or '.join(family.text_types)}")
             [inner] = (each for each in FAMILIES.values() if each.model_type == text_type)
             defaults = {**inner.defaults, "tie_word_embeddings": defaults["tie_word_embeddings"]}
-        for key, choices in family.choices.items():
+        for key, choices in {"is_causal": (True,), **family.choices}.items():
             if given.get(key) not in (None, *choices):
                 refuse(self.architecture, f"{key} is {given[key]!r}, and not {' or '.join(map(repr, choices))}")
         return defaults | {family.aliases.get(key, key): value for key, value in given.items()}

@@ -14,9 +14,8 @@ class Family:
     # By field, the values that it may have. For any other, the config alone shows that the model cannot be run.
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     other_types: Sequence[str] = ()  # of models that are the same but for their sizes
-    text_types: Sequence[
-        str
-    ] = ()  # if a wrapper: the model types that its text_config may have, each with its defaults
+    # If a wrapper: the model types that its text_config may have, each with its defaults. The first is assumed.
+    text_types: Sequence[str] = ()
     image_layout: str = ""  # if it takes images: which of `vision.towers` it has
 
 
@@ -36,11 +35,12 @@ def _yarn(factor: float, original: int, **others: Any) -> dict[str, Any]:
 
 
 _LLAMA = _shape(32000, 4096, 11008, 32, 32, 2048) | {"hidden_act": "silu", "rms_norm_eps": 1e-6}
+_SMOLVLM = _LLAMA | {"rms_norm_eps": 1e-5, "tie_word_embeddings": False}
 _MISTRAL = _LLAMA | _shape(32000, 4096, 14336, 32, 32, 131072) | {"num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN2 = _LLAMA | _shape(151936, 4096, 22016, 32, 32, 32768)
 _QWEN2 |= {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN3_VL = _LLAMA | _shape(151936, 4096, 22016, 32, 32, 128000) | {"num_key_value_heads": 32, "head_dim": 128}
-_QWEN3_VL |= {"rope_theta": 5e5}
+_QWEN3_VL |= {"rope_theta": 5e5, "deepstack_visual_indexes": (8, 16, 24)}
 _MIXTRAL = _MISTRAL | {"num_experts": 8, "num_experts_per_tok": 2, "sliding_window": None}
 _MIXTRAL |= {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
 _QWEN3_MOE = _LLAMA | _shape(151936, 2048, 6144, 24, 32, 32768) | {"num_key_value_heads": 4, "sliding_window": 4096}
@@ -95,7 +95,6 @@ _ROUTED_NAMES = {"n_routed_experts": "num_experts"}
 _SHORT_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
 _GPT2_NAMES = _SHORT_NAMES | {"n_embd": "hidden_size", "n_positions": "max_position_embeddings"}
 
-_UNTIED = {"tie_word_embeddings": False}
 _CAUSAL = {"use_bidirectional_attention": (False, "vision")}
 _GATED = {"attn_output_gate": (True,)}
 _SWIGLU = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,)}
@@ -105,11 +104,9 @@ _MISTRALS = ("mistral", "ministral", "ministral3")
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", "llama", _LLAMA),
     "Idefics3ForConditionalGeneration": Family(
-        "llama", "idefics3", _LLAMA | _UNTIED, text_types=["llama"], image_layout="tiles"
+        "llama", "idefics3", _SMOLVLM, text_types=["llama"], image_layout="tiles"
     ),
-    "SmolVLMForConditionalGeneration": Family(
-        "llama", "smolvlm", _LLAMA | _UNTIED, text_types=["llama"], image_layout="tiles"
-    ),
+    "SmolVLMForConditionalGeneration": Family("llama", "smolvlm", _SMOLVLM, text_types=["llama"], image_layout="tiles"),
     "MistralForCausalLM": Family("mistral", "mistral", _MISTRAL),
     "MinistralForCausalLM": Family("mistral", "ministral", _MISTRAL),
     "Ministral3ForCausalLM": Family("mistral", "ministral3", _MINISTRAL3),

@@ -83,6 +83,8 @@ class Gemma4(Llama):
         config, own = self.config, {}
         if (by_layer := config.get("per_layer_config")) is not None:
             own = {int(layer): changes for layer, changes in by_layer.items()}.get(index, {})
+            if others := sorted(own.keys() - {"head_dim", "num_key_value_heads"}):
+                raise FatalError(f"config.json: per_layer_config may change only the heads, not {', '.join(others)}")
         elif not self.slides(index):
             kv_heads = config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")
             own = {"head_dim": config.count("global_head_dim"), "num_key_value_heads": kv_heads}

@@ -25,9 +25,7 @@ class ImageInputs:
         self, config: ModelConfig, model: CausalLM, kernels: Kernels, group: ProcessGroup, store: FeatureStore | None
     ) -> None:
         self.store, self._kernels, self._group = store, kernels, group
-        self._width = config.hidden_size * (
-            1 + len(config.get("vision_config", {}).get("deepstack_visual_indexes", ()))
-        )
+        self._width = config.image_feature_width
         self._is_bidirectional = config.image_layout == "square"
         self._rotary = model.attentions[0].rotary if config.image_layout == "grid" else None
         if self._rotary is not None:

@@ -4,6 +4,7 @@ import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,20 @@ from phalanx_shard.quantization.matrix import dense
 
 Image.MAX_IMAGE_PIXELS = None  # the router has checked
 
+_SLICED, _QUERIES_PER_SLICE = "phalanx_sliced", 1024  # so many take less time than one of the tower's linear layers
+
+
+def _attend_in_slices(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """The encoder gives way to steps only between layers, and a photo's attention would take a CPU minutes."""
+    attend = partial(nn.functional.scaled_dot_product_attention, key=key, value=value, scale=scaling)
+    slices = [attend(module.pause(queries)) for queries in query.split(_QUERIES_PER_SLICE, dim=2)]
+    return torch.cat(slices, dim=2).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register(_SLICED, _attend_in_slices)
+
 
 class Tower(ABC):
     layout: pb.ImageLayout
@@ -32,6 +47,7 @@ class Tower(ABC):
         self._loader, self._device, self._dtype = loader, loader.kernels.device, loader.kernels.dtype
         self._config: Any = transformers.AutoConfig.from_pretrained(loader.config.directory, trust_remote_code=False)
         self._processor = getattr(transformers, self._processor_class).from_pretrained(loader.config.directory)
+        self._processor.do_convert_rgb = True  # a checkpoint may leave that to the code that reads the files
         self._config._attn_implementation = "sdpa"
         self.modules: list[nn.Module] = []
         with no_init_weights():
@@ -103,7 +119,10 @@ class GridTower(Tower):
     def _build(self) -> None:
         config, processor = self._config, self._processor
         tower = getattr(transformers, type(config).__name__.replace("Config", "VisionModel"))
+        config.vision_config._attn_implementation, processor.do_resize = _SLICED, True
         self._vision = self._loaded(tower(config.vision_config), "visual")
+        for block in self._vision.blocks:
+            block.attn.pause = nn.Identity()
         cell_side, size = processor.patch_size * processor.merge_size, processor.size
         grid = pb.ImageGrid(cell_side=cell_side, least_pixels=size.shortest_edge, most_pixels=size.longest_edge)
         self.layout = pb.ImageLayout(token_id=config.image_token_id, placeholder_id=config.image_token_id, grid=grid)
@@ -120,7 +139,7 @@ class SquareTower(Tower):
     _processor_class = "Gemma3ImageProcessorPil"
 
     def _build(self) -> None:
-        config, self._processor.do_pan_and_scan = self._config, False
+        config, self._processor.do_pan_and_scan, self._processor.do_resize = self._config, False, True
         vision = transformers.SiglipVisionModel(config.vision_config)
         self._vision = self._loaded(vision, "vision_tower.vision_model", "vision_tower")
         self._projector = self._loaded(Gemma3MultiModalProjector(config), "multi_modal_projector")

@@ -100,6 +100,13 @@ def test_defaults_are_those_of_transformers(tmp_path, architecture):
     assert {key: ours.rope.get(key, value) for key, value in rope.items()} == rope
 
 
+@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES.values() if family.text_types])
+def test_a_text_config_with_no_type_has_the_defaults_of_the_usual_one(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": {"vocab_size": 10**6}}))
+    ours, theirs = ModelConfig(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path).text_config
+    assert (ours.get("rms_norm_eps"), ours.hidden_size) == (theirs.rms_norm_eps, theirs.hidden_size)
+
+
 OLDER_SPELLINGS = {
     "Qwen2": {"rope_theta": 500.0, "rope_scaling": {"type": "yarn", "factor": 8.0, **ORIGINAL}},
     "Gemma2": {},
@@ -149,6 +156,12 @@ def test_rope_scalings(tmp_path, scaling, max_positions, wanted):
     assert_matches(Ranks(tmp_path, max_total_tokens=wanted), expected_logprobs(tmp_path))
 
 
+def test_too_many_shards_are_refused_by_the_heads_that_limit_them(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_text", "num_attention_heads": 24}))
+    with pytest.raises(FatalError, match="16 key heads of linear attention"):
+        ModelConfig(tmp_path).check_num_shards(17)
+
+
 def test_longrope_goes_past_its_original_context_only_when_asked(written):
     contexts = [ModelConfig(written("Phi3")[0], wanted).context_tokens for wanted in (None, 50, 65, 10**6)]
     assert contexts == [64, 64, 65, 512]
@@ -159,6 +172,8 @@ def test_longrope_goes_past_its_original_context_only_when_asked(written):
     [
         ("Bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm"),
         ("Gemma3Text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("Gemma4Text", {"per_layer_config": {"1": {"sliding_window": 7}}}, "only the heads, not sliding_window"),
+        ("Qwen3", {"is_causal": False}, "is_causal is False"),
         ("Qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "has linear_attention layers"),
         ("Qwen3", {"layer_types": ["full_attention"]}, "an entry for each of 2 layers"),
         ("Mistral", {"sliding_window": "wide"}, "sliding_window must be a positive integer"),

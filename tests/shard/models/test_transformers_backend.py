@@ -76,6 +76,7 @@ def test_the_memory_estimate_counts_its_parameters_and_its_cache(tmp_path):
             "chunked_attention.*is LlamaForCausalLM",
         ),
         ({"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "swiglu_limit": 9}, "swiglu_limit is 9"),
+        ({"architectures": ["Mistral4ForCausalLM"], "model_type": "mistral4"}, "not built in, nor"),
         ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, "neither Phalanx nor transformers"),
     ],
 )
@@ -85,9 +86,11 @@ def test_refusals_that_need_only_the_config(tmp_path, config, reason):
         ModelConfig(tmp_path)
 
 
-def test_attention_that_it_cannot_give_is_refused_with_no_weights(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["YoutuForCausalLM"], "model_type": "youtu"}))
-    with pytest.raises(FatalError, match="YoutuForCausalLM is not supported: its values are not as wide as its keys"):
+@pytest.mark.parametrize(("name", "model_type"), [("Youtu", "youtu"), ("DeepseekV2", "deepseek_v2")])
+def test_attention_that_it_cannot_give_is_refused_with_no_weights(tmp_path, name, model_type):
+    config = {"architectures": [f"{name}ForCausalLM"], "model_type": model_type, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(FatalError, match=f"{name}ForCausalLM is not supported: its values are not as wide as its keys"):
         try_to_build(ModelConfig(tmp_path))
 
 

@@ -67,6 +67,8 @@ def _refuse_by_kind(architecture: str, config: Any) -> NoReturn:
         refuse(architecture, "it is an encoder-decoder, and Phalanx generates only with decoders", _SEE_DOCS)
     if (text := config.get_text_config()) is not config and "Generation" in architecture:
         refuse(architecture, f"it is a multimodal model around a {text.model_type} decoder, and is not built in")
+    if architecture.endswith("ForCausalLM"):
+        refuse(architecture, f"it is not built in, nor what transformers generates with for a {config.model_type}")
     refuse(architecture, "it does not generate text", _EXPORT_IT)
 
 

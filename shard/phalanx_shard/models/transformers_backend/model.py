@@ -199,7 +199,9 @@ def check_on_meta(config: ModelConfig) -> None:
     try:
         model = _on_meta(config)
         model.set_attn_implementation(DRY_RUN)
-        model(input_ids=torch.zeros(1, 2, dtype=torch.int64, device="meta"), use_cache=False, phalanx=[])
+        ids = torch.zeros(1, 2, dtype=torch.int64, device="meta")
+        # With no mask, transformers reads the positions' values before the first layer.
+        model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, phalanx=[])
     except UnsupportedAttentionError as error:
         refuse(config.architecture, str(error))
     except Exception as error:  # such as experts that have to know their tokens
