@@ -1,4 +1,4 @@
-"""Blocking and async clients for the gRPC API. Replies are the messages of generation.proto."""
+"""Blocking and async clients for the gRPC API. Replies are the messages of generation.proto and encoding.proto."""
 
 import re
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
@@ -8,6 +8,16 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
+from phalanx._encoding import (
+    ClassifyOptions,
+    EmbedOptions,
+    RerankOptions,
+    Texts,
+    TextsOrPairs,
+    classify_request,
+    embed_request,
+    rerank_request,
+)
 from phalanx._errors import translated_errors
 from phalanx._requests import (
     ChatOptions,
@@ -19,6 +29,8 @@ from phalanx._requests import (
     tokenize_request,
 )
 from phalanx.v1 import generation_pb2 as pb
+from phalanx.v1.encoding_pb2 import ClassifyResponse, EmbedResponse, RerankResponse
+from phalanx.v1.encoding_pb2_grpc import TextEncodingStub
 from phalanx.v1.generation_pb2_grpc import TextGenerationStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -40,7 +52,7 @@ class Client:
     ) -> None:
         self._channel: grpc.Channel = _open(grpc, address, credentials)
         self._metadata = _authorization(api_key)
-        self._stub = TextGenerationStub(self._channel)
+        self._stub, self._encoding = TextGenerationStub(self._channel), TextEncodingStub(self._channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
         with translated_errors():
@@ -70,6 +82,28 @@ class Client:
         with translated_errors():
             return cast(str, self._stub.Detokenize(request, metadata=self._metadata).text)
 
+    def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> EmbedResponse:
+        request = embed_request(texts, options)
+        with translated_errors():
+            return cast(
+                EmbedResponse, self._encoding.Embed(request, timeout=options.get("timeout"), metadata=self._metadata)
+            )
+
+    def rerank(self, query: str, documents: Texts, **options: Unpack[RerankOptions]) -> RerankResponse:
+        request = rerank_request(query, documents, options)
+        with translated_errors():
+            return cast(
+                RerankResponse, self._encoding.Rerank(request, timeout=options.get("timeout"), metadata=self._metadata)
+            )
+
+    def classify(self, inputs: TextsOrPairs, **options: Unpack[ClassifyOptions]) -> ClassifyResponse:
+        request = classify_request(inputs, options)
+        with translated_errors():
+            return cast(
+                ClassifyResponse,
+                self._encoding.Classify(request, timeout=options.get("timeout"), metadata=self._metadata),
+            )
+
     def info(self, *, model: str = "") -> pb.InfoResponse:
         with translated_errors():
             return cast(pb.InfoResponse, self._stub.Info(pb.InfoRequest(model=model), metadata=self._metadata))
@@ -96,7 +130,7 @@ class AsyncClient:
     ) -> None:
         self._channel: grpc.aio.Channel = _open(grpc.aio, address, credentials)
         self._metadata = _authorization(api_key)
-        self._stub = TextGenerationStub(self._channel)
+        self._stub, self._encoding = TextGenerationStub(self._channel), TextEncodingStub(self._channel)
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
         with translated_errors():
@@ -129,6 +163,30 @@ class AsyncClient:
         request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
         with translated_errors():
             return cast(str, (await self._stub.Detokenize(request, metadata=self._metadata)).text)
+
+    async def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> EmbedResponse:
+        request = embed_request(texts, options)
+        with translated_errors():
+            return cast(
+                EmbedResponse,
+                await self._encoding.Embed(request, timeout=options.get("timeout"), metadata=self._metadata),
+            )
+
+    async def rerank(self, query: str, documents: Texts, **options: Unpack[RerankOptions]) -> RerankResponse:
+        request = rerank_request(query, documents, options)
+        with translated_errors():
+            return cast(
+                RerankResponse,
+                await self._encoding.Rerank(request, timeout=options.get("timeout"), metadata=self._metadata),
+            )
+
+    async def classify(self, inputs: TextsOrPairs, **options: Unpack[ClassifyOptions]) -> ClassifyResponse:
+        request = classify_request(inputs, options)
+        with translated_errors():
+            return cast(
+                ClassifyResponse,
+                await self._encoding.Classify(request, timeout=options.get("timeout"), metadata=self._metadata),
+            )
 
     async def info(self, *, model: str = "") -> pb.InfoResponse:
         with translated_errors():

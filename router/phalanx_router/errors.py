@@ -47,6 +47,10 @@ class ContextOverflowError(InvalidRequestError):
         self.limit = limit  # on the sum of the two
 
 
+class TextTooLongError(InvalidRequestError):
+    """For a model that pools. Unlike a chat, it cannot be helped by dropping history."""
+
+
 class TooLargeError(RequestError):
     outcome = "invalid"
 

@@ -15,16 +15,18 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import PROCESSOR_FILES, WEIGHT_INDEX, weight_files
+from phalanx.internal.pooling_config import MODULE_FILES, POOLING_FILES
 from phalanx_launcher.artifacts import s3
 from phalanx_launcher.artifacts.gguf import selection
 from phalanx_launcher.artifacts.gguf.architectures import find_architecture
 from phalanx_launcher.artifacts.ranked_tokenizers import TEKKEN, TIKTOKEN, convert, find_ranked
+from phalanx_launcher.artifacts.word_pieces import ADDED_TOKENS, WORD_PIECES, convert_word_pieces, has_word_pieces
 
 logger = logging.getLogger(__name__)
 
 _HUB_SECONDS = 10
 _MODEL_CARD = "README.md"
-_RANKED_TOKENIZERS = (TEKKEN, TIKTOKEN)
+_OTHER_TOKENIZERS = (TEKKEN, TIKTOKEN, WORD_PIECES, ADDED_TOKENS)
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -32,10 +34,12 @@ SMALL_FILES = [
     "quant_config.json",
     "hf_quant_config.json",
     "tokenizer.json",
-    *_RANKED_TOKENIZERS,
+    *_OTHER_TOKENIZERS,
     "tokenizer_config.json",
     "special_tokens_map.json",
     *PROCESSOR_FILES,
+    *POOLING_FILES,
+    *MODULE_FILES,
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
@@ -75,8 +79,10 @@ class ModelSource:
         """One with a tokenizer.json, if the model has that or what it can be made from."""
         if (self.directory / "tokenizer.json").exists():
             return self.directory
-        ranked = find_ranked(self.directory)
-        return None if ranked is None else convert(ranked, _assets(self.cache) / "phalanx-tokenizers")
+        cache = _assets(self.cache) / "phalanx-tokenizers"
+        if (ranked := find_ranked(self.directory)) is not None:
+            return convert(ranked, cache)
+        return convert_word_pieces(self.directory, cache) if has_word_pieces(self.directory) else None
 
     @property
     def needs_download(self) -> bool:
@@ -171,7 +177,7 @@ def _from_hub(
                 raise error from None
             chosen = gguf_among(_names_in(directory))
             # As with a directory, whatever cannot do without a file says so when it reads it.
-            unneeded = (_MODEL_CARD, *(_RANKED_TOKENIZERS if (directory / "tokenizer.json").exists() else ()))
+            unneeded = (_MODEL_CARD, *(_OTHER_TOKENIZERS if (directory / "tokenizer.json").exists() else ()))
             wanted = [] if chosen else [name for name in files if name not in unneeded]
             if not chosen and not any((directory / name).exists() for name in wanted):
                 raise

@@ -87,7 +87,8 @@ def language_model_options(settings: LanguageModelSettings, key: str) -> Languag
 
 
 def with_found_model(options: LanguageModelOptions, found: FoundModel) -> LanguageModelOptions:
-    resolve_limits(options, found.config.context_tokens, options.max_batch_total_tokens)
+    kind = (not found.config.can_sample, len(found.config.decoder_start_ids))
+    resolve_limits(options, found.config.context_tokens, options.max_batch_total_tokens, *kind)
     adapters = tuple(name for name, _ in found.options.adapters)
     names = model_names(options, found.source.model_id, adapters)
     if (tokenizer_path := options.tokenizer_path or found.source.tokenizer_directory) is None:
@@ -115,8 +116,7 @@ def find_model(settings: LanguageModelSettings, on_ray: bool = False) -> FoundMo
     config = ModelConfig(source.directory, settings.max_total_tokens, settings.trust_remote_code)
     config.check_num_shards(num_shards)
     settings = replace(settings, quantize=rounding_for(settings.quantize, config.quantization))
-    if config.family is None and settings.lora_adapters:
-        raise FatalError(f"{config.architecture} runs through transformers, which does not go with --lora-adapters")
+    config.check_options(settings)
     if source.needs_download:
         refuse_unbuildable(config)
     if settings.max_total_tokens is None and config.context_tokens < config.longest_context_tokens:

@@ -11,7 +11,7 @@ _PORT = 8000
 _BATCHES_OF_REQUESTS = 4
 _IN_CONFIG = "set it in the model's config.json instead"
 _NO_PLUGINS = "Phalanx loads no plugins"
-_GENERATES = "a language model only generates text here; for embeddings, see --model-repository"
+_FROM_FILES = "a model's task and pooling are read from its config.json and its sentence-transformers files"
 _HF_FILES = "Phalanx reads config.json, tokenizer.json and safetensors or GGUF weights; drop it if the model has those"
 _ONE_LAUNCHER = "one launcher starts all shards; for several hosts, see --ray-address"
 _TENSOR_PARALLEL = "models are split only by --tensor-parallel-size"
@@ -72,10 +72,10 @@ _REFUSED = {
     "mm_processor_kwargs": refused("set it in the model's preprocessor_config.json instead", unless="{}"),
     "media_io_kwargs": refused("images are read as transformers reads them", unless="{}"),
     "watermark_config": refused("see --watermark-gamma and --watermark-delta for the watermark here"),
-    "runner": refused(_GENERATES, unless="auto generate"),
-    "task": refused(_GENERATES, unless="auto generate"),
-    "convert": refused(_GENERATES, unless="auto none"),
-    "pooler_config": refused(_GENERATES),
+    "runner": refused(_FROM_FILES, unless="auto generate pooling"),
+    "task": refused(_FROM_FILES, unless="auto generate embed embedding classify score"),
+    "convert": refused(_FROM_FILES, unless="auto none"),
+    "pooler_config": refused(_FROM_FILES),
     "tokenizer_mode": refused(_HF_FILES, unless="auto hf slow"),
     "config_format": refused(_HF_FILES, unless="auto hf"),
     "load_format": refused(_HF_FILES, unless="auto hf safetensors fastsafetensors runai_streamer gguf"),

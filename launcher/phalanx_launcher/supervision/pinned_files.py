@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import WEIGHT_INDEX, weight_files
+from phalanx.internal.pooling_config import MODULE_FILES, POOLING_FILES
 from phalanx_launcher.artifacts.adapters import ADAPTER_FILES
 from phalanx_router.options import LanguageModelOptions
 from phalanx_shard.loader.gguf.index import GGUF_INDEX, is_gguf, read_index
@@ -66,7 +67,8 @@ class PinnedFiles:
 def shard_files(options: ShardOptions) -> list[Path]:
     paths = [directory / name for _, directory in options.adapters for name in ADAPTER_FILES]
     for directory in map(Path, filter(None, [options.model_path, options.draft_path])):
-        paths += [directory / name for name in (*_CONFIG_FILES, WEIGHT_INDEX, GGUF_INDEX)]
+        paths += [directory / name for name in (*_CONFIG_FILES, WEIGHT_INDEX, GGUF_INDEX, *POOLING_FILES)]
+        paths += [path for pattern in MODULE_FILES for path in directory.glob(pattern)]
         paths += directory.glob("*.py") if options.trust_remote_code else []
         with suppress(FatalError):  # the shards will say what is wrong with the index
             paths += filter(Path.exists, _weights_in(directory))  # on Ray, this host needs none, and may get them later

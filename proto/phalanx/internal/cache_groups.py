@@ -5,6 +5,8 @@ A sequence's tables are one list with a *column* for every block of tokens. A co
 - The attention groups draw on one pool of equal blocks. A group with a window needs only its latest columns.
 - A recurrent group has a pool of its own. Its entry is the state after the column's last computed token, which for a
   full column is a snapshot to go on from. Most columns of a prompt have none.
+- In an encoder-decoder, one group holds the encoder's output, in the columns of the encoder's tokens. The decoder's own
+  group starts in the column of its first token, and fills that from its beginning.
 """
 
 from bisect import bisect_right
@@ -19,6 +21,12 @@ _STEPS_IN_FLIGHT = 2
 class Group(NamedTuple):
     window: int = 0  # how many keys a query sees; 0 is all
     is_recurrent: bool = False
+    is_encoder_output: bool = False
+
+    def has_column(self, column: int, encoder_tokens: int, tokens_per_block: int) -> bool:
+        if self.is_encoder_output:
+            return column * tokens_per_block < encoder_tokens
+        return column >= encoder_tokens // tokens_per_block
 
     def first_needed(self, column: int, tokens_per_block: int) -> int:
         """The first column that the tokens from this column on read."""

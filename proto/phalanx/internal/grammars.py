@@ -3,6 +3,7 @@
 The library is imported on use, so that the GPU tests and benchmark run on a machine that lacks it.
 """
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +20,12 @@ class GrammarError(Exception):
 
 
 def read_tokenizer(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")
+    """The library knows SentencePiece's spaces only from a decoder like Llama's, and not from one like T5's."""
+    text = path.read_text(encoding="utf-8-sig")
+    if '"Metaspace"' not in text or ((described := json.loads(text)).get("decoder") or {}).get("type") != "Metaspace":
+        return text
+    spaces = {"type": "Replace", "pattern": {"String": described["decoder"]["replacement"]}, "content": " "}
+    return json.dumps(described | {"decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}})
 
 
 def load_vocabulary(tokenizer_json: str, eos_ids: Sequence[int]) -> "LLTokenizer":

@@ -17,6 +17,8 @@ PROBE_ADMISSION = 0
 
 # On a CPU a step's length is felt by every running stream; a GPU needs many tokens to be busy.
 DEFAULT_PREFILL_TOKENS = {"cpu": 96, "cuda": 8192}
+# A model that only pools has no streams.
+WHOLE_TEXT_PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 
 # Both ends are ours, and a step that admits long prompts passes gRPC's default of 4 MiB.
 CHANNEL_OPTIONS = (

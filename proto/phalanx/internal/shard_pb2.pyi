@@ -24,7 +24,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("protocol_version", "rank", "peer_addresses", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks", "adapters", "batch_invariant", "draft_model", "cache_groups", "num_states", "max_idle_states", "image_layout", "why_no_images")
+    __slots__ = ("protocol_version", "rank", "peer_addresses", "num_blocks", "tokens_per_block", "context_tokens", "vocab_size", "model_path", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "compute_dtype", "cuda_graphs", "fallbacks", "sized_for", "max_idle_blocks", "adapters", "batch_invariant", "draft_model", "cache_groups", "num_states", "max_idle_states", "image_layout", "why_no_images", "only_pools", "has_encoder", "pooled_width", "decoder_start_ids")
     class SizedForEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,10 @@ class ShardInfo(_message.Message):
     MAX_IDLE_STATES_FIELD_NUMBER: _ClassVar[int]
     IMAGE_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     WHY_NO_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ONLY_POOLS_FIELD_NUMBER: _ClassVar[int]
+    HAS_ENCODER_FIELD_NUMBER: _ClassVar[int]
+    POOLED_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DECODER_START_IDS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     rank: int
     peer_addresses: _containers.RepeatedScalarFieldContainer[str]
@@ -88,7 +92,11 @@ class ShardInfo(_message.Message):
     max_idle_states: int
     image_layout: ImageLayout
     why_no_images: str
-    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., batch_invariant: bool = ..., draft_model: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., num_states: _Optional[int] = ..., max_idle_states: _Optional[int] = ..., image_layout: _Optional[_Union[ImageLayout, _Mapping]] = ..., why_no_images: _Optional[str] = ...) -> None: ...
+    only_pools: bool
+    has_encoder: bool
+    pooled_width: int
+    decoder_start_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, protocol_version: _Optional[int] = ..., rank: _Optional[int] = ..., peer_addresses: _Optional[_Iterable[str]] = ..., num_blocks: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., model_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., sized_for: _Optional[_Mapping[str, int]] = ..., max_idle_blocks: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., batch_invariant: bool = ..., draft_model: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., num_states: _Optional[int] = ..., max_idle_states: _Optional[int] = ..., image_layout: _Optional[_Union[ImageLayout, _Mapping]] = ..., why_no_images: _Optional[str] = ..., only_pools: bool = ..., has_encoder: bool = ..., pooled_width: _Optional[int] = ..., decoder_start_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ImageLayout(_message.Message):
     __slots__ = ("token_id", "placeholder_id", "tiles", "grid", "square")
@@ -167,12 +175,14 @@ class ImageRun(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., position: _Optional[int] = ..., tokens: _Optional[int] = ..., first_row: _Optional[int] = ..., grid_width: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
-    __slots__ = ("window", "is_recurrent")
+    __slots__ = ("window", "is_recurrent", "is_encoder_output")
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     IS_RECURRENT_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCODER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     window: int
     is_recurrent: bool
-    def __init__(self, window: _Optional[int] = ..., is_recurrent: bool = ...) -> None: ...
+    is_encoder_output: bool
+    def __init__(self, window: _Optional[int] = ..., is_recurrent: bool = ..., is_encoder_output: bool = ...) -> None: ...
 
 class Adapter(_message.Message):
     __slots__ = ("name", "digest")
@@ -244,7 +254,7 @@ class Step(_message.Message):
     def __init__(self, id: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., admissions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., grown_admissions: _Optional[_Iterable[int]] = ..., grown_blocks: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., draft_limits: _Optional[_Mapping[int, int]] = ..., dropped_holders: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs", "adapter", "images")
+    __slots__ = ("id", "token_ids", "prompt_tokens", "computed_tokens", "blocks", "sampling", "prompt_logprobs", "adapter", "images", "encoder_tokens", "pooling")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -254,6 +264,8 @@ class Admission(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
@@ -263,7 +275,17 @@ class Admission(_message.Message):
     prompt_logprobs: bool
     adapter: int
     images: _containers.RepeatedCompositeFieldContainer[ImageRun]
-    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_logprobs: bool = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageRun, _Mapping]]] = ...) -> None: ...
+    encoder_tokens: int
+    pooling: Pooling
+    def __init__(self, id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_logprobs: bool = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageRun, _Mapping]]] = ..., encoder_tokens: _Optional[int] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("skipped_tokens", "second_text")
+    SKIPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
+    skipped_tokens: int
+    second_text: int
+    def __init__(self, skipped_tokens: _Optional[int] = ..., second_text: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "watermark", "top_logprobs", "grammar", "relative_frequency", "processed_logprobs", "min_tokens", "end_ids")
@@ -319,7 +341,7 @@ class Watermark(_message.Message):
     def __init__(self, gamma: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("step_id", "finite", "admissions", "token_ids", "logprobs", "alternatives", "prompt_logprobs", "errors", "drafts")
+    __slots__ = ("step_id", "finite", "admissions", "token_ids", "logprobs", "alternatives", "prompt_logprobs", "errors", "drafts", "pooled")
     class AlternativesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -348,6 +370,13 @@ class StepResult(_message.Message):
         key: int
         value: Draft
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Draft, _Mapping]] = ...) -> None: ...
+    class PooledEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     FINITE_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -357,6 +386,7 @@ class StepResult(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     finite: bool
     admissions: _containers.RepeatedScalarFieldContainer[int]
@@ -366,7 +396,8 @@ class StepResult(_message.Message):
     prompt_logprobs: _containers.MessageMap[int, PromptLogprobs]
     errors: _containers.ScalarMap[int, str]
     drafts: _containers.MessageMap[int, Draft]
-    def __init__(self, step_id: _Optional[int] = ..., finite: bool = ..., admissions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., alternatives: _Optional[_Mapping[int, Alternatives]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., drafts: _Optional[_Mapping[int, Draft]] = ...) -> None: ...
+    pooled: _containers.ScalarMap[int, bytes]
+    def __init__(self, step_id: _Optional[int] = ..., finite: bool = ..., admissions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., alternatives: _Optional[_Mapping[int, Alternatives]] = ..., prompt_logprobs: _Optional[_Mapping[int, PromptLogprobs]] = ..., errors: _Optional[_Mapping[int, str]] = ..., drafts: _Optional[_Mapping[int, Draft]] = ..., pooled: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Draft(_message.Message):
     __slots__ = ("guessed", "right")

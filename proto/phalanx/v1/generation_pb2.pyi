@@ -364,7 +364,7 @@ class InfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "num_shards", "vocab_size", "has_chat_template", "max_input_tokens", "max_total_tokens", "max_batch_total_tokens", "max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_top_logprobs", "version", "compute_dtype", "cuda_graphs", "fallbacks", "adapters", "num_replicas", "batch_invariant", "speculate", "draft_model", "max_images")
+    __slots__ = ("model", "model_id", "revision", "architecture", "device", "dtype", "kv_cache_dtype", "kernels", "num_shards", "vocab_size", "has_chat_template", "max_input_tokens", "max_total_tokens", "max_batch_total_tokens", "max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_top_logprobs", "version", "compute_dtype", "cuda_graphs", "fallbacks", "adapters", "num_replicas", "batch_invariant", "speculate", "draft_model", "max_images", "tasks", "labels", "embedding_size")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -393,6 +393,9 @@ class InfoResponse(_message.Message):
     SPECULATE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_SIZE_FIELD_NUMBER: _ClassVar[int]
     model: str
     model_id: str
     revision: str
@@ -421,4 +424,7 @@ class InfoResponse(_message.Message):
     speculate: int
     draft_model: str
     max_images: int
-    def __init__(self, model: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: bool = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_best_of: _Optional[int] = ..., max_stop_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., version: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., num_replicas: _Optional[int] = ..., batch_invariant: bool = ..., speculate: _Optional[int] = ..., draft_model: _Optional[str] = ..., max_images: _Optional[int] = ...) -> None: ...
+    tasks: _containers.RepeatedScalarFieldContainer[str]
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    embedding_size: int
+    def __init__(self, model: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., architecture: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: bool = ..., max_input_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., max_best_of: _Optional[int] = ..., max_stop_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., version: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., cuda_graphs: _Optional[_Iterable[int]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., num_replicas: _Optional[int] = ..., batch_invariant: bool = ..., speculate: _Optional[int] = ..., draft_model: _Optional[str] = ..., max_images: _Optional[int] = ..., tasks: _Optional[_Iterable[str]] = ..., labels: _Optional[_Iterable[str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...

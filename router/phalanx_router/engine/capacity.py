@@ -1,7 +1,7 @@
 """KV cache capacity: how much of a replica's the router uses, and the scheduler that allocates it."""
 
 from phalanx.internal.cache_groups import count_attention, longest_sequence
-from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, RESERVED_BLOCKS, blocks_for
+from phalanx.internal.protocol import DEFAULT_PREFILL_TOKENS, RESERVED_BLOCKS, WHOLE_TEXT_PREFILL_TOKENS, blocks_for
 from phalanx_router.options import LanguageModelOptions
 from phalanx_router.replicas.shard_client import ShardClient
 from phalanx_router.scheduling.block_tables import BlockTables
@@ -22,6 +22,7 @@ def longest_tokens(shards: ShardClient, options: LanguageModelOptions, share: fl
     """The longest sequence that this share of the cache can run."""
     info, tokens = shards.info, int(cache_tokens(shards, options) * share)
     step_tokens = _prefill_tokens(shards, options) + info.image_layout.square.tokens
+    step_tokens += info.context_tokens * bool(info.pooled_width)
     sizes = blocks_for(tokens), step_tokens, info.tokens_per_block, info.context_tokens
     longest = longest_sequence(shards.cache_groups, *sizes)
     return min(longest, options.max_batch_total_tokens or longest)
@@ -49,10 +50,11 @@ def new_scheduler(shards: ShardClient, options: LanguageModelOptions) -> Schedul
         max_batch_size=options.max_batch_size,
         max_prefill_tokens=_prefill_tokens(shards, options),
         max_waiting_steps=options.max_waiting_tokens,
-        prefix_cache=options.prefix_cache_tokens != 0,
+        prefix_cache=options.prefix_cache_tokens != 0 and not shards.info.has_encoder,
     )
     return Scheduler(new_tables(shards, options), policy)
 
 
 def _prefill_tokens(shards: ShardClient, options: LanguageModelOptions) -> int:
-    return options.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS[shards.info.device]
+    defaults = WHOLE_TEXT_PREFILL_TOKENS if shards.info.only_pools else DEFAULT_PREFILL_TOKENS
+    return options.max_batch_prefill_tokens or defaults[shards.info.device]

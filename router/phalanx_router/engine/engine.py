@@ -5,10 +5,11 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.protocol import GRAMMAR_FAULT
+from phalanx_router.engine.batch_item import BatchItem, PooledItem
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.errors import GenerationError, InvalidRequestError, RequestError, UnavailableError
 from phalanx_router.images.holding import ImageHolder
@@ -57,7 +58,7 @@ class Engine:
         self._opening = opening
         self._step_timeout = options.step_timeout
         self._run_ahead = options.run_ahead
-        self._choices: dict[Sequence, Choice] = {}
+        self._items: dict[Sequence, BatchItem] = {}
         self._suspects = suspects
         self._step_ids = itertools.count(1)
         self._wake = asyncio.Event()
@@ -67,7 +68,7 @@ class Engine:
         self._verdict_deadline = 0.0  # one for all of them, so that a check that gives up early still sees a hang
         self.is_up = False
         self.share_waiting: Callable[[], None] = lambda: None  # which may add to its queue, or take from it
-        self.on_poisonous: Callable[[Choice], None] = lambda choice: None
+        self.on_poisonous: Callable[[BatchItem], None] = lambda item: None
         self._end_cause: str | None = None
 
     async def start(self) -> None:
@@ -109,15 +110,15 @@ class Engine:
         """Queue all that was running. Returns the replica of each crash just traced to a request, which fails."""
         self.is_up = False
         self._give_verdict(False)
-        in_flight = [choice.sequence for sent in self._sent for choice in self._recipients(sent.plan).values()]
+        in_flight = [item.sequence for sent in self._sent for item in self._recipients(sent.plan).values()]
         while self._sent:
             self._sent.popleft().trace.abandon()
         guilty = self._suspects.blame(dict.fromkeys(in_flight), self.shards.replica) if is_crash else {}
         for sequence, crashes in guilty.items():
             self.metrics(metrics.POISONOUS_REQUESTS).inc()
-            self.on_poisonous(self._choices[sequence])
+            self.on_poisonous(self._items[sequence])
             problem = f"this request crashed the shards {len(crashes)} times, also when it ran alone: {cause}"
-            self._fail(self._choices[sequence], GenerationError(problem))
+            self._fail(self._items[sequence], GenerationError(problem))
         self._images.suspend(cause, is_crash)
         for sequence in self.scheduler.requeue_all():
             self._note_replay(sequence, cause)
@@ -135,33 +136,33 @@ class Engine:
         """Fail every request that it holds, and all later ones."""
         self.is_up, self._end_cause = False, cause
         self._give_verdict(False)
-        for choice in list(self._choices.values()):
-            self._fail(choice, UnavailableError(cause))
+        for item in list(self._items.values()):
+            self._fail(item, UnavailableError(cause))
 
-    def add(self, choice: Choice) -> None:
+    def add(self, item: BatchItem) -> None:
         if self._end_cause is not None:
             raise UnavailableError(self._end_cause)
-        if self._suspects.isolated([choice.sequence]):
+        if self._suspects.isolated([item.sequence]):
             self.liveness.doubt()  # shards that went with the same host as its last ones must not count against it
-        self._choices[choice.sequence] = choice
-        self._images.add(choice)
-        self.scheduler.add(choice.sequence)
+        self._items[item.sequence] = item
+        self._images.add(item)
+        self.scheduler.add(item.sequence)
         self._wake.set()
 
-    def remove(self, choice: Choice) -> None:
-        if self._choices.pop(choice.sequence, None) is not None:
-            self.scheduler.remove(choice.sequence)
-            self._suspects.forget(choice.sequence)
-            self._images.remove(choice)
+    def remove(self, item: BatchItem) -> None:
+        if self._items.pop(item.sequence, None) is not None:
+            self.scheduler.remove(item.sequence)
+            self._suspects.forget(item.sequence)
+            self._images.remove(item)
 
-    def take_waiting(self, with_images: bool) -> list[Choice]:
-        """Hand over the choices that are not in the batch. Those with images lose what has been encoded."""
+    def take_waiting(self, with_images: bool) -> list[BatchItem]:
+        """Hand over the items that are not in the batch. Those with images lose what has been encoded."""
         sequences = [each for each in self.scheduler.waiting if with_images or not each.images]
         sequences.reverse()  # from the end of each line, which moves no others
         for sequence in sequences:
             self.scheduler.remove(sequence)
-            self._images.remove(self._choices[sequence])
-        return [self._choices.pop(sequence) for sequence in sequences]
+            self._images.remove(self._items[sequence])
+        return [self._items.pop(sequence) for sequence in sequences]
 
     async def is_alive(self) -> bool:
         """A running step passed the check before it was sent, and fails the shards if it takes too long."""
@@ -185,19 +186,19 @@ class Engine:
     def _runs_ahead_of(self, plan: Plan) -> bool:
         """A CPU takes so long over prompts that little would be gained, and new requests would wait twice as long."""
         if self._run_ahead == "auto":
-            return self.shards.info.device != "cpu" or not plan.prefill_tokens
+            return self.shards.info.device != "cpu" or not plan.prefill_tokens or self.shards.info.only_pools
         return self._run_ahead == "on"
 
     def _send_step(self) -> bool:
         started = time.perf_counter()
-        plan = self.scheduler.plan(only=self._suspects.isolated(self._choices))
+        plan = self.scheduler.plan(only=self._suspects.isolated(self._items))
         for sequence in plan.preempted:
             self.metrics(metrics.PREEMPTIONS).inc()
-            self._choices[sequence].listener.on_preempted()
+            self._items[sequence].listener.on_preempted()
         if not plan.work:
             return False
         command = self._encode(plan)
-        trace = StepTrace(self.shards.replica, plan, command.step, self._choices)
+        trace = StepTrace(self.shards.replica, plan, command.step, self._items)
         self.shards.send(command)
         self._sent.append(_Sent(command.step.id, plan, trace, time.perf_counter() - started))
         return True
@@ -221,22 +222,22 @@ class Engine:
             delivered = time.perf_counter()
             right_tokens = {admission: draft.right for admission, draft in result.drafts.items()}
             self.scheduler.commit(plan, right_tokens, is_sound=result.finite)
-            for choice in finished:
-                self.remove(choice)
+            for item in finished:
+                self.remove(item)
             phase_seconds = (plan_seconds, received - started, delivered - received, time.perf_counter() - delivered)
             metrics.observe_step(self.metrics, plan, result, bool(failed), phase_seconds)
 
-    def _recipients(self, plan: Plan) -> dict[int, Choice]:
+    def _recipients(self, plan: Plan) -> dict[int, BatchItem]:
         """By admission. What has left the batch since the step was sent gets nothing."""
         current = (work for work in plan.work if work.sequence.admission == work.admission)
-        return {work.admission: self._choices[work.sequence] for work in current}
+        return {work.admission: self._items[work.sequence] for work in current}
 
     def _encode(self, plan: Plan) -> pb.Command:
         step = pb.Step(
             id=next(self._step_ids),
             released=plan.released,
             dropped_holders=self._images.take_dropped(),
-            admitted=[self._choices[sequence].admit() for sequence in plan.admitted],
+            admitted=[self._items[sequence].admit() for sequence in plan.admitted],
             admissions=[work.admission for work in plan.work],
             token_counts=[work.num_tokens for work in plan.work],
             grown_admissions=[admission for admission, _ in plan.grown],
@@ -247,29 +248,34 @@ class Engine:
 
     def _note_replay(self, sequence: Sequence, cause: str) -> None:
         self.metrics(metrics.REPLAYS).inc()
-        self._choices[sequence].listener.on_replay(cause)
+        self._items[sequence].listener.on_replay(cause)
 
-    def _fail(self, choice: Choice, error: RequestError) -> None:
-        self.remove(choice)
-        choice.listener.on_error(error)
+    def _fail(self, item: BatchItem, error: RequestError) -> None:
+        self.remove(item)
+        item.listener.on_error(error)
 
-    def _deliver(self, result: pb.StepResult, recipients: dict[int, Choice]) -> list[Choice]:
-        """Returns the choices that finished."""
+    def _deliver(self, result: pb.StepResult, recipients: dict[int, BatchItem]) -> list[BatchItem]:
+        """Returns the items that finished."""
+        finished: list[BatchItem] = []
+        for admission, pooled in result.pooled.items():
+            if isinstance(item := recipients.get(admission), PooledItem):
+                item.finish(pooled)
+                finished.append(item)
+        choices = cast(dict[int, Choice], recipients)  # only those get tokens
         for admission, scored in result.prompt_logprobs.items():
-            if choice := recipients.get(admission):
+            if choice := choices.get(admission):
                 choice.add_prompt_logprobs(scored)
         alternatives, emitted = dict(result.alternatives), 0
-        finished: list[Choice] = []
         tokens = zip(result.admissions, result.token_ids, result.logprobs, strict=True)
         for index, (admission, token_id, logprob) in enumerate(tokens):
-            if (choice := recipients.get(admission)) and choice.finish_reason is None:
+            if (choice := choices.get(admission)) and choice.finish_reason is None:
                 before = choice.num_output_tokens
                 choice.add_token(token_id, logprob, alternatives.get(index))
                 emitted += choice.num_output_tokens - before
                 if choice.finish_reason is not None:
                     finished.append(choice)
                 if choice.is_ahead_of_shards:  # before the commit, which would publish blocks of other tokens
-                    self.scheduler.requeue(recipients.pop(admission).sequence)
+                    self.scheduler.requeue(choices.pop(admission).sequence)
         self.metrics(metrics.OUTPUT_TOKENS).inc(emitted)
         return finished
 

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.errors import FatalError
 from phalanx.internal.grammars import read_tokenizer
+from phalanx.internal.pooling_config import read_pooling
 from phalanx_router.chat.codec import ChatCodec
 from phalanx_router.chat.detection import FormatChoice
 from phalanx_router.chat.types import Chat
@@ -29,6 +30,9 @@ from phalanx_router.lifecycle.registry import Registry, Task
 from phalanx_router.lifecycle.served_model import ServedModel
 from phalanx_router.lifecycle.supervision import Supervision
 from phalanx_router.options import LanguageModelOptions, RouterOptions, model_names
+from phalanx_router.pooling.backend import PoolingBackend
+from phalanx_router.pooling.inputs import InputTokenizer
+from phalanx_router.pooling.tasks import tasks_for
 from phalanx_router.replicas.liveness import Liveness, ProbeReference
 from phalanx_router.replicas.pool import ReplicaPool
 from phalanx_router.replicas.replica import Replica, first_loaded
@@ -63,13 +67,16 @@ class LanguageModel(ServedModel):
     defaults: GenerationDefaults
     replicas: ReplicaPool
     admission: AdmissionControl
+    has_encoder: bool
+    pooling: PoolingBackend | None = None
 
     def __init__(
         self, options: LanguageModelOptions, server: RouterOptions, registry: Registry, supervision: Supervision
     ) -> None:
         super().__init__(next(iter(options.names), ""), ONLY_VERSION, registry)
         self.options = options
-        self.names, self.adapter_names, self.tasks = options.names, options.adapter_names, (GENERATE,)
+        self.names, self.adapter_names = options.names, options.adapter_names
+        self.tasks: tuple[Task[Any, Any], ...] = (GENERATE, TOKENIZE)  # until the shards have said
         self.keys = ApiKeys(server.api_key)
         self.throttle = StreamThrottle()
         self._is_first_start = not server.has_served
@@ -98,8 +105,12 @@ class LanguageModel(ServedModel):
         directory = options.model_path or Path(shards.info.model_path)
         paths = (options.tokenizer_path or directory, directory, options.tokenizer_config_path, options.chat_template)
         self.tokenizer = await asyncio.to_thread(Tokenizer, *paths)
-        self.chats = await asyncio.to_thread(self._new_chat_codec)
+        self.chats = None if shards.info.only_pools else await asyncio.to_thread(self._new_chat_codec)
         self._assemble(shards, directory)
+        if shards.info.pooled_width:
+            await self._add_pooling(shards.info, directory)
+        elif options.auto_truncate:
+            logger.warning("--auto-truncate has no effect: it is for embedders, rerankers and classifiers")
         with gauges.counted_for_the_server(self.replicas.engines):
             async with aclosing(self._grammars):
                 await self.replicas.run(len(self.groups) if self._is_first_start else 1, self._note_available)
@@ -120,12 +131,13 @@ class LanguageModel(ServedModel):
         """`shards` are any one replica's. The others have to be like them."""
         self.options = replace(self.options, draft_model=shards.info.draft_model)  # news to a router on its own
         options, tokenizer = self.options, self.tokenizer
-        limits = resolve_limits(options, shards.info.context_tokens, sure_longest_tokens(shards, options))
+        kind, self.has_encoder = (shards.info.only_pools, len(shards.info.decoder_start_ids)), shards.info.has_encoder
+        limits = resolve_limits(options, shards.info.context_tokens, sure_longest_tokens(shards, options), *kind)
         self._take_names(shards.info)
-        self.pipeline_tag = pipeline_tag(directory)
+        self.pipeline_tag = pipeline_tag(directory, "text2text-generation" if self.has_encoder else "text-generation")
         self.info = ModelInfo.of(self.name, shards, len(self.groups), tokenizer, limits, options)
         self.replicas = ReplicaPool(self._new_replicas(shards), options)
-        ignores = options.ignore_generation_config
+        ignores = options.ignore_generation_config or shards.info.only_pools
         defaults = GenerationDefaults() if ignores else GenerationDefaults.read(directory)
         self.defaults = defaults.overridden(options.override_generation_config or {})
         self._validator = Validator(
@@ -135,6 +147,25 @@ class LanguageModel(ServedModel):
         self._grammars = GrammarChecker(tokenizer, self.replicas, options.validation_workers)
         queues = [engine.scheduler.waiting for engine in self.replicas.engines]
         self.admission = AdmissionControl(queues, options, has_several_callers=len(self.keys) > 1)
+
+    async def _add_pooling(self, shard: pb.ShardInfo, directory: Path) -> None:
+        if (config := read_pooling(directory)) is None:
+            raise FatalError(f"the shards pool their outputs, but the files in {directory} do not say how")
+        options, most = self.options, self.info.max_input_tokens
+        most = most if options.max_input_length else min(most, config.max_tokens or most)
+        settings = (config, most, options.auto_truncate, "--auto-truncate, or `truncate` where the API has that")
+        tokenizer = await asyncio.to_thread(InputTokenizer, self.tokenizer.path, *settings, self.tokenizer.template)
+        tokenizer.vocab_size = min(tokenizer.vocab_size, shard.vocab_size)
+        self.pooling = PoolingBackend(config, tokenizer, options.validation_workers, shard.pooled_width)
+        tasks = (*[GENERATE] * (not shard.only_pools), *tasks_for(len(config.labels), config.output == "token_scores"))
+        self.tasks = (*tasks, TOKENIZE)
+        self.info = replace(
+            self.info,
+            tasks=[task.name for task in tasks],
+            labels=config.labels,
+            embedding_size=0 if config.labels else shard.pooled_width,
+            max_input_tokens=most if shard.only_pools else self.info.max_input_tokens,
+        )
 
     def _take_names(self, shard: pb.ShardInfo) -> None:
         """A router on its own has had none so far."""
@@ -152,7 +183,9 @@ class LanguageModel(ServedModel):
         options, tokenizer = self.options, self.tokenizer
         opening = pb.Open(
             vocab_size=self.info.vocab_size,
-            tokenizer_json=None if options.disable_grammar_support else read_tokenizer(tokenizer.path),
+            tokenizer_json=None
+            if options.disable_grammar_support or like.info.only_pools
+            else read_tokenizer(tokenizer.path),
             eos_ids=sorted(tokenizer.eos_ids),
         )
         reference = ProbeReference(self.info.vocab_size, like, self.groups[0].state.baseline)
@@ -249,10 +282,13 @@ class LanguageModel(ServedModel):
 
 def _explain_missing(registry: Registry, name: str) -> RequestError:
     models = registry.entries(GENERATE)
-    others = [entry.name for entry in registry if GENERATE not in entry.tasks]
+    others = [entry.name for entry in registry if TOKENIZE not in entry.tasks]
+    asked = registry.owner_of(name) if name else next(iter(registry), None)
+    if asked is not None and TOKENIZE in asked.tasks:
+        return UnknownModelError(f"{registry.describe(asked)}, and this needs a model that generates text")
     if name in others:
         return UnknownModelError(f"{name} is a tensor model, and this needs a language model")
-    if not models:
+    if not (models := models or registry.entries(TOKENIZE)):
         served = ", ".join(others) or "none"
         return UnknownModelError(f"this server has no language model (see --model-id); its tensor models: {served}")
     if any(model.is_loading for model in models):
@@ -265,4 +301,5 @@ def _explain_missing(registry: Registry, name: str) -> RequestError:
     return UnknownModelError(f"no such model; this server has {served} (see --served-model-name)")
 
 
-GENERATE: Task[LanguageModel, LanguageModel] = Task("generate", _explain_missing, has_default=True)
+GENERATE: Task[LanguageModel, LanguageModel] = Task("generate", _explain_missing, True, does="generates text")
+TOKENIZE: Task[LanguageModel, LanguageModel] = Task("tokenize", _explain_missing, True)  # which every one of them does

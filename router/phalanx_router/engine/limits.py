@@ -14,7 +14,13 @@ class Limits:
     max_total_tokens: int
 
 
-def resolve_limits(options: LanguageModelOptions, context_tokens: int, cache_tokens: int | None) -> Limits:
+def resolve_limits(
+    options: LanguageModelOptions,
+    context_tokens: int,
+    cache_tokens: int | None,
+    only_pools: bool = False,
+    decoder_start_tokens: int = 0,
+) -> Limits:
     """The launcher also calls this before anything is loaded, when the cache's size may be unknown."""
     ceilings = {"the model's context": context_tokens}
     if cache_tokens is not None:
@@ -25,11 +31,13 @@ def resolve_limits(options: LanguageModelOptions, context_tokens: int, cache_tok
     if options.max_total_tokens is not None:
         ceilings = {"--max-total-tokens": options.max_total_tokens}
     name, max_total = min(ceilings.items(), key=lambda item: item[1])
-    if (options.max_input_length or 0) >= max_total:
-        raise FatalError(
-            f"--max-input-length {options.max_input_length} leaves no room for an answer within {name}: {max_total}"
-        )
-    return Limits(options.max_input_length or max_total - 1, max_total)
+    longest, wanted = max_total - (not only_pools) - decoder_start_tokens, options.max_input_length
+    if decoder_start_tokens and (wanted or 0) > context_tokens // 2:
+        raise FatalError(f"--max-input-length {wanted} is more than the model's encoder takes: {context_tokens // 2}")
+    if (wanted or 0) > longest:
+        problem = "is more than" if only_pools else "leaves no room for an answer within"
+        raise FatalError(f"--max-input-length {wanted} {problem} {name}: {max_total}")
+    return Limits(wanted or (min(longest, context_tokens // 2) if decoder_start_tokens else longest), max_total)
 
 
 def check_step_limits(options: LanguageModelOptions, sized_for: Mapping[str, int]) -> None:

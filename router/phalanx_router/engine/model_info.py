@@ -1,5 +1,6 @@
 """A language model's description and limits, as the info routes report them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from phalanx_router.engine.capacity import cache_tokens
@@ -40,6 +41,9 @@ class ModelInfo:
     max_stop_sequences: int
     max_top_logprobs: int
     max_images: int
+    tasks: Sequence[str] = ("generate",)
+    labels: Sequence[str] = ()
+    embedding_size: int = 0
 
     @staticmethod
     def of(

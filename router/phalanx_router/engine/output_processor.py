@@ -1,43 +1,20 @@
 """Turns one sequence's tokens into text deltas: detokenizing, stop strings, chat events and logprobs."""
 
 from array import array
-from typing import Protocol
-
-from opentelemetry.trace import Span
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx_router.chat.reader import AnswerReader
 from phalanx_router.chat.types import ChatEvent, TextDelta
+from phalanx_router.engine.batch_item import BatchItem, Listener
 from phalanx_router.engine.token_log import DeltaLog, TokenLog
 from phalanx_router.engine.types import FinishReason, GenerationInput
-from phalanx_router.errors import RequestError
 from phalanx_router.scheduling.sequence import ImageSpan, Sequence
-from phalanx_router.telemetry.decode_trace import DecodeTrace
 from phalanx_router.text.detokenizer import Detokenizer
 from phalanx_router.text.tokenizer import Tokenizer
 from phalanx_router.text.validation import ValidatedChoice
 
 
-class Listener(Protocol):
-    """The request that a choice belongs to. None of these may block or raise."""
-
-    decode_trace: DecodeTrace | None  # if the request is traced
-
-    def on_scheduled(self) -> Span:
-        """A step is about to work on the request. Returns the span that the step belongs under."""
-
-    def on_preempted(self) -> None: ...
-
-    def on_replay(self, cause: str) -> None:
-        """The shards have failed, and the next token will come from new ones."""
-
-    def on_delta(self, choice: "Choice") -> None:
-        """The choice has a new last delta."""
-
-    def on_error(self, error: RequestError) -> None: ...
-
-
-class Choice:
+class Choice(BatchItem):
     def __init__(
         self,
         index: int,
@@ -47,31 +24,35 @@ class Choice:
         tokenizer: Tokenizer,
         listener: Listener,
     ) -> None:
-        self.index = index
-        self.valid = valid
-        self.listener = listener
-        self.stop = request.stop
-        self.sequence = Sequence(
-            array("i", valid.prompt_ids),
-            max_tokens=len(valid.prompt_ids) + valid.max_new_tokens,
+        self.valid, self.images, self.stop = valid, valid.images, request.stop
+        self.field = "messages" if valid.answer else "text"
+        (token_ids := array("i", valid.prompt_ids)).extend(valid.decoder_ids)
+        images = [ImageSpan(run.position, run.position + run.tokens, run.key) for run in valid.images.runs]
+        uncut = [range(image.start, image.stop) for image in images if valid.images.are_bidirectional]
+        encoder_tokens = len(valid.prompt_ids) if valid.decoder_ids else 0
+        sequence = Sequence(
+            token_ids,
+            max_tokens=len(token_ids) + valid.max_new_tokens,
             reads_cache=not request.prompt_logprobs,  # a cached block has no logits
             max_draft_tokens=valid.max_draft_tokens,
             caller=caller,
             adapter=valid.adapter,
             priority=request.priority,
-            images=[ImageSpan(run.position, run.position + run.tokens, run.key) for run in valid.images.runs],
-            keeps_images_whole=valid.images.are_bidirectional,
+            images=images,
+            encoder_tokens=encoder_tokens,
+            uncut=[range(encoder_tokens + 1)] if encoder_tokens else uncut,
         )
+        super().__init__(index, sequence, listener)
         self.prompt_tokens = TokenLog()  # if they are scored
         self.cached_tokens = 0
-        self.is_decode_traced = False
         self.deltas = DeltaLog(index)
         self.finish_reason: FinishReason | None = None
         self.is_ahead_of_shards = False  # it has tokens that the model did not write, and must be admitted again
         self._min_new_tokens = request.min_new_tokens
         stops = (tokenizer, request.stop, request.keep_stop_text)
         self._reader = AnswerReader(valid.answer, *stops) if valid.answer else None
-        self._detokenizer = self._reader.detokenizer if self._reader else Detokenizer(*stops)
+        is_fresh = bool(encoder_tokens) and not valid.grammar  # a grammar counts the first token's space
+        self._detokenizer = self._reader.detokenizer if self._reader else Detokenizer(*stops, is_fresh_text=is_fresh)
 
     @property
     def events(self) -> list[ChatEvent]:
@@ -94,8 +75,12 @@ class Choice:
         return self.deltas.tokens
 
     @property
-    def num_output_tokens(self) -> int:
-        return len(self.sequence.token_ids) - len(self.valid.prompt_ids)
+    def is_finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return not self.sequence.reads_cache
 
     @property
     def mean_logprob(self) -> float:
@@ -106,8 +91,7 @@ class Choice:
         return self.valid.sampling.seed if self.valid.sampling.temperature else None
 
     def admit(self) -> pb.Admission:
-        """Describe the sequence to the shards, which know nothing of its earlier admissions."""
-        sequence, scores_prompt = self.sequence, not self.sequence.reads_cache
+        sequence, scores_prompt = self.sequence, self.is_scoring_prompt
         self.is_ahead_of_shards = False
         if scores_prompt:
             self.prompt_tokens = TokenLog()
@@ -117,14 +101,23 @@ class Choice:
         return pb.Admission(
             id=sequence.admission,
             token_ids=sequence.token_ids,
-            prompt_tokens=len(self.valid.prompt_ids),
+            prompt_tokens=self.num_prompt_tokens,
             computed_tokens=sequence.cached_tokens,
             blocks=sequence.blocks,
             sampling=self.valid.sampling,
             prompt_logprobs=scores_prompt,
             adapter=sequence.adapter,
-            images=self.valid.images.runs,
+            images=self.images.runs,
+            encoder_tokens=sequence.encoder_tokens,
         )
+
+    def parameters(self) -> object:
+        valid, sampling = self.valid, pb.Sampling()
+        sampling.CopyFrom(valid.sampling)
+        sampling.ClearField("seed")
+        endings = (valid.max_new_tokens, sorted(valid.end_ids), list(self.stop))
+        settings = sampling.SerializeToString(deterministic=True)
+        return valid.adapter, valid.max_draft_tokens, endings, self.sequence.images, settings
 
     def add_prompt_logprobs(self, scored: pb.PromptLogprobs) -> None:
         for index, logprob in enumerate(scored.logprobs):
@@ -169,4 +162,4 @@ class Choice:
     def _emit(self, text: str, events: list[ChatEvent], finish_reason: FinishReason | None) -> None:
         self.finish_reason = finish_reason
         self.deltas.append(text, events, finish_reason)
-        self.listener.on_delta(self)
+        self.listener.on_output(self)

@@ -16,6 +16,7 @@ from typing import Any
 from opentelemetry.trace import Span
 
 from phalanx_router.chat.types import Chat
+from phalanx_router.engine.batch_item import BatchItem
 from phalanx_router.engine.language_model import LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.types import Delta, GenerationInput, Timings, Usage
@@ -153,12 +154,12 @@ class GenerationRequest(ActiveRequest):
     def on_replay(self, cause: str) -> None:
         self._trace.begin_replay(cause)
 
-    def on_delta(self, choice: Choice) -> None:
+    def on_output(self, choice: BatchItem) -> None:
         if self._trace.replay_span is not None:
             self._trace.end_replay()
         if self._trace.phase == "prefill":
             self._trace.enter("decode")
-        if choice.finish_reason is not None:
+        if choice.is_finished:
             self._unfinished -= 1
             if not self._unfinished:
                 self._trace.enter(None)

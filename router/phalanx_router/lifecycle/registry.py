@@ -45,6 +45,7 @@ class Task(Generic[_Entry, _Version]):
     name: str
     explain_missing: Callable[["Registry", str], RequestError]  # given the name that found nothing
     has_default: bool = False  # a request that names no model gets the first
+    does: str = ""  # completes a sentence that starts with a model's name
 
 
 class Registry:
@@ -79,6 +80,10 @@ class Registry:
 
     def entries(self, task: Task[_Entry, Any]) -> list[_Entry]:
         return [cast(_Entry, entry) for entry in self if task in entry.tasks]
+
+    def describe(self, entry: Entry[Any]) -> str:
+        """For a request that asks for another task."""
+        return f"{entry.name} {' and '.join(task.does for task in entry.tasks if task.does)}"
 
     def has(self, task: Task[Any, Any], name: str) -> bool:
         entry = self.owner_of(name)

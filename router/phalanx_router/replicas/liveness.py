@@ -6,6 +6,7 @@ probe is too old, a real prefill runs first: wrong numbers can be finite too.
 
 import math
 import time
+from array import array
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.cache_groups import whole_table
@@ -19,6 +20,7 @@ from phalanx_router.telemetry.model_metrics import ModelMetrics
 
 # Into a second block, since a shorter prompt would not exercise paging.
 _PROMPT_TOKENS = TOKENS_PER_BLOCK + 4
+_MOST_POOLED_VALUES = 64
 _LOGPROB_TOLERANCE = 0.01
 # A step without a graph's padding adds in another order. In bfloat16 that shows.
 _FALLBACK_TOLERANCE = 0.5
@@ -41,6 +43,11 @@ class ProbeReference:
             prompt_logprobs=True,
         )
         self.baseline = baseline
+        if like.info.only_pools or like.info.has_encoder:
+            self.admission.prompt_logprobs = False
+            self.admission.encoder_tokens = like.info.has_encoder * (length - (not like.info.only_pools))
+        if like.info.only_pools:
+            self.admission.pooling.SetInParent()
 
     def check_kernels(self, shard: pb.ShardInfo) -> None:
         for name, first in self.baseline.kernels.items() if self.baseline else ():
@@ -51,6 +58,7 @@ class ProbeReference:
         if not result.finite or result.errors:
             raise FatalError("the model's output is not finite")
         logprobs = [*result.prompt_logprobs[PROBE_ADMISSION].logprobs, *result.logprobs]
+        logprobs += array("f", result.pooled[PROBE_ADMISSION])[-_MOST_POOLED_VALUES:]  # which stand in for them
         if self.baseline is None:
             kernels = {name: str(getattr(shard, name)) for name in _KERNEL_FIELDS}
             self.baseline = Baseline(kernels, {}, ("kernels",) if "kernels" in shard.fallbacks else ())

@@ -1,6 +1,6 @@
 """A language model's pool of replicas: load balancing, and failover from those that are down.
 
-Every choice is with one engine. While no replica is up it waits with any, and moves to the first that comes back.
+Every item is with one engine. While no replica is up it waits with any, and moves to the first that comes back.
 """
 
 import asyncio
@@ -12,10 +12,10 @@ from typing import NoReturn
 from phalanx.internal.awake import awake_timeout
 from phalanx.internal.errors import FatalError
 from phalanx.internal.tasks import ChangeNotifier, race
+from phalanx_router.engine.batch_item import BatchItem
 from phalanx_router.engine.engine import Engine
-from phalanx_router.engine.output_processor import Choice
 from phalanx_router.options import LanguageModelOptions
-from phalanx_router.replicas.quarantine import ChoiceQuarantine
+from phalanx_router.replicas.quarantine import ItemQuarantine
 from phalanx_router.replicas.replica import Replica
 from phalanx_router.scheduling.routing import Routing
 
@@ -28,9 +28,9 @@ class ReplicaPool:
         self._replicas = replicas
         self._routing = Routing([engine.scheduler for engine in self.engines], options.replica_routing == "prefix")
         self._recovery_timeout = options.recovery_timeout
-        self._places: dict[Choice, int] = {}
+        self._places: dict[BatchItem, int] = {}
         self._changes = ChangeNotifier()
-        self._quarantine = ChoiceQuarantine()
+        self._quarantine = ItemQuarantine()
         for engine in self.engines:
             engine.share_waiting, engine.shards.on_late = self._share_waiting, self._note_change
             engine.on_poisonous = self._quarantine.add
@@ -51,15 +51,15 @@ class ReplicaPool:
         """Calls `on_ready` once so many have been up together. Raises FatalError when none comes back in time."""
         await race(*(replica.run() for replica in self._replicas), self._watch(needed, on_ready))
 
-    def add(self, choice: Choice) -> None:
-        if refusal := self._quarantine.refusal(choice):
+    def add(self, item: BatchItem) -> None:
+        if refusal := self._quarantine.refusal(item):
             raise refusal
-        self._place(choice)
+        self._place(item)
 
-    def remove(self, choice: Choice) -> None:
-        if (place := self._places.pop(choice, None)) is not None:
-            self._routing.forget(choice.sequence)
-            self.engines[place].remove(choice)
+    def remove(self, item: BatchItem) -> None:
+        if (place := self._places.pop(item, None)) is not None:
+            self._routing.forget(item.sequence)
+            self.engines[place].remove(item)
 
     def end(self, cause: str) -> None:
         """Fail every request, and all later ones."""
@@ -78,16 +78,16 @@ class ReplicaPool:
         faults = await asyncio.gather(*calls, return_exceptions=True)  # a call to a replica that goes is cancelled
         return max((fault for fault in faults if isinstance(fault, str)), default="")
 
-    def _place(self, choice: Choice) -> None:
-        self._places[choice] = place = self._routing.place(choice.sequence, self._usable or [0])
-        self.engines[place].add(choice)
+    def _place(self, item: BatchItem) -> None:
+        self._places[item] = place = self._routing.place(item.sequence, self._usable or [0])
+        self.engines[place].add(item)
 
     def _note_up_or_down(self) -> None:
         """A request may just have been found to crash the shards, and copies of it may be here already."""
-        for choice in list(self._places):
-            if choice in self._places and not choice.finish_reason and (refusal := self._quarantine.refusal(choice)):
-                self.remove(choice)
-                choice.listener.on_error(refusal)
+        for item in list(self._places):
+            if item in self._places and not item.is_finished and (refusal := self._quarantine.refusal(item)):
+                self.remove(item)
+                item.listener.on_error(refusal)
         self._note_change()
 
     def _note_change(self) -> None:
@@ -111,11 +111,11 @@ class ReplicaPool:
             self._place_again([engine for engine in self.engines if engine.scheduler.running], with_images=False)
 
     def _place_again(self, engines: list[Engine], with_images: bool) -> None:
-        choices = [choice for engine in engines for choice in engine.take_waiting(with_images)]
-        for choice in choices:
-            self._routing.forget(choice.sequence)
-        for choice in sorted(choices, key=attrgetter("sequence.seniority")):
-            self._place(choice)
+        items = [item for engine in engines for item in engine.take_waiting(with_images)]
+        for item in items:
+            self._routing.forget(item.sequence)
+        for item in sorted(items, key=attrgetter("sequence.seniority")):
+            self._place(item)
 
     async def _watch(self, needed: int, on_ready: Callable[[], None]) -> NoReturn:
         await self._changes.until(lambda: len(self.up) >= needed)

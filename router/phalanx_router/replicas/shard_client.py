@@ -68,7 +68,10 @@ class ShardClient(StreamClient[pb.Command, pb.StepResult]):
                 if (theirs := getattr(info, name)) != (expected := getattr(infos[0], name)):
                     raise FatalError(f"shard {info.rank} has {name} {theirs}, but shard 0 has {expected}")
         self.info, self.size, self.num_blocks = infos[0], len(infos), min(info.num_blocks for info in infos)
-        self.cache_groups = [Group(each.window, each.is_recurrent) for each in self.info.cache_groups] or FULL_ATTENTION
+        groups = self.info.cache_groups
+        self.cache_groups = [
+            Group(each.window, each.is_recurrent, each.is_encoder_output) for each in groups
+        ] or FULL_ATTENTION
         self.num_states = min(info.num_states for info in infos)
 
     async def run(self, command: pb.Command, timeout_seconds: float) -> pb.StepResult:

@@ -41,7 +41,7 @@ class BlockTables:
         self.blocks, self.states = blocks, states
         self._pools = [states if states is not None and group.is_recurrent else blocks for group in groups]
         self.column_demand = Demand(self._pools)
-        self._passing = [index for index, group in enumerate(groups) if group != Group()]
+        self._passing = [index for index, group in enumerate(groups) if group.window or group.is_recurrent]
 
     def columns_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)
@@ -106,8 +106,9 @@ class BlockTables:
         known, end = len(sequence.blocks), self.columns_for(sequence.computed_tokens)
         for column in range(known // len(self.groups), end):
             has_state = every_state or column + 1 == end or column + 1 in sequence.resume_columns
+            place = (column, sequence.encoder_tokens, self.tokens_per_block)
             sequence.blocks += [
-                pool.allocate() if has_state or not group.is_recurrent else NULL_BLOCK
+                pool.allocate() if (has_state if group.is_recurrent else group.has_column(*place)) else NULL_BLOCK
                 for group, pool in zip(self.groups, self._pools, strict=True)
             ]
         return sequence.blocks[known:]

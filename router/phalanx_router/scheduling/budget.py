@@ -39,14 +39,14 @@ def share_budget(budget: int, claims: list[Claim]) -> list[int]:
     return grants
 
 
-def around_images(sequences: list[Sequence], grants: list[int]) -> list[int]:
-    """Move each grant's end out of an image that must be computed whole. Only the oldest to need it gets more."""
+def around_uncut_runs(sequences: list[Sequence], grants: list[int]) -> list[int]:
+    """Move each grant's end out of a run that must be computed whole. Only the oldest to need it gets more."""
     fitted, may_overrun = [], True
     for sequence, tokens in zip(sequences, grants, strict=True):
         first = sequence.computed_tokens
-        if tokens and (image := sequence.uncut_image_at(first + tokens)):
-            tokens = max(image.start - first, 0)
+        if tokens and (run := sequence.uncut_run_at(first + tokens)):
+            tokens = max(run.start - first, 0)
             if not tokens and may_overrun:
-                tokens, may_overrun = image.stop - first, False
+                tokens, may_overrun = run.stop - first, False
         fitted.append(tokens)
     return fitted

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from phalanx_router.scheduling.block_tables import NO_HIT, BlockTables, Demand, Hit
 from phalanx_router.scheduling.blocks import BlockPool
-from phalanx_router.scheduling.budget import Claim, around_images, share_budget
+from phalanx_router.scheduling.budget import Claim, around_uncut_runs, share_budget
 from phalanx_router.scheduling.queue import Queue
 from phalanx_router.scheduling.sequence import SENIORITY, Sequence
 
@@ -189,7 +189,7 @@ class Scheduler:
             overdue = sequence in hits and sequence.passed_over_steps >= policy.max_waiting_steps
             claims.append(Claim(len(sequence.token_ids) - sequence.computed_tokens, overdue))
 
-        grants = around_images(sequences, share_budget(policy.max_prefill_tokens, claims))
+        grants = around_uncut_runs(sequences, share_budget(policy.max_prefill_tokens, claims))
         for sequence, num_tokens in zip(sequences, grants, strict=True):
             if sequence in hits and num_tokens:
                 self._admit(sequence, hits[sequence], plan)

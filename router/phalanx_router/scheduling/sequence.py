@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from bisect import bisect_left
-from collections.abc import MutableSequence
+from collections.abc import Collection, MutableSequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -29,7 +29,8 @@ class Sequence:
     adapter: int = 0
     priority: int = 0
     images: list[ImageSpan] = field(default_factory=list)  # in order
-    keeps_images_whole: bool = False  # an image's tokens see each other, so no step may end among them
+    encoder_tokens: int = 0  # how many of its first tokens go through an encoder
+    uncut: Collection[range] = ()  # runs of tokens that see each other or are pooled, so that no step may end in one
     is_ready: bool = True  # false while the shards have yet to encode its images
     arrival: int = 0  # from 1, once it has been queued
     seniority: tuple[int, int] = (0, 0)  # lower is older; no two are equal
@@ -52,12 +53,11 @@ class Sequence:
     @property
     def most_overrun_tokens(self) -> int:
         """By how much a step may exceed its budget for it."""
-        return max(image.stop - image.start for image in self.images) if self.keeps_images_whole else 0
+        return max(map(len, self.uncut), default=0)
 
-    def uncut_image_at(self, position: int) -> ImageSpan | None:
+    def uncut_run_at(self, position: int) -> range | None:
         """The one that a step may not end in, before this position."""
-        spans = self.images if self.keeps_images_whole else ()
-        return next((image for image in spans if image.start < position < image.stop), None)
+        return next((run for run in self.uncut if run.start < position < run.stop), None)
 
     def block_hash(self, index: int, tokens_per_block: int) -> bytes:
         """Names a full block by its caller, its adapter, its own tokens and images, and all those before them."""

@@ -2,6 +2,7 @@
 
 from phalanx_router.api import (
     anthropic,
+    cohere,
     djl,
     jetstream,
     kserve,
@@ -10,6 +11,7 @@ from phalanx_router.api import (
     openai,
     playground,
     responses,
+    tei,
     tfserving,
     tgi,
 )
@@ -19,6 +21,8 @@ PROTOCOLS = Protocols(
     monitoring.PROTOCOL,
     native.PROTOCOL,
     tgi.PROTOCOL,
+    tei.PROTOCOL,
+    cohere.PROTOCOL,
     tfserving.PROTOCOL,
     responses.PROTOCOL,
     anthropic.PROTOCOL,

@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 from phalanx.internal.control import Ports
-from phalanx_router.engine.language_model import GENERATE
+from phalanx_router.engine.language_model import TOKENIZE
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
 from phalanx_router.serving.ports import host_and_port
@@ -16,6 +16,11 @@ from phalanx_router.tensor_models.tensor_model import TENSORS, TensorModel
 logger = logging.getLogger(__name__)
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_POOLING_EXAMPLES = {
+    "embedding": ("/v1/embeddings", '{"input": "The sky is blue."}'),
+    "reranking": ("/v1/rerank", '{"query": "Where is Paris?", "documents": ["Cats purr.", "It is in France."]}'),
+    "classification": ("/predict", '{"inputs": "Ada loved London."}'),
+}
 
 
 def log_fields(ports: Ports) -> dict[str, int]:
@@ -23,7 +28,7 @@ def log_fields(ports: Ports) -> dict[str, int]:
 
 
 def announce(options: RouterOptions, registry: Registry, ports: Ports) -> None:
-    infos = [model.info for model in registry.entries(GENERATE)]
+    infos = [model.info for model in registry.entries(TOKENIZE)]
     fields = dict[str, object](log_fields(ports))
     for info in infos[:1]:  # the default one
         limits = {"max_total_tokens": info.max_total_tokens, "max_batch_total_tokens": info.max_batch_total_tokens}
@@ -39,7 +44,13 @@ def announce(options: RouterOptions, registry: Registry, ports: Ports) -> None:
         lines = [f"    {model.name}: {_state_of(model)}" for model in registry.entries(TENSORS)]
         print("\n".join(lines) or "    It has no models yet. One is a file such as NAME/1/model.onnx.")
         print(f"\n{url}/models has their status, and {url}/v2/models/NAME their inputs and outputs.", flush=True)
-    if infos:
+    if infos and (example := _POOLING_EXAMPLES.get(infos[0].tasks[0])):
+        command = ["curl", url + example[0], "-d", example[1]]
+        command += ["-H", "Authorization: Bearer YOUR-KEY"] * bool(options.api_key)
+        print(
+            f"\nServing {infos[0].model} at {url}. In another terminal try:\n\n    {shlex.join(command)}\n", flush=True
+        )
+    elif infos:
         prompt = "Why is the sky blue?" if infos[0].has_chat_template else "Once upon a time"
         command = [_program(), "generate", prompt, "--address", address]
         command += ["--tls"] * bool(has_tls) + ["--api-key", "YOUR-KEY"] * bool(options.api_key)

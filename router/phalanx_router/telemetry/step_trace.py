@@ -7,7 +7,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx_router.engine.output_processor import Choice
+from phalanx_router.engine.batch_item import BatchItem
 from phalanx_router.scheduling.scheduler import Plan, Work
 from phalanx_router.scheduling.sequence import Sequence
 from phalanx_router.telemetry.decode_trace import DecodeTrace, StepSummary
@@ -21,30 +21,31 @@ class StepTrace:
     A span has one parent, so the batch is a child of its first request and is linked to and from the others.
     """
 
-    def __init__(self, replica: int, plan: Plan, step: pb.Step, choices: Mapping[Sequence, Choice]) -> None:
+    def __init__(self, replica: int, plan: Plan, step: pb.Step, items: Mapping[Sequence, BatchItem]) -> None:
         """Tells the requests that they are scheduled, and gives the step its `traceparent`."""
         self._plan = plan
         self._span: trace.Span = trace.INVALID_SPAN
         self._traced: list[tuple[Work, DecodeTrace]] = []
         spans = []
         for work in plan.work:
-            choice = choices[work.sequence]
-            if (decode := choice.listener.decode_trace) is not None:
+            item = items[work.sequence]
+            if (decode := item.listener.decode_trace) is not None:
                 self._traced.append((work, decode))
-            if choice.is_decode_traced:
+            if item.is_decode_traced:
                 continue
-            choice.is_decode_traced = bool(choice.num_output_tokens)
+            item.is_decode_traced = bool(item.num_output_tokens)
             # Running ahead, a decode step can be sent while the request is still in its prefill span.
-            if choice.is_decode_traced or work.first_token < len(choice.valid.prompt_ids):
-                spans.append(choice.listener.on_scheduled())
-        if self._traced:
+            if item.is_decode_traced or work.first_token < item.num_prompt_tokens:
+                spans.append(item.listener.on_scheduled())
+        parents = [span for span in dict.fromkeys(spans) if span.is_recording()]
+        if self._traced or parents:
             self._summary = StepSummary(replica, step.id, len(plan.work), sum(step.token_counts), plan.prefill_tokens)
-            if parents := [span for span in dict.fromkeys(spans) if span.is_recording()]:
-                self._start_span(parents, step)
+        if parents:
+            self._start_span(parents, step)
 
     async def wait_for(self, coming: Awaitable[pb.StepResult]) -> pb.StepResult:
         """Await the step's result. Its tokens are to be delivered afterwards, since a last one ends the decode span."""
-        if not self._traced:
+        if not self._traced and not self._span.is_recording():
             return await coming
         admissions = self._start_decodes()
         answered: set[int] = set()

@@ -31,7 +31,7 @@ class InputConfig(_Strict):
 
 
 class EmbeddingConfig(_Strict):
-    """docs/http.md describes the keys."""
+    """docs/embeddings.md describes the keys."""
 
     pooling: Literal["mean", "cls", "last", "none"]
     max_tokens: int = Field(ge=1, le=1 << 20)
@@ -39,6 +39,7 @@ class EmbeddingConfig(_Strict):
     truncate: bool = False
     min_dimensions: Annotated[int, Field(ge=1)] | None = None
     output: Name | None = None
+    labels: Annotated[list[str], Field(min_length=1)] | None = None
 
 
 class TensorModelConfig(_Strict):

@@ -1,23 +1,27 @@
-"""A version of a tensor model as a source of embeddings: its tokenizer, and batches of inputs of similar length.
+"""A version of a tensor model as a source of embeddings or scores, from batches of inputs of similar length.
 
 Inputs are padded to one of a few lengths, so that the batcher finds equal shapes in different requests.
 """
 
-import asyncio
+import math
+import time
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from phalanx.internal.errors import FatalError
+from phalanx.internal.pooling_config import PoolingConfig
 from phalanx.internal.tensors import POOLED_OUTPUT, TOKEN_INPUTS, Array, Arrays
-from phalanx_router.errors import GenerationError, InvalidRequestError, OverloadedError, RequestError
+from phalanx_router.errors import GenerationError, OverloadedError, RequestError
+from phalanx_router.pooling.backend import PoolingBackend
+from phalanx_router.pooling.inputs import InputTokenizer
+from phalanx_router.pooling.types import Floats, Tokens
 from phalanx_router.tensor_models.config import EmbeddingConfig
 from phalanx_router.tensor_models.signature import Signature
-from phalanx_router.text.embedding_inputs import EmbeddingTokenizer, Tokens
 
 Infer = Callable[[Arrays, Collection[str]], Awaitable[Arrays]]
 
@@ -25,62 +29,61 @@ Infer = Callable[[Arrays, Collection[str]], Awaitable[Arrays]]
 _TOKENS_PER_PART = 4096
 # Past the first, none is over half as long again as the one before.
 _PADDED_LENGTHS = (8, *(factor << shift for shift in range(3, 30) for factor in (2, 3)))
+_SECONDS_BETWEEN_WARNINGS = 60
 
 
-class Embedder:
-    _width: int  # set by `try_out`
-
+class Embedder(PoolingBackend):
     def __init__(
         self, directory: Path, config: EmbeddingConfig, signature: Signature, max_requests: int, threads: int
     ) -> None:
         """The worker has checked that the model takes tokens. Raises FatalError if the tokenizer will not do."""
-        self._config, self._inputs = config, signature.inputs.values()
+        pooling = PoolingConfig("embedding", normalize=config.normalize, strips_text=True)
+        if labels := config.labels:
+            pooling = PoolingConfig("scores", labels=labels, activation="softmax" if len(labels) > 1 else "sigmoid")
+        setting = "embedding.truncate in the model's config"
+        tokenizer = InputTokenizer(directory / "tokenizer.json", pooling, config.max_tokens, config.truncate, setting)
+        super().__init__(pooling, tokenizer, threads, least_width=config.min_dimensions)
+        self._inputs = signature.inputs.values()
         least = max(spec.ranges[1].start for spec in self._inputs if spec.ranges)
         self._lengths = sorted({max(least, min(length, config.max_tokens)) for length in _PADDED_LENGTHS})
-        self._tokenizer = EmbeddingTokenizer(directory / "tokenizer.json", config.max_tokens, config.truncate)
-        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="tokenizing")
         self._requests, self._max_requests = 0, max_requests
+        self._warned_at = -math.inf
 
     async def try_out(self, infer: Infer) -> None:
         """So that a model with too few positions or too small a vocabulary fails now, and not some later request."""
-        count, last_id = self._config.max_tokens, self._tokenizer.vocab_size - 1
+        count, last_id = self.tokenizer.max_tokens, self.tokenizer.vocab_size - 1
         try:
             await self._run(infer, [Tokens([0])])
-            self._width = (await self._run(infer, [Tokens([last_id] * count)])).shape[1]
+            self.width = (await self._run(infer, [Tokens([last_id] * count)])).shape[1]
         except RequestError as error:
             tried = f"1 to {count} tokens (embedding.max_tokens) with ids up to {last_id} (tokenizer.json)"
             raise FatalError(f"it cannot embed {tried}: {error}") from error
-        if (self._config.min_dimensions or 0) > self._width:
-            raise FatalError(f"embedding.min_dimensions is more than its {self._width} dimensions")
+        if (self.least_width or 0) > self.width:
+            raise FatalError(f"embedding.min_dimensions is more than its {self.width} dimensions")
+        if len(self.config.labels) not in (0, self.width):
+            raise FatalError(f"embedding.labels must have one entry for each of its {self.width} logits")
 
-    async def embed(
-        self, infer: Infer, max_rows: int, inputs: Sequence[str | Sequence[int]], dimensions: int | None
-    ) -> tuple[list[Tokens], Array]:
-        """Each input's tokens, and float32 [inputs, dimensions] in the same order.
-
-        A request has one part in the queue at a time, so it never waits for itself there, and the queue has room
-        for all that are let in here.
-        """
-        dimensions = self._check_dimensions(dimensions)
+    @contextmanager
+    def permit(self) -> Iterator[None]:
+        """A request has one part in the queue at a time, so the queue has room for all that are let in here."""
         if self._requests >= self._max_requests:
             raise OverloadedError(f"the model is at its limit of {self._max_requests} requests (max_queue_size)")
         self._requests += 1
         try:
-            tokens = await asyncio.get_running_loop().run_in_executor(self._threads, self._tokenizer.encode, inputs)
-            vectors = np.empty((len(tokens), dimensions), np.float32)
-            for part in self._parts(tokens, max_rows):
-                pooled = (await self._run(infer, [tokens[index] for index in part]))[:, :dimensions]
-                vectors[part] = _unit_length(pooled) if self._config.normalize else pooled
-            return tokens, vectors
+            yield
         finally:
             self._requests -= 1
 
-    def _check_dimensions(self, wanted: int | None) -> int:
-        least = self._config.min_dimensions or self._width
-        if wanted is None or least <= wanted <= self._width:
-            return wanted or self._width
-        allowed = f"from {least} to {self._width}" if least < self._width else self._width
-        raise InvalidRequestError("dimensions", f"must be {allowed} for this model (embedding.min_dimensions)")
+    async def pool(self, infer: Infer, max_rows: int, tokens: Sequence[Tokens]) -> list[Floats]:
+        pooled = np.empty((len(tokens), self.width), np.float32)
+        for part in self._parts(tokens, max_rows):
+            pooled[part] = await self._run(infer, [tokens[index] for index in part])
+        return list(pooled)
+
+    def is_warning_due(self) -> bool:
+        if is_due := time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+        return is_due
 
     def _parts(self, tokens: Sequence[Tokens], max_rows: int) -> Iterator[list[int]]:
         """Indexes of inputs that are padded to the same length."""
@@ -98,14 +101,10 @@ class Embedder:
         mask = positions < counts[:, None]
         ids = np.zeros(mask.shape, np.int64)  # any id will do under the mask
         ids[mask] = np.concatenate([each.ids for each in tokens])
-        values = dict(zip(TOKEN_INPUTS, (ids, mask, np.zeros_like(ids), positions * mask), strict=True))
+        types = mask & (positions >= np.array([each.second_text or len(each.ids) for each in tokens])[:, None])
+        values = dict(zip(TOKEN_INPUTS, (ids, mask, types, positions * mask), strict=True))
         inputs = {spec.name: values[spec.name].astype(spec.dtype) for spec in self._inputs}
         pooled = (await infer(inputs, [POOLED_OUTPUT]))[POOLED_OUTPUT]
         if not np.isfinite(pooled).all():
             raise GenerationError("the model gave an embedding that is not finite")
         return pooled
-
-
-def _unit_length(vectors: Array) -> Array:
-    lengths: Array = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
-    return vectors / np.where(lengths > 0, lengths, 1)

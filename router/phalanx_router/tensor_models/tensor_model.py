@@ -10,6 +10,7 @@ from phalanx.internal.errors import FatalError
 from phalanx_router.errors import RequestError, UnavailableError, UnknownModelError, UnknownVersionError
 from phalanx_router.lifecycle.registry import Registry, Task
 from phalanx_router.lifecycle.served_model import State
+from phalanx_router.pooling.tasks import tasks_for
 from phalanx_router.tensor_models import metrics
 from phalanx_router.tensor_models.config import CONFIG_FILE, TensorModelConfig, parse_config
 from phalanx_router.tensor_models.scan import Listing, version_number
@@ -50,7 +51,8 @@ class TensorModel:
     @property
     def tasks(self) -> tuple[Task[Any, Any], ...]:
         """Versions that are loading or broken count too, or a caller would get another model's vectors meanwhile."""
-        return (TENSORS, EMBED) if any(each.config.embedding for each in self.versions) else (TENSORS,)
+        configs = filter(None, (each.config.embedding for each in self.versions))
+        return (TENSORS, *dict.fromkeys(task for each in configs for task in tasks_for(len(each.labels or ()))))
 
     @property
     def available(self) -> list[TensorModelVersion]:
@@ -195,13 +197,4 @@ def _explain_missing(registry: Registry, name: str) -> RequestError:
     return UnknownModelError(f"no such tensor model; this server has {served}")
 
 
-def _explain_missing_embedder(registry: Registry, name: str) -> RequestError:
-    if registry.has(TENSORS, name):
-        registry.find(TENSORS, name)  # raises what is wrong with it, if anything is
-    served = ", ".join(model.name for model in registry.entries(EMBED))
-    hint = "none (they need --model-repository, and `embedding` in their config)"
-    return UnknownModelError(f"no such embedding model; this server has {served or hint}")
-
-
-TENSORS: Task[TensorModel, TensorModelVersion] = Task("tensors", _explain_missing)
-EMBED: Task[TensorModel, TensorModelVersion] = Task("embed", _explain_missing_embedder, has_default=True)
+TENSORS: Task[TensorModel, TensorModelVersion] = Task("tensors", _explain_missing, does="takes tensors")

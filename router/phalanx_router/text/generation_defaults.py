@@ -1,5 +1,6 @@
 """Default sampling parameters from a model's generation_config.json, for requests that do not choose."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
 from phalanx.internal.sampling_params import SPECS, TYPES, Range, SamplingParams
 
+logger = logging.getLogger(__name__)
+
+_NOT_APPLIED = {"num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0}  # with the values that ask for nothing
 _OVERRIDABLE = {name: spec.range for name, spec in SPECS.items() if spec.range and TYPES[name] in (int, float)}
 _OVERRIDABLE["max_new_tokens"] = Range(1)
 
@@ -25,6 +29,8 @@ class GenerationDefaults:
     def read(directory: Path) -> "GenerationDefaults":
         path = directory / "generation_config.json"
         config = read_json(path, optional=True)
+        if asked := [name for name, off in _NOT_APPLIED.items() if config.get(name) not in (None, off)]:
+            logger.warning(f"{path} sets {', '.join(asked)}, which Phalanx does not apply")
         counted = ("always", "with_do_sample") if config.get("do_sample") else ("always",)
         settings = {"temperature": 1.0} if config.get("do_sample") else {}
         names = [

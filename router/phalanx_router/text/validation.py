@@ -46,6 +46,7 @@ class ValidatedChoice:
     grammar: LarkSource | None = None
     answer: AnswerPlan | None = None  # of a chat
     images: PlacedImages = _NO_IMAGES
+    decoder_ids: Sequence[int] = ()  # that an encoder-decoder's answer follows
 
 
 class _Encoded(NamedTuple):
@@ -93,6 +94,8 @@ class Validator:
         if abs(request.priority) > _MAX_PRIORITY:
             raise InvalidRequestError("priority", f"must be from {-_MAX_PRIORITY} to {_MAX_PRIORITY}")
         _check_unicode("grammar", request.grammar)
+        if (starts := tuple(self._shard.decoder_start_ids)) and request.prompt_logprobs:
+            raise InvalidRequestError("prompt_logprobs", "cannot be given: an encoder reads this model's prompt")
         end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else self._tokenizer.eos_ids)
         if request.min_new_tokens and end_ids:
             sampling.min_tokens = min(request.min_new_tokens, self._limits.max_total_tokens)
@@ -113,7 +116,7 @@ class Validator:
                 seeded.MergeFrom(sampling)
                 limits = (max_new_tokens, end_ids, drafts)
                 choices.append(
-                    ValidatedChoice(prompt_index, prompt_ids, seeded, *limits, adapter, grammar, answer, images)
+                    ValidatedChoice(prompt_index, prompt_ids, seeded, *limits, adapter, grammar, answer, images, starts)
                 )
         return choices
 
@@ -190,6 +193,9 @@ class Validator:
                 "min_new_tokens", f"must be at most the limit on new tokens, {asked}, not {least}"
             )
         room, limit = total - input_tokens, self._defaults.new_tokens_limit or total
+        if starts := len(self._shard.decoder_start_ids):  # the decoder has positions of its own
+            room = min(room, self._shard.context_tokens // 2) - starts
+            total = input_tokens + room
         for field, count in (("max_new_tokens", 0 if request.clamp_new_tokens else asked), ("min_new_tokens", least)):
             if count is not None and count > room:
                 problem = (

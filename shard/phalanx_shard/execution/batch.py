@@ -56,6 +56,14 @@ class ImageRows(NamedTuple):
     features: Tensor  # [rows, n * hidden size]: the embedding, then what each of the first blocks gets added; or zeros
 
 
+class EncoderRows(NamedTuple):
+    """All are int32 [rows]."""
+
+    ends: Tensor  # the last position of the row's sequence in the encoder
+    near_ends: Tensor  # or the last in a window around the row, if that comes first
+    token_types: Tensor
+
+
 @dataclass(frozen=True)
 class Batch:
     """Tensors are int32 unless noted. A row is one token; a sequence's rows are adjacent and in order.
@@ -77,7 +85,8 @@ class Batch:
     attention_plans: Mapping[Hashable, Any] = field(default_factory=dict)  # likewise; only the kernels read them
     per_layer_inputs: Tensor | None = None  # likewise, in a model with per-layer embeddings
     rope_positions: Tensor | None = None  # [rows], where they differ from the positions
-    # These three are only in a step with image tokens, which is neither recorded nor captured.
+    encoder_rows: EncoderRows | None = None  # in a model with an encoder, whose steps are not captured
+    # A step with image tokens has these three, and is neither recorded nor captured. A layer may set the last itself.
     images: ImageRows | None = None
     rotary: Tensor | None = None  # a float32 table that stands in for the layers' own
     last_seen: Tensor | None = None  # [rows]: the last position that a row attends to. It never falls in a sequence.

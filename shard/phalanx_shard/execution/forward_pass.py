@@ -1,15 +1,19 @@
 """Launches one model's forward pass for a step's work: as a CUDA graph if one has room for it, and else directly."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
-from phalanx_shard.execution.batch import NO_ADAPTER
+from phalanx_shard.execution.batch import NO_ADAPTER, Batch, EncoderRows
 from phalanx_shard.execution.cuda_graphs import StepGraphs
 from phalanx_shard.execution.device_state import BatchShape, DeviceState
 from phalanx_shard.execution.sequence import Ints, StepWork
 from phalanx_shard.execution.transfers import upload
 from phalanx_shard.kernels.interface import Kernels
+from phalanx_shard.layers.attention import Sight
 from phalanx_shard.layers.causal_lm import CausalLM
+from phalanx_shard.layers.encoder_decoder import EncoderDecoder
 from phalanx_shard.vision.inputs import ImageInputs
 
 
@@ -18,20 +22,37 @@ class ForwardPass:
         self.model, self._state = model, state
         self.images: ImageInputs | None = None
         self._forward = kernels.compile(model, len(model.cache.groups)) if model.is_recordable else model
+        self._has_encoder = any(layer.sight is not Sight.EARLIER for layer in model.attentions)
+        self._reach = max(layer.spec.window for layer in model.attentions) - 1
+        if isinstance(model, EncoderDecoder):
+            self._encode = kernels.compile(model.encode, len(model.cache.groups))
 
     def __call__(self, work: StepWork, graphs: StepGraphs | None) -> Tensor:
         """The final hidden states."""
         shape = BatchShape.of(work)
         if graphs is not None and not work.with_images and (padded := graphs.shape_for(shape)):
             return graphs.replay(work, padded)
-        packed = upload(shape.pack(work), np.int32, self._state.device)
-        spans = list(zip(work.first_positions.tolist(), (work.first_positions + work.counts).tolist(), strict=True))
-        has_adapters = bool(work.adapters.max() != NO_ADAPTER)
-        batch = self._state.batch(packed, shape, work.table_width, spans, has_adapters)
+        batch = self._batch(work, shape)
         if not work.with_images:
             return self._forward(batch)
         assert self.images is not None
         return self.model(self.images.add_to(batch, work))
+
+    def encode(self, work: StepWork) -> None:
+        """Run an encoder-decoder's encoder, which leaves its output in the cache."""
+        self._encode(self._batch(work, BatchShape.of(work)))
+
+    def _batch(self, work: StepWork, shape: BatchShape) -> Batch:
+        device, has_adapters = self._state.device, bool(work.adapters.max() != NO_ADAPTER)
+        spans = list(zip(work.first_positions.tolist(), (work.first_positions + work.counts).tolist(), strict=True))
+        packed = upload(shape.pack(work), np.int32, device)
+        batch = self._state.batch(packed, shape, work.table_width, spans, has_adapters)
+        if not self._has_encoder:
+            return batch
+        positions = np.arange(shape.rows) + (work.first_positions - work.first_rows[:-1]).repeat(work.counts)
+        ends, second_texts = (work.encoder_tokens - 1).repeat(work.counts), work.second_texts.repeat(work.counts)
+        parts = (ends, np.minimum(ends, positions + self._reach), (second_texts > 0) & (positions >= second_texts))
+        return replace(batch, encoder_rows=EncoderRows(*(upload(part, np.int32, device) for part in parts)))
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor | None:
         """Those of these rows, which are in order. As `CausalLM.logits`, it gives None on all ranks but 0."""

@@ -6,20 +6,25 @@ Collecting changes no state of the runner, so one thread may do it while another
 import math
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx.internal import shard_pb2 as pb
-from phalanx_shard.execution.sequence import StepWork
+from phalanx_shard.execution.sequence import Ints, StepWork
 from phalanx_shard.execution.transfers import Readback
 from phalanx_shard.sampling.sampler import Scores
 
 NOT_FINITE = "the model's output was not finite"
 
 _Logprobs = Sequence[NDArray[Any]]  # the kernels' Logprobs, read back
+
+
+class PooledRows(NamedTuple):
+    values: Tensor
+    counts: Ints  # of each pooled sequence's rows
 
 
 class LaunchedStep:
@@ -31,6 +36,7 @@ class LaunchedStep:
         token_ids: Tensor,
         drawn: Scores | None,
         prompts: Sequence[tuple[int, Scores]],
+        pooled: PooledRows | None = None,
     ) -> None:
         """A row's sum of hidden states shows whether they are finite. `prompts` go by a sequence's index."""
         self.work, self._step_id = work, step_id
@@ -39,7 +45,9 @@ class LaunchedStep:
         self._top_ns = None if drawn is None else drawn.top_ns
         self._errors = {} if drawn is None else drawn.errors
         scored = [scores for _, scores in prompts] + ([] if drawn is None else [drawn])
-        self._readback = Readback([token_ids, row_sums, *(tensor for each in scored for tensor in each.logprobs)])
+        self._pooled_counts = None if pooled is None else pooled.counts
+        rest = [tensor for each in scored for tensor in each.logprobs] + ([] if pooled is None else [pooled.values])
+        self._readback = Readback([token_ids, row_sums, *rest])
 
     def token_ids(self) -> NDArray[np.int32]:
         """By sampled row. Waits for the step."""
@@ -48,7 +56,13 @@ class LaunchedStep:
     def collect(self) -> pb.StepResult:
         """Waits for the step."""
         token_ids, row_sums, *rest = self._readback.wait()
-        work, arrays, result = self.work, iter(rest), pb.StepResult(step_id=self._step_id, finite=True)
+        work, result = self.work, pb.StepResult(step_id=self._step_id, finite=True)
+        if self._pooled_counts is not None:
+            for index, values in zip(work.pooled, np.split(rest.pop(), self._pooled_counts.cumsum()), strict=False):
+                result.pooled[work.admissions[index]] = values.tobytes()
+                if not np.isfinite(values).all():
+                    _fail_not_finite(result, work.admissions[index])
+        arrays = iter(rest)
         if len(rows := _not_finite(row_sums)):
             for index in set(work.first_rows[1:].searchsorted(rows, side="right").tolist()):
                 _fail_not_finite(result, work.admissions[index])

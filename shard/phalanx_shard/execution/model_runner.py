@@ -17,8 +17,9 @@ from phalanx.internal import shard_pb2 as pb
 from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.execution.cuda_graphs import StepGraphs
 from phalanx_shard.execution.device_state import DeviceState
+from phalanx_shard.execution.encoder_work import split_work
 from phalanx_shard.execution.forward_pass import ForwardPass
-from phalanx_shard.execution.launched_step import LaunchedStep
+from phalanx_shard.execution.launched_step import LaunchedStep, PooledRows
 from phalanx_shard.execution.sequence import SequenceTable, StepWork
 from phalanx_shard.execution.transfers import Readback, upload
 from phalanx_shard.execution.turns import Turns
@@ -75,7 +76,8 @@ class ModelRunner:
         row_sums = hidden.sum(dim=1, dtype=torch.float32)
         prompts = [(index, scores) for index in work.scored for scores in self._score_prompt(work, index, hidden)]
         token_ids, drawn = self._sample(work, hidden)
-        self._unabsorbed.append(launched := LaunchedStep(step.id, work, row_sums, token_ids, drawn, prompts))
+        pooled = self._pool(work, hidden) if work.pooled and self.group.rank == 0 else None
+        self._unabsorbed.append(launched := LaunchedStep(step.id, work, row_sums, token_ids, drawn, prompts, pooled))
         return launched
 
     @torch.inference_mode()
@@ -93,6 +95,10 @@ class ModelRunner:
                 self.sampler.admit(sequence, self.grammars)
             self.drafter.note_step(step)
         work = self._sequences.advance(step, self._propose(step) if may_draft else {})
+        if self.cache_groups[-1].is_encoder_output:
+            encoding, work = split_work(work)
+            if encoding is not None:
+                self.forward.encode(encoding)
         return work, self.forward(work, self.graphs)
 
     def broadcast(self, numbers: list[int]) -> list[int]:
@@ -141,6 +147,16 @@ class ModelRunner:
         token_ids = self.group.broadcast(token_ids)
         self.device_state.note_sampled(work.sampled.slots, token_ids)
         return token_ids, drawn
+
+    def _pool(self, work: StepWork, hidden: Tensor) -> PooledRows:
+        pooler = self._model.pooler
+        assert pooler is not None
+        own = list(work.pooled)
+        wanted = np.array([work.sequences[index].skipped_tokens for index in own]) - work.first_positions[own]
+        skipped = wanted.clip(0, work.counts[own] - 1)
+        counts, first_positions = work.counts[own] - skipped, work.first_positions[own] + skipped
+        values = pooler(hidden, work.first_rows[own] + skipped, counts, first_positions)
+        return PooledRows(values, pooler.count_results(counts))
 
     def _score_prompt(self, work: StepWork, index: int, hidden: Tensor) -> Iterator[Scores]:
         """A row's logits score the token after it."""

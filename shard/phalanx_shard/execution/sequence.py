@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from phalanx.internal import shard_pb2 as pb
 from phalanx.internal.cache_groups import FULL_ATTENTION, Group
-from phalanx.internal.protocol import blocks_for
+from phalanx.internal.protocol import TOKENS_PER_BLOCK, blocks_for
 from phalanx_shard.execution.batch import NO_ADAPTER, state_flags
 
 Ints = NDArray[np.int64]
@@ -41,6 +41,7 @@ class SequenceState:
         self.prompt_tokens = admission.prompt_tokens
         self.settings, self.images = admission.sampling, list(admission.images)
         self.blocks = list(admission.blocks)  # column by column
+        self.encoder_tokens, self.skipped_tokens = admission.encoder_tokens, admission.pooling.skipped_tokens
 
 
 class Span(NamedTuple):
@@ -83,6 +84,9 @@ class StepWork(NamedTuple):
     scored: list[int]  # the indexes of those whose chunk has prompt logprobs
     table_width: int  # the most columns that one of them has
     rope_shifts: Ints  # at its first position
+    encoder_tokens: Ints
+    second_texts: Ints  # where the tokens of type 1 start, or 0
+    pooled: Sequence[int] = ()  # the indexes of those that end here, and are pooled
     with_images: Sequence[int] = ()  # the indexes of those whose chunk has image tokens
     state_flags: Ints | None = None  # by row, if the model has recurrent layers
 
@@ -106,6 +110,8 @@ class StepWork(NamedTuple):
             scored=[],
             table_width=blocks_for(int((first_positions + counts).max())),
             rope_shifts=0 * slots,
+            encoder_tokens=0 * slots,
+            second_texts=0 * slots,
         )
 
     def drafted(self) -> Iterator[tuple[int, int, list[int]]]:
@@ -133,6 +139,9 @@ _COUNTS = np.dtype(
         ("scored", np.int64),  # the positions below this have a prompt logprob to report
         ("images_end", np.int64),
         ("rope_shift", np.int64),
+        ("encoder_tokens", np.int64),
+        ("second_text", np.int64),
+        ("is_pooled", np.bool_),
         ("is_on_device", np.bool_),  # the device has its last token
     ],
     align=True,
@@ -142,6 +151,7 @@ _COUNTS = np.dtype(
 class SequenceTable:
     def __init__(self, groups: Sequence[Group] = FULL_ATTENTION) -> None:
         self._num_groups, self._is_recurrent = len(groups), any(group.is_recurrent for group in groups)
+        self._has_encoder_output = groups[-1].is_encoder_output
         self._sequences: dict[int, SequenceState] = {}  # by admission
         self._free_slots: list[int] = []
         self._counts = np.zeros(1, _COUNTS)
@@ -166,7 +176,13 @@ class SequenceTable:
             slot = self._sequences[admission].slot
             grown.append((slot, num_blocks[slot], block))
             num_blocks[slot] += 1
-        return admitted, np.concatenate([*entries, np.array(grown, np.int64).reshape(-1, 3).T], axis=1)
+        changes = np.concatenate([*entries, np.array(grown, np.int64).reshape(-1, 3).T], axis=1)
+        if self._has_encoder_output:  # on the device, the decoder's table starts at the column of its first token
+            slots, places, _ = changes
+            is_own = places % self._num_groups < self._num_groups - 1
+            places -= is_own * (self._counts["encoder_tokens"][slots] // TOKENS_PER_BLOCK * self._num_groups)
+            changes = changes[:, places >= 0]
+        return admitted, changes
 
     def advance(self, step: pb.Step, drafts: dict[int, list[int]]) -> StepWork:
         """Count the step's tokens as computed, and those that it will sample as known.
@@ -194,7 +210,8 @@ class SequenceTable:
             token_ids[first_rows[index] : first_rows[index + 1]] = known + drafts.get(index, [])
 
         computed = before["computed"] + known_counts
-        samples = computed == before["length"]
+        ends = computed == before["length"]
+        samples = ends & ~before["is_pooled"]
         self._counts["computed"][slots] = computed
         self._counts["length"][slots] = before["length"] + samples
         # Which of a draft's tokens is the last, only the host finds out.
@@ -226,6 +243,9 @@ class SequenceTable:
             (before["computed"] < before["scored"]).nonzero()[0].tolist(),
             int(before["blocks"].max()) // self._num_groups,
             before["rope_shift"],
+            before["encoder_tokens"],
+            before["second_text"],
+            (ends ^ samples).nonzero()[0].tolist(),
             with_images,
             flags,
         )
@@ -260,6 +280,9 @@ class SequenceTable:
             scored,
             images_end,
             shift,
+            admission.encoder_tokens,
+            admission.pooling.second_text,
+            admission.HasField("pooling"),
             False,
         )
         return sequence

@@ -47,6 +47,7 @@ class WarmUp:
         self._max_tokens = config.context_tokens
         if options.max_batch_total_tokens is not None:
             self._max_tokens = min(self._max_tokens, options.max_batch_total_tokens)
+        self._is_decoder = models[0].can_sample and not config.has_encoder  # the others have no graphs and no overlap
         # A recurrent model computes the last step's right drafts again.
         drafts = options.max_sampled_rows - options.max_batch_size
         self._repeated_rows = drafts if runner.cache_groups[-1].is_recurrent else 0
@@ -64,7 +65,7 @@ class WarmUp:
         for sampled_rows, prompt_tokens in self._smaller_shapes():
             self._step(sampled_rows, prompt_tokens)
         # Graphs are recorded twice: now to see what they take, and then with the addresses of the real cache.
-        runner.graphs = self._record_graphs() if with_graphs else None
+        runner.graphs = self._record_graphs() if with_graphs and self._is_decoder else None
         with_graphs = runner.graphs is not None
         gpu.release_unused()
         self._largest_steps()
@@ -81,8 +82,9 @@ class WarmUp:
         allocate_caches(self._models, num_blocks, cache_dtype, num_states)
         self._zero_cache()
         runner.graphs = self._record_graphs() if with_graphs else None
-        self._check.attempt("overlap", lambda: check_overlap(runner, self._config, len(self._options.adapters)))
-        runner.overlaps_steps = "overlap" not in self._check.fallbacks
+        if self._is_decoder:
+            self._check.attempt("overlap", lambda: check_overlap(runner, self._config, len(self._options.adapters)))
+            runner.overlaps_steps = "overlap" not in self._check.fallbacks
         # From here on torch reuses what it has cached before it takes more, and what does not fit shows now.
         gpu.cap_allocator()
         self._largest_steps()
@@ -91,10 +93,10 @@ class WarmUp:
     def _reserve_state(self) -> None:
         """All that the device keeps by slot, so that it is measured, and never moves under a graph."""
         options = self._options
-        prompts = -(-(options.prefill_tokens + self._repeated_rows) // (self._max_tokens - 1))
+        prompts = -(-(self._config.prefill_tokens(options) + self._repeated_rows) // (self._max_tokens // 2))
         num_slots = options.max_sampled_rows + prompts + _SPARE_SLOTS
         self._runner.device_state.reserve(num_slots, max(blocks_for(self._max_tokens), 2))  # the checks use two
-        if self._runner.group.rank == 0:
+        if self._runner.group.rank == 0 and self._models[0].can_sample:
             self._runner.sampler.penalties.reserve(options.max_batch_size + _SPARE_SLOTS, self._config.vocab_size)
 
     def _zero_cache(
@@ -107,7 +109,7 @@ class WarmUp:
     def _largest_steps(self) -> None:
         if self._runner.encoder is not None:
             self._runner.encoder.warm_up()
-        rows = self._options.max_step_rows + self._repeated_rows
+        rows = self._options.max_batch_size + self._config.prefill_tokens(self._options) + self._repeated_rows
         self._step(self._options.max_sampled_rows, rows - self._options.max_sampled_rows)
         self._step(self._options.max_sampled_rows, 0)
 
@@ -123,6 +125,10 @@ class WarmUp:
 
     def _step(self, sampled_rows: int, prompt_tokens: int) -> None:
         """So many rows that need logits, as decodes and drafts do, beside prompt chunks at the end of the context."""
+        if self._models[0].pooler is not None or self._config.has_encoder:
+            self._step_with_whole_texts(sampled_rows, prompt_tokens)
+        if not self._is_decoder:
+            return
         groups, longest = self._runner.cache_groups, self._max_tokens - 1
         blocks = whole_table(groups, [NULL_BLOCK] * blocks_for(self._max_tokens))
         admitted = [
@@ -155,6 +161,29 @@ class WarmUp:
         self._runner.step(pb.Step(admitted=admitted, admissions=range(len(admitted)), token_counts=token_counts))
         if self._drafter is not None:
             self._draft_pass(self._drafter, min(sampled_rows, self._options.max_batch_size), prompt_tokens)
+
+    def _step_with_whole_texts(self, short_texts: int, more_tokens: int) -> None:
+        """Texts of one token beside long ones. They are pooled, or else a decoder starts on each."""
+        config, pools = self._config, self._models[0].pooler is not None
+        longest = self._max_tokens if pools else self._max_tokens // 2
+        counts = [1] * short_texts + [min(longest, more_tokens - first) for first in range(0, more_tokens, longest)]
+        admitted = [
+            pb.Admission(
+                id=number,
+                token_ids=[0] * (count + (not pools)),
+                prompt_tokens=count + (not pools),
+                blocks=whole_table(self._runner.cache_groups, [NULL_BLOCK] * blocks_for(count + (not pools))),
+                sampling=None if pools else _costly(number),
+                encoder_tokens=count * config.has_encoder,
+                pooling=pb.Pooling() if pools else None,
+            )
+            for number, count in enumerate(counts)
+        ]
+        for admission in admitted[self._options.max_batch_size :]:
+            admission.sampling.repetition_penalty = 1
+        self._runner.open(pb.Open(vocab_size=config.vocab_size))
+        token_counts = [admission.prompt_tokens for admission in admitted]
+        self._runner.step(pb.Step(admitted=admitted, admissions=range(len(admitted)), token_counts=token_counts))
 
     def _draft_pass(self, drafter: ModelDrafter, num_sequences: int, catch_up_tokens: int) -> None:
         longest = min(self._max_tokens, drafter.context_tokens) - 1

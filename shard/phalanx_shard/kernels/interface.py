@@ -24,6 +24,7 @@ Forward = Callable[[Batch], Tensor]
 
 L2_NORM_EPS = 1e-6  # of the delta rule's queries and keys
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+FLAT_DISTANCES = 16  # as many as a vector has lanes at most
 LEAST_SHARE = 1e-20  # added to the sum of the chosen experts' scores, since sigmoids can all round to 0
 
 
@@ -99,6 +100,9 @@ class AttentionSpec:
     soft_cap: float = 0.0
     alibi_slopes: Tensor | None = None  # [query heads], float32
     sinks: Tensor | None = None  # likewise: the score of one more key, whose value is zero
+    # [query heads, 2 * n + 1], float32: what is added to the score of a key from n before to n after the query. At
+    # either end FLAT_DISTANCES entries are equal, and also serve all keys that are farther.
+    distance_bias: Tensor | None = None
     # If set, one key and one value are cached for all the KV heads, which then only divide the work. The value is the
     # key's last so many numbers, none of which are rotated, so kernels need not cache it again.
     latent_size: int = 0

@@ -172,20 +172,19 @@ class ReferenceKernels(Kernels):
         kv_heads = torch.tensor(spec.kv_head_of_query, device=self.device) % spec.num_cached_heads
         outputs, row = [], 0
         for blocks, (first_position, length) in zip(batch.block_table, batch.spans, strict=True):
+            last_seen = batch.positions if batch.last_seen is None else batch.last_seen
+            num_keys = length if batch.last_seen is None else int(last_seen[row + length - first_position - 1]) + 1
             dropped = Group(spec.window).first_needed(first_position // TOKENS_PER_BLOCK, TOKENS_PER_BLOCK)
-            held, start = blocks[dropped : blocks_for(length)], dropped * TOKENS_PER_BLOCK
+            held, start = blocks[dropped : blocks_for(num_keys)], dropped * TOKENS_PER_BLOCK
             keys, values = (
-                _from_cached(part[held].flatten(0, 1)[: length - start, kv_heads], self.dtype).transpose(0, 1)
+                _from_cached(part[held].flatten(0, 1)[: num_keys - start, kv_heads], self.dtype).transpose(0, 1)
                 for part in (cache.keys, cache.keys if spec.latent_size else cache.values)
             )
             values = values[..., -spec.value_size :]
             for first in range(first_position, length, _QUERIES_PER_CALL):
                 end = min(first + _QUERIES_PER_CALL, length)
-                own, seen = slice(row, row + end - first), slice((end if batch.last_seen is None else length) - start)
-                places = (
-                    batch.positions[own] - start,
-                    (batch.positions if batch.last_seen is None else batch.last_seen)[own] - start,
-                )
+                own, seen = slice(row, row + end - first), slice((end if batch.last_seen is None else num_keys) - start)
+                places = (batch.positions[own] - start, last_seen[own] - start)
                 outputs.append(_attend(by_head[:, own], keys[:, seen], values[:, seen], spec, *places))
                 row = own.stop
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
@@ -258,8 +257,8 @@ def _attend(
     """The first three are [heads, tokens, head_size]. The others give each query's own key, and its last."""
     positions = torch.arange(keys.shape[1], device=keys.device)
     distance = places[:, None] - positions
-    visible = (positions <= last_seen[:, None]) & (distance < (spec.window or keys.shape[1]))
-    if not spec.soft_cap and spec.alibi_slopes is None and spec.sinks is None:
+    visible = (positions <= last_seen[:, None]) & (distance < (spec.window or math.inf))
+    if not spec.soft_cap and spec.alibi_slopes is None and spec.sinks is None and spec.distance_bias is None:
         return functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=spec.scale
         )[0]
@@ -268,6 +267,9 @@ def _attend(
         scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
     if spec.alibi_slopes is not None:
         scores = scores - spec.alibi_slopes[:, None, None] * distance
+    if spec.distance_bias is not None:
+        reach = spec.distance_bias.shape[1] // 2
+        scores = scores + spec.distance_bias[:, reach - distance.clamp(-reach, reach)]
     scores = scores.masked_fill(~visible, -math.inf)
     if spec.sinks is not None:
         scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=2)

@@ -1,7 +1,8 @@
 """Paged self-attention, tensor parallel by query head. A KV head lives on every rank that has a query for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Protocol
 
 import torch
@@ -11,6 +12,15 @@ from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import AttentionSpec, HeadNorms, Kernels, KVCache, PackedWeight
 from phalanx_shard.layers.linear import ColumnParallelLinear, Linear, Projection, RowParallelLinear
 from phalanx_shard.loader.weight_loader import WeightLoader
+
+
+class Sight(Enum):
+    """Which keys a query sees."""
+
+    EARLIER = auto()  # and its own
+    SEQUENCE = auto()
+    NEIGHBOURS = auto()  # as many after it as its window has before it
+    ENCODER = auto()
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class Heads:
     soft_cap: float = 0.0
     alibi_slopes: Sequence[float] = ()  # of all the model's heads
     sinks: Tensor | None = None  # likewise
+    distance_bias: Tensor | None = None  # likewise
+    sight: Sight = Sight.EARLIER
     query_scales: PackedWeight | None = None  # [positions, 1]
     lender: "PagedAttention | None" = None  # an earlier block, whose keys and values stand in for this one's
 
@@ -33,7 +45,8 @@ class PagedAttention:
 
     cache: KVCache
     cache_group = 0
-    lender: "PagedAttention | None" = None  # whose cache it reads, if it has none
+    sight = Sight.EARLIER
+    lender: "PagedAttention | None" = None  # whose cache it uses, if it has none
     query_scales: PackedWeight | None = None
 
     def __init__(
@@ -46,12 +59,21 @@ class PagedAttention:
     def allocate_cache(self, num_blocks: int, dtype: torch.dtype) -> None:
         self.cache = self._kernels.new_cache(self.spec, num_blocks, dtype)
 
+    def view(self, batch: Batch) -> Batch:
+        """The batch as this layer's kernels take it."""
+        batch = batch.of_group((self.lender or self).cache_group)
+        if self.sight is Sight.EARLIER:
+            return batch
+        rows = batch.encoder_rows
+        assert rows is not None
+        return replace(batch, last_seen=rows.near_ends if self.sight is Sight.NEIGHBOURS else rows.ends)
+
     def plan(self, batch: Batch) -> Batch:
-        return self._kernels.plan_attention((self.lender or self).cache, self.spec, batch)
+        planned = self._kernels.plan_attention((self.lender or self).cache, self.spec, view := self.view(batch))
+        return batch if planned is view else replace(batch, attention_plans=planned.attention_plans)
 
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
-        kernels, owner = self._kernels, self.lender or self
-        batch = batch.of_group(owner.cache_group)
+        kernels, owner, batch = self._kernels, self.lender or self, self.view(batch)
         if self.norms is not None:
             kernels.norm_heads(qkv, self.norms, self.spec)
         queries = kernels.rotate_and_cache(
@@ -87,7 +109,10 @@ class Attention(PagedAttention):
         self.query_span = range(own.start * size, own.stop * size)
         kv_span = range(first_kv_head * size, (last_kv_head + 1) * size)
         slopes = heads.alibi_slopes[own.start : own.stop]
-
+        sinks, bias = (
+            None if by_head is None else by_head[own.start : own.stop].to(device, torch.float32, copy=True)
+            for by_head in (heads.sinks, heads.distance_bias)
+        )
         spec = AttentionSpec(
             size,
             tuple(head // group - first_kv_head for head in own),
@@ -95,11 +120,13 @@ class Attention(PagedAttention):
             heads.window,
             heads.soft_cap,
             torch.tensor(slopes).to(device) if slopes else None,
-            None if heads.sinks is None else heads.sinks[own.start : own.stop].to(device, torch.float32, copy=True),
+            sinks,
+            bias,
             reads_only=heads.lender is not None,
         )
         super().__init__(loader.kernels, spec, heads.norms, heads.rotary)
         self.lender, self.query_scales, self.model_cache_width = heads.lender, heads.query_scales, 2 * len(key.span)
+        self.sight = heads.sight
         written = [] if heads.lender else [key.part(kv_span), value.part(kv_span)]
         self.qkv = ColumnParallelLinear(loader, query.part(self.query_span), *written)
         self.output = RowParallelLinear(loader, output, self.query_span)

@@ -1,4 +1,4 @@
-"""The interface of a causal language model, which built-in families and the Transformers backend implement."""
+"""The interface of a language model, which built-in families and the Transformers backend implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,10 +11,16 @@ from phalanx_shard.execution.batch import Batch
 from phalanx_shard.kernels.interface import PackedWeight
 from phalanx_shard.layers.attention import PagedAttention
 from phalanx_shard.layers.model_cache import ModelCache
+from phalanx_shard.layers.pooler import Pooler
 
 
 class CausalLM(ABC):
     is_recordable = True  # whether a forward pass is only our kernels
+    pooler: Pooler | None = None
+
+    @property
+    def can_sample(self) -> bool:
+        return True
 
     @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-"""The decoder-only transformer that every built-in family is an instance of: embedding, pre-norm blocks, LM head."""
+"""The transformer stack that every built-in family is an instance of: embedding, blocks, and an LM head or a pooler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.model_cache import ModelCache
 from phalanx_shard.layers.norm import Norm
 from phalanx_shard.layers.per_layer_embedding import PerLayerEmbedding
+from phalanx_shard.layers.pooler import Pooler
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,14 @@ class Decoder(CausalLM):
     embedding: Embedding
     blocks: list[Block]
     norm: Norm
-    head: Embedding
+    head: Embedding | None
     position_embedding: Embedding | None = None
     embedding_norm: Norm | None = None
     logit_soft_cap: float = 0.0
     per_layer_embedding: PerLayerEmbedding | None = None
     group_by_adapter: Callable[[Tensor], Grouping] | None = None  # if there are adapters
+    type_embedding: Embedding | None = None
+    pooler: Pooler | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
         if self.group_by_adapter is not None and batch.adapter_of_row is not None:
@@ -88,6 +91,8 @@ class Decoder(CausalLM):
         features = [] if batch.images is None else list(batch.images.features.split(x.shape[1], dim=1))
         if batch.images is not None:
             x = features[0].where(batch.images.is_image, x)
+        if self.type_embedding is not None and batch.encoder_rows is not None:
+            x = self.embedding.kernels.add(x, self.type_embedding(batch.encoder_rows.token_types))
         if self.embedding_norm is not None:
             x, _ = self.embedding_norm(x, None)
         if self.per_layer_embedding is not None:
@@ -99,7 +104,17 @@ class Decoder(CausalLM):
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor | None:
+        assert self.head is not None
         return self.head.logits(hidden, self.logit_soft_cap)
+
+    @property
+    def can_sample(self) -> bool:
+        return self.head is not None
+
+    @property
+    def stacks(self) -> list["Decoder"]:
+        """Itself, and its encoder if it has one."""
+        return [self]
 
     @property
     def attentions(self) -> list[PagedAttention]:
@@ -147,5 +162,5 @@ class Decoder(CausalLM):
     def tables(self) -> list[PackedWeight]:
         """A tied head counts once."""
         per_layer = self.per_layer_embedding.embedding if self.per_layer_embedding else None
-        embeddings = dict.fromkeys([self.embedding, self.head, self.position_embedding, per_layer])
+        embeddings = dict.fromkeys([self.embedding, self.head, self.position_embedding, self.type_embedding, per_layer])
         return [each.table for each in embeddings if each]

@@ -11,9 +11,11 @@ from phalanx_shard.loader.weight_loader import WeightLoader
 
 
 class Embedding:
-    def __init__(self, loader: WeightLoader, name: str, num_ids: int, scale: float = 1.0, width: int = 0) -> None:
-        """The scale is for look-ups only, and not for logits."""
-        self.kernels, self._group = loader.kernels, loader.group
+    def __init__(
+        self, loader: WeightLoader, name: str, num_ids: int, scale: float = 1.0, width: int = 0, skip: int = 0
+    ) -> None:
+        """The scale is for look-ups only, and not for logits. Look-ups count from row `skip`."""
+        self.kernels, self._group, self._skip = loader.kernels, loader.group, skip
         self._ids = loader.group.share_width(num_ids)
         self._widths = [len(loader.group.share_width(num_ids, peer)) for peer in range(loader.group.size)]
         rows = Projection(name, num_ids, width or loader.config.hidden_size).part(self._ids)
@@ -26,7 +28,7 @@ class Embedding:
             self._scaled_table = replace(self.table, scales=scales * rounded)
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return self._group.all_reduce(self.kernels.embed(ids, self._scaled_table, self._ids.start))
+        return self._group.all_reduce(self.kernels.embed(ids, self._scaled_table, self._ids.start - self._skip))
 
     def logits(self, hidden: Tensor, soft_cap: float) -> Tensor | None:
         """[rows, ids] in float32 on rank 0, and None on the others."""

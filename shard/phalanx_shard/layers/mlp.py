@@ -16,6 +16,7 @@ _ACTIVATIONS = {
     "gelu_fast": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "relu": Activation.RELU,
+    "tanh": Activation.TANH,
     "clamped_swiglu": Activation.CLAMPED_SWIGLU,
 }
 

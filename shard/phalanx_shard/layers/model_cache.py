@@ -13,7 +13,7 @@ from torch import Tensor
 
 from phalanx.internal.cache_groups import Group, count_attention
 from phalanx_shard.kernels.interface import Kernels, KVCache
-from phalanx_shard.layers.attention import PagedAttention
+from phalanx_shard.layers.attention import PagedAttention, Sight
 from phalanx_shard.layers.linear_attention import GatedDeltaNet
 
 _MOST_GROUPS = 16  # each is more work for the scheduler
@@ -23,15 +23,22 @@ _ALIGNMENT_BYTES = 128
 
 class ModelCache:
     def __init__(
-        self, kernels: Kernels, attentions: Sequence[PagedAttention], recurrents: Sequence[GatedDeltaNet] = ()
+        self,
+        kernels: Kernels,
+        attentions: Sequence[PagedAttention],
+        recurrents: Sequence[GatedDeltaNet] = (),
+        groups_by_window: bool = True,
     ) -> None:
         self._kernels, self._attentions, self._recurrents = kernels, attentions, recurrents
         self._block_bytes = 0
-        self._set_groups(_grouped(attentions))
+        own = [layer for layer in attentions if layer.sight is not Sight.ENCODER]
+        crossing = [layer for layer in attentions if layer.sight is Sight.ENCODER]
+        groups = [(Group(window), layers) for window, layers in (_grouped(own) if groups_by_window else [(0, own)])]
+        self._set_groups(groups + [(Group(is_encoder_output=True), crossing)] * bool(crossing))
 
     def keep_whole_history(self) -> None:
         """Put all attention layers in one group, which gives no block back. Only before `allocate`."""
-        self._set_groups([(0, list(self._attentions))])
+        self._set_groups([(Group(), list(self._attentions))])
 
     @property
     def state_bytes(self) -> int:
@@ -63,9 +70,9 @@ class ModelCache:
             for part in recurrent.cache:
                 part[:blocks_per_group].zero_()
 
-    def _set_groups(self, groups: list[tuple[int, list[PagedAttention]]]) -> None:
+    def _set_groups(self, groups: list[tuple[Group, list[PagedAttention]]]) -> None:
         self._members = [layers for _, layers in groups]
-        self.groups = [Group(window) for window, _ in groups] + [Group(is_recurrent=True)] * bool(self._recurrents)
+        self.groups = [group for group, _ in groups] + [Group(is_recurrent=True)] * bool(self._recurrents)
         for index, layers in enumerate(self._members):
             for layer in layers:
                 layer.cache_group = index

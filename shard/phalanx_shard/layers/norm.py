@@ -16,6 +16,17 @@ class Norm:
         return self._kernels.add_and_norm(x, residual, self.spec)
 
 
+class NoNorm(Norm):
+    """Before a first block whose input has been normalized already."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert residual is None
+        return x, x
+
+
 def rms_norm(loader: WeightLoader, name: str, eps: float, offset: float = 0.0, width: int | None = None) -> Norm:
     """`offset` is added to the stored weights."""
     return rms_norm_by(loader, _read(loader, f"{name}.weight", offset, width), eps)
@@ -25,10 +36,12 @@ def rms_norm_by(loader: WeightLoader, weight: Tensor, eps: float) -> Norm:
     return Norm(loader, NormSpec(weight, None, eps, subtract_mean=False))
 
 
-def layer_norm(loader: WeightLoader, name: str, eps: float) -> Norm:
-    return Norm(
-        loader, NormSpec(_read(loader, f"{name}.weight"), _read(loader, f"{name}.bias"), eps, subtract_mean=True)
-    )
+def layer_norm(loader: WeightLoader, name: str, eps: float, bias: bool = True) -> Norm:
+    """Checkpoints that were converted from TensorFlow have its names."""
+    is_converted = f"{name}.gamma" in loader.checkpoint and f"{name}.weight" not in loader.checkpoint
+    weight, shift = ("gamma", "beta") if is_converted else ("weight", "bias")
+    shifts = _read(loader, f"{name}.{shift}") if bias else None
+    return Norm(loader, NormSpec(_read(loader, f"{name}.{weight}"), shifts, eps, subtract_mean=True))
 
 
 def head_norms(loader: WeightLoader, query_name: str, key_name: str, eps: float, offset: float = 0.0) -> HeadNorms:

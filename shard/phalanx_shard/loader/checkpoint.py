@@ -20,6 +20,7 @@ _ROWS_PER_COMPARISON = 8192
 _NOT_NEEDED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\."  # masks and RoPE buffers that older checkpoints stored
     r"|vision_(tower|model)\.|connector\.|multi_modal_projector\.|\bvisual\.|audio_tower\.|embed_(vision|audio)\.|^mtp\."
+    r"|embeddings\.position_ids$"
     r"|[._](input|output|act|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$"  # Quantization.unused
 )
 # A tensor that shows a layer to be quantized. Before its suffix is the dense tensor's name, or the layer's.
@@ -31,6 +32,10 @@ class Weights(Protocol):
 
     @property
     def dtype(self) -> torch.dtype: ...
+
+    @property
+    def lacks_wrapper(self) -> bool:
+        """Whether it was saved from a bare stack of layers, which has no LM head."""
 
     def __contains__(self, name: str) -> bool:
         """A quantized layer counts as having its `.weight`."""
@@ -49,6 +54,7 @@ class Weights(Protocol):
 class Checkpoint:
     def __init__(self, directory: Path, quantization: Quantization | None = None) -> None:
         self._files, self._quantization = TensorFiles(directory), quantization
+        self.lacks_wrapper = self._files.lacks_wrapper
         parts = filter(None, map(_QUANTIZED_PART.match, self._files))
         self.quantized = {part[2] or f"{part[1]}.weight" for part in parts}  # by the names they would have if dense
         if quantization is not None and quantization.schemes and not self.quantized:

@@ -8,9 +8,13 @@ from typing import Any
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import PROCESSOR_FILES, read_json
+from phalanx.internal.protocol import WHOLE_TEXT_PREFILL_TOKENS
+from phalanx.internal.settings.models import LanguageModelSettings
 from phalanx_shard.loader.gguf.index import is_gguf, quantized_format
+from phalanx_shard.loader.role import find_role
 from phalanx_shard.loader.rope_config import context_limits, read_rope
-from phalanx_shard.models import FAMILIES, OLDER_NAMES, Family
+from phalanx_shard.models import FAMILIES, Family
+from phalanx_shard.models.encoder_families import POSITIONS_AFTER_PADDING
 from phalanx_shard.models.transformers_backend.config import read_fields, refuse
 from phalanx_shard.options import ShardOptions
 from phalanx_shard.quantization.methods.detection import find_quantization
@@ -27,6 +31,8 @@ _STRUCTURED_FIELDS = {
     "per_layer_config": dict,
 }
 _ATTENTION_TYPES = ("full_attention", "sliding_attention")
+# Heads for pre-training, the decoder of an encoder that is used alone, and copies of a shared table.
+_OF_OTHER_TASKS = re.compile(r"^(cls|lm_head|vocab_\w+|head|decoder)\.|\bpooler\.|\b(embed_tokens|shared)\.|\.version$")
 LINEAR_ATTENTION = "linear_attention"
 _DEEPSTACK = "deepstack_visual_indexes"
 
@@ -39,7 +45,8 @@ class ModelConfig:
         self.directory, self.trusts_remote_code = directory, trust_remote_code
         self._path = directory / "config.json"
         raw = self._checked(read_json(self._path))
-        self.architecture, self.family = _find_family(raw)  # the Transformers backend has no family
+        role = find_role(directory, raw)
+        self.architecture, self.family, self.can_sample, self.has_encoder, self.pooling, self.why_no_pooling = role
         text = self._checked(raw.get("text_config") or {})
         merged = raw | {key: text[key] for key in text if key != "tie_word_embeddings"}  # the head is the outer model's
         self.quantization = find_quantization(self._path, raw)
@@ -70,8 +77,35 @@ class ModelConfig:
         self.max_positions = self.count("max_position_embeddings")
         self.rope, self.window_rope = read_rope(self._values), read_rope(self._values, for_windows=True)
         usual, longest = context_limits(self.rope, self.max_positions)
+        counts_from_padding = self.family is not None and self.family.module in POSITIONS_AFTER_PADDING
+        self.first_position = int(self.number("pad_token_id")) + 1 if counts_from_padding else 0
+        if self.has_encoder:  # with a decoder too, each has that many positions
+            usual = longest = (self.max_positions - self.first_position) * (1 if self.is_encoder else 2)
         self.longest_context_tokens = usual if self.family is None else longest
         self.context_tokens = max(usual, min(wanted_context_tokens or 0, self.longest_context_tokens))
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.has_encoder and not self.can_sample
+
+    @property
+    def decoder_start_ids(self) -> list[int]:
+        """A first token that is forced counts as one."""
+        if not self.has_encoder or self.is_encoder:
+            return []
+        given = self._values | read_json(self.directory / "generation_config.json", optional=True)
+        ids = [given.get("decoder_start_token_id") or 0, given.get("forced_bos_token_id")]
+        if not all(each is None or (isinstance(each, int) and 0 <= each < self.vocab_size) for each in ids):
+            raise FatalError(f"{self.directory}: decoder_start_token_id and forced_bos_token_id must be token ids")
+        return [each for each in ids if each is not None]
+
+    def prefill_tokens(self, options: ShardOptions) -> int:
+        """The most prompt tokens in a step, in which one text that cannot be cut may exceed the budget."""
+        if not self.has_encoder and self.pooling is None:
+            return options.prefill_tokens
+        is_cut = not self.has_encoder and self.pooling is not None and self.pooling.reads_only_last_token
+        budget = options.max_batch_prefill_tokens or WHOLE_TEXT_PREFILL_TOKENS[options.device]
+        return budget + (0 if is_cut else self.context_tokens)
 
     @staticmethod
     def of(options: ShardOptions) -> "ModelConfig":
@@ -105,8 +139,19 @@ class ModelConfig:
             heads = "attention heads" if self.max_shards == self.num_heads else "key heads of linear attention"
             raise FatalError(f"--num-shard {num_shards} is more than the model's {self.max_shards} {heads}")
 
+    def check_options(self, options: LanguageModelSettings) -> None:
+        """Refuses flags that only a built-in decoder can honour."""
+        if self.family is None and options.lora_adapters:
+            raise FatalError(f"{self.architecture} runs through transformers, which does not go with --lora-adapters")
+        speculates = options.speculate and not self.can_sample
+        given = {"lora-adapters": options.lora_adapters, "draft-model": options.draft_model, "speculate": speculates}
+        if (self.has_encoder or not self.can_sample) and (flags := [flag for flag, value in given.items() if value]):
+            raise FatalError(f"{self.architecture} is not a decoder that generates text, which --{flags[0]} needs")
+
     def has_no_use_for(self, tensor: str) -> bool:
         """Checkpoints store multi-token prediction layers after the last block, and keys of blocks that borrow."""
+        if self.has_encoder or self.pooling is not None:
+            return bool(_OF_OTHER_TASKS.search(tensor))
         if (layer := re.search(r"\blayers\.(\d+)\.(self_attn\.[kv]_)?", tensor)) is None:
             return False
         if int(layer[1]) >= self.num_layers:
@@ -134,6 +179,8 @@ class ModelConfig:
         return self.hidden_size * (1 + len(usual and self.get("vision_config", {}).get(_DEEPSTACK, usual)))
 
     def check_can_draft(self) -> None:
+        if self.has_encoder or not self.can_sample:
+            raise FatalError(f"{self.architecture} is not a decoder that generates text")
         if LINEAR_ATTENTION in self.layer_types:
             raise FatalError(
                 f"{self.architecture} has recurrent layers, which cannot take back a guess; use --speculate"
@@ -180,16 +227,3 @@ class ModelConfig:
             raise FatalError(f"{self._path}: linear_num_key_heads must divide linear_num_value_heads")
         if self.count("linear_conv_kernel_dim") < 2 or self.get("hidden_act") not in ("silu", "swish"):
             raise FatalError(f"{self._path}: linear attention needs a linear_conv_kernel_dim above 1, and silu")
-
-
-def _find_family(raw: dict[str, Any]) -> tuple[str, Family | None]:
-    """As in transformers, `model_type` chooses the code. `architectures` has to say that the model generates text."""
-    declared = [str(name) for name in raw.get("architectures") or ()]
-    named = [name for name in (OLDER_NAMES.get(name, name) for name in declared) if name in FAMILIES]
-    typed = [
-        name for name, family in FAMILIES.items() if raw.get("model_type") in (family.model_type, *family.other_types)
-    ]
-    has_own_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
-    if (named or not declared) and (found := typed or ([] if has_own_code else named)):
-        return found[0], FAMILIES[found[0]]
-    return declared[0] if declared else str(raw.get("model_type", "(none declared)")), None

@@ -47,6 +47,8 @@ def quantized_noise(
 class DummyWeights:
     """Has every tensor that it is asked for, of a size that keeps activations near 1."""
 
+    lacks_wrapper = False
+
     def __init__(self, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
         self.dtype, self._quantization = dtype, quantization
 

@@ -65,6 +65,8 @@ def load(options: ShardOptions, rendezvous: Rendezvous) -> LoadedShard:
             f"the checkpoint's scheme for {' and '.join(config.quantization.unused)} is not applied: its weights are "
             "read exactly, and --compute-dtype and --kv-cache-dtype set the precision of the rest"
         )
+    if config.why_no_pooling and options.rank == 0:
+        logger.warning(f"it will only generate text, since {config.why_no_pooling}")
     shard = assemble(options, rendezvous, config, checkpoint)
     is_whole = config.family is not None and options.rank == 0  # rank 0 reads from every tensor
     if is_whole and (unread := [name for name in checkpoint.unread if not config.has_no_use_for(name)]):
@@ -82,6 +84,7 @@ def open_checkpoint(config: ModelConfig, device: str) -> Checkpoint | GgufCheckp
 
 def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig, weights: Weights) -> LoadedShard:
     invariance.refuse_if_impossible(options, config)
+    config.check_options(options)
     gpu = Gpu(options.slot, options.cuda_memory_fraction) if options.device == "cuda" else None
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     platform = Platform(options, rendezvous, gpu, dtype)
@@ -190,6 +193,10 @@ def assemble(options: ShardOptions, rendezvous: Rendezvous, config: ModelConfig,
         max_idle_states=idle_states,
         image_layout=runner.encoder.layout if runner.encoder else None,
         why_no_images=why_no_images,
+        only_pools=not models[0].can_sample,
+        has_encoder=config.has_encoder,
+        pooled_width=models[0].pooler.width if models[0].pooler else 0,
+        decoder_start_ids=config.decoder_start_ids,
         sized_for={} if gpu is None else _step_limits(options),
     )
     return LoadedShard(runner, models[0], info, platform.device, platform.cores, gpu)

@@ -62,7 +62,8 @@ class MemoryEstimate(NamedTuple):
         weight_bytes, widest, block_bytes, state_bytes, groups = measure(
             config, options, dtype, activation_dtype, cache_dtype
         )
-        step_bytes = options.max_step_rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
+        rows = options.max_batch_size + config.prefill_tokens(options)
+        step_bytes = rows * (2 * widest + 2 * config.hidden_size) * activation_dtype.itemsize
         step_bytes += options.max_sampled_rows * config.vocab_size * 4 * _COPIES_OF_LOGITS
         step_bytes += penalties.state_bytes(options.max_batch_size, config.vocab_size)
         if (draft := options.draft) is not None:  # its passes come between steps, and reuse their memory

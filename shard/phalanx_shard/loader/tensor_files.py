@@ -17,6 +17,7 @@ _BYTES_PER_MAPPING = 16 << 20
 
 class StoredTensor(NamedTuple):
     path: Path
+    key: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
 
@@ -31,9 +32,13 @@ class TensorFiles:
             with _opened(path) as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
                 for name, stored in slices.items():
-                    self._tensors[name] = StoredTensor(path, tuple(stored.get_shape()), stored.get_dtype())
+                    self._tensors[name] = StoredTensor(path, name, tuple(stored.get_shape()), stored.get_dtype())
         if not self._tensors:
             raise FatalError(f"the checkpoint in {directory} holds no tensors")
+        # Embedders are saved without the wrapper that has the LM head, and so without its prefix.
+        self.lacks_wrapper = "embed_tokens.weight" in self._tensors
+        if self.lacks_wrapper:
+            self._tensors = {f"model.{name}": stored for name, stored in self._tensors.items()}
         self.unread = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -57,7 +62,7 @@ class TensorFiles:
         self.unread.discard(name)
         if self._mapped_path != stored.path or self._mapped_bytes > _BYTES_PER_MAPPING:
             self._file, self._mapped_path, self._mapped_bytes = _opened(stored.path), stored.path, 0
-        tensor: Tensor = self._file.get_tensor(name)
+        tensor: Tensor = self._file.get_tensor(stored.key)
         self._mapped_bytes += tensor.nbytes
         return tensor.view(shape)
 

@@ -19,7 +19,7 @@ class Family:
     image_layout: str = ""  # if it takes images: which of `vision.towers` it has
 
 
-def _shape(vocab: int, hidden: int, inner: int | None, layers: int, heads: int, positions: int) -> dict[str, Any]:
+def shape(vocab: int, hidden: int, inner: int | None, layers: int, heads: int, positions: int) -> dict[str, Any]:
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -34,60 +34,60 @@ def _yarn(factor: float, original: int, **others: Any) -> dict[str, Any]:
     return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original, **others}
 
 
-_LLAMA = _shape(32000, 4096, 11008, 32, 32, 2048) | {"hidden_act": "silu", "rms_norm_eps": 1e-6}
+_LLAMA = shape(32000, 4096, 11008, 32, 32, 2048) | {"hidden_act": "silu", "rms_norm_eps": 1e-6}
 _SMOLVLM = _LLAMA | {"rms_norm_eps": 1e-5, "tie_word_embeddings": False}
-_MISTRAL = _LLAMA | _shape(32000, 4096, 14336, 32, 32, 131072) | {"num_key_value_heads": 8, "sliding_window": 4096}
-_QWEN2 = _LLAMA | _shape(151936, 4096, 22016, 32, 32, 32768)
+_MISTRAL = _LLAMA | shape(32000, 4096, 14336, 32, 32, 131072) | {"num_key_value_heads": 8, "sliding_window": 4096}
+_QWEN2 = _LLAMA | shape(151936, 4096, 22016, 32, 32, 32768)
 _QWEN2 |= {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
-_QWEN3_VL = _LLAMA | _shape(151936, 4096, 22016, 32, 32, 128000) | {"num_key_value_heads": 32, "head_dim": 128}
+_QWEN3_VL = _LLAMA | shape(151936, 4096, 22016, 32, 32, 128000) | {"num_key_value_heads": 32, "head_dim": 128}
 _QWEN3_VL |= {"rope_theta": 5e5, "deepstack_visual_indexes": (8, 16, 24)}
 _MIXTRAL = _MISTRAL | {"num_experts": 8, "num_experts_per_tok": 2, "sliding_window": None}
 _MIXTRAL |= {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
-_QWEN3_MOE = _LLAMA | _shape(151936, 2048, 6144, 24, 32, 32768) | {"num_key_value_heads": 4, "sliding_window": 4096}
+_QWEN3_MOE = _LLAMA | shape(151936, 2048, 6144, 24, 32, 32768) | {"num_key_value_heads": 4, "sliding_window": 4096}
 _QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1}
 _HYBRID = _LLAMA | {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
 _HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
 _HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _HYBRID_MOE = _HYBRID | {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-_QWEN3_NEXT = _HYBRID_MOE | _shape(151936, 2048, 5632, 48, 16, 32768) | {"num_experts": 512, "num_experts_per_tok": 10}
+_QWEN3_NEXT = _HYBRID_MOE | shape(151936, 2048, 5632, 48, 16, 32768) | {"num_experts": 512, "num_experts_per_tok": 10}
 _QWEN3_NEXT |= {"decoder_sparse_step": 1, "norm_topk_prob": True}
-_QWEN3_5 = _HYBRID | _shape(248320, 4096, 12288, 32, 16, 32768) | {"num_key_value_heads": 4}
-_QWEN3_5_MOE = _HYBRID_MOE | _shape(248320, 2048, None, 40, 16, 32768) | {"num_experts": 256, "num_experts_per_tok": 8}
+_QWEN3_5 = _HYBRID | shape(248320, 4096, 12288, 32, 16, 32768) | {"num_key_value_heads": 4}
+_QWEN3_5_MOE = _HYBRID_MOE | shape(248320, 2048, None, 40, 16, 32768) | {"num_experts": 256, "num_experts_per_tok": 8}
 _QWEN3_5_MOE |= {"decoder_sparse_step": 1, "norm_topk_prob": True}
-_MISTRAL_SMALL = _MISTRAL | _shape(131072, 5120, 32768, 40, 32, 131072) | {"head_dim": 128, "rms_norm_eps": 1e-5}
+_MISTRAL_SMALL = _MISTRAL | shape(131072, 5120, 32768, 40, 32, 131072) | {"head_dim": 128, "rms_norm_eps": 1e-5}
 _MISTRAL_SMALL |= {"sliding_window": None, "rope_theta": 1e9, "tie_word_embeddings": True}
-_MINISTRAL3 = _MISTRAL | _shape(131072, 4096, 14336, 34, 32, 262144) | {"head_dim": 128, "rms_norm_eps": 1e-5}
+_MINISTRAL3 = _MISTRAL | shape(131072, 4096, 14336, 34, 32, 262144) | {"head_dim": 128, "rms_norm_eps": 1e-5}
 _MINISTRAL3 |= {"sliding_window": None, "rope_theta": 1e6}
 _MINISTRAL3["rope_parameters"] = _yarn(16, 16384, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1)
-_GPT_OSS = _LLAMA | _shape(201088, 2880, 2880, 36, 64, 131072) | {"num_key_value_heads": 8, "head_dim": 64}
+_GPT_OSS = _LLAMA | shape(201088, 2880, 2880, 36, 64, 131072) | {"num_key_value_heads": 8, "head_dim": 64}
 _GPT_OSS |= {"num_experts": 128, "num_experts_per_tok": 4, "sliding_window": 128, "attention_bias": True}
 _GPT_OSS |= {"rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "rope_parameters": _yarn(32, 4096, truncate=False)}
 _SIGMOID_MOE = _LLAMA | {"num_experts_per_tok": 8, "n_shared_experts": 1, "norm_topk_prob": True}
-_DEEPSEEK = _SIGMOID_MOE | _shape(129280, 7168, 18432, 61, 128, 4096) | {"moe_intermediate_size": 2048}
+_DEEPSEEK = _SIGMOID_MOE | shape(129280, 7168, 18432, 61, 128, 4096) | {"moe_intermediate_size": 2048}
 _DEEPSEEK |= {"num_experts": 256, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
 _DEEPSEEK |= {"first_k_dense_replace": 3, "kv_lora_rank": 512, "q_lora_rank": 1536, "rope_interleave": True}
 _DEEPSEEK |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-_GLM4_MOE = _SIGMOID_MOE | _shape(151552, 4096, 10944, 46, 96, 131072) | {"num_key_value_heads": 8}
+_GLM4_MOE = _SIGMOID_MOE | shape(151552, 4096, 10944, 46, 96, 131072) | {"num_key_value_heads": 8}
 _GLM4_MOE |= {"num_experts": 128, "moe_intermediate_size": 1408, "routed_scaling_factor": 1.0}
 _GLM4_MOE |= {"first_k_dense_replace": 1, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5}
-_PHI3 = _LLAMA | _shape(32064, 3072, 8192, 32, 32, 4096) | {"rms_norm_eps": 1e-5}
-_GEMMA = _LLAMA | _shape(256000, 2304, 9216, 26, 8, 8192) | {"num_key_value_heads": 4, "head_dim": 256}
+_PHI3 = _LLAMA | shape(32064, 3072, 8192, 32, 32, 4096) | {"rms_norm_eps": 1e-5}
+_GEMMA = _LLAMA | shape(256000, 2304, 9216, 26, 8, 8192) | {"num_key_value_heads": 4, "head_dim": 256}
 _GEMMA |= {"hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096}
 _GEMMA |= {"tie_word_embeddings": True}
 _GEMMA2 = _GEMMA | {"sliding_window_pattern": 2, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 _GEMMA3 = _GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6}
 _GEMMA3 |= {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
-_GEMMA4 = _GEMMA | _shape(262144, 2304, 9216, 30, 8, 131072) | {"sliding_window": 512, "global_head_dim": 512}
+_GEMMA4 = _GEMMA | shape(262144, 2304, 9216, 30, 8, 131072) | {"sliding_window": 512, "global_head_dim": 512}
 _GEMMA4 |= {"vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256}
 _GEMMA4["rope_parameters"] = {
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 }
-_NEOX = _shape(50432, 6144, 24576, 44, 64, 2048) | {"hidden_act": "gelu", "layer_norm_eps": 1e-5}
+_NEOX = shape(50432, 6144, 24576, 44, 64, 2048) | {"hidden_act": "gelu", "layer_norm_eps": 1e-5}
 _NEOX |= {"partial_rotary_factor": 0.25, "use_parallel_residual": True, "attention_bias": True}
-_GPT2 = _shape(50257, 768, None, 12, 12, 1024) | {"activation_function": "gelu_new", "scale_attn_weights": True}
+_GPT2 = shape(50257, 768, None, 12, 12, 1024) | {"activation_function": "gelu_new", "scale_attn_weights": True}
 _GPT2 |= {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
 # BLOOM's config names no context. This is the one that it was trained with.
-_BLOOM = _shape(250880, 64, None, 2, 8, 2048) | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
+_BLOOM = shape(250880, 64, None, 2, 8, 2048) | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
 
 _NEOX_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}
 _EXPERT_NAMES = {"num_local_experts": "num_experts"}

@@ -4,12 +4,13 @@ from functools import partial
 
 from phalanx_shard.layers.attention import AnyAttention, Attention, Heads
 from phalanx_shard.layers.decoder import Block, Decoder
-from phalanx_shard.layers.embedding import token_tables
+from phalanx_shard.layers.embedding import Embedding, token_tables
 from phalanx_shard.layers.expert_weights import USUAL_LAYERS, read_experts
 from phalanx_shard.layers.experts import ExpertRouting, Experts, SharedExpert
 from phalanx_shard.layers.linear import Projection
 from phalanx_shard.layers.mlp import Mlp
 from phalanx_shard.layers.norm import Norm, rms_norm
+from phalanx_shard.layers.pooler import HeadLayer, Pooler, dense, logit_difference
 from phalanx_shard.layers.rotary import rotary_table
 from phalanx_shard.loader.weight_loader import WeightLoader
 
@@ -28,8 +29,22 @@ class Llama:
 
     def decoder(self) -> Decoder:
         root, head_name = self.roots()
-        embedding, head = token_tables(self.loader, f"{root}.embed_tokens", head_name)
-        return Decoder(embedding, self.blocks(root), self.norm(f"{root}.norm"), head)
+        table, head = f"{root}.embed_tokens", None
+        if self.config.can_sample and not (self.config.pooling and self.loader.checkpoint.lacks_wrapper):
+            embedding, head = token_tables(self.loader, table, head_name)
+        else:
+            embedding = Embedding(self.loader, table, self.config.vocab_size)
+        pooler = Pooler(self.loader, partial(self.classifier, table, head_name)) if self.config.pooling else None
+        return Decoder(embedding, self.blocks(root), self.norm(f"{root}.norm"), head, pooler=pooler)
+
+    def classifier(self, table: str, head_name: str) -> list[HeadLayer]:
+        pooling = self.config.pooling
+        assert pooling is not None
+        if pooling.score_ids:
+            stored = head_name if f"{head_name}.weight" in self.loader.checkpoint else table
+            return [logit_difference(self.loader, stored, pooling.score_ids)]
+        has_bias = pooling.output == "token_scores"
+        return [dense(self.loader, Projection("score", len(pooling.labels), self.hidden, has_bias))]
 
     def roots(self) -> tuple[str, str]:
         return next((names for names in _ROOTS if f"{names[0]}.norm.weight" in self.loader.checkpoint), _ROOTS[0])

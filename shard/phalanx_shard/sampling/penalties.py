@@ -102,9 +102,10 @@ class Penalties:
 
 def _uncounted(sequence: SequenceState, counted: int) -> NDArray[np.int64]:
     """What to add to its counts, as [3, n]: planes, token ids and amounts. A bias's bits are added to a zero, once."""
-    positions = np.arange(counted, len(sequence.token_ids))
+    first = max(counted, sequence.encoder_tokens)  # as in transformers, repeating an encoder's input costs nothing
+    positions = np.arange(first, len(sequence.token_ids))
     planes = np.where(positions < sequence.prompt_tokens, _IN_PROMPT, _IN_ANSWER)
-    tokens = np.stack([planes, sequence.token_ids[counted:], np.ones_like(planes)])
+    tokens = np.stack([planes, sequence.token_ids[first:], np.ones_like(planes)])
     biases = {} if counted else dict(sequence.settings.logit_bias)
     bits = np.array(list(biases.values()), np.float32).view(np.int32)
     return np.concatenate([tokens, np.array([[_BIAS] * len(biases), list(biases), bits], np.int64)], axis=1)

@@ -77,7 +77,7 @@ def check(
     """Every rank calls this, and all raise MismatchError if one sees a difference. Replaces the model's cache."""
     assert isinstance(model, Decoder)
     bits = _BitCheck(kernels, config, cache_dtype, max_rows)
-    for weight in _distinct([*model.projections, model.head.table]):
+    for weight in _distinct([*model.projections, (model.head or model.embedding).table]):
         bits.product(weight)
     for experts in {(kind_of(each.up), kind_of(each.down)): each for each in model.moe_layers}.values():
         bits.experts(experts)
@@ -87,12 +87,13 @@ def check(
     bits.rowwise(model)
     bits.sampling()
     for layer in distinct_attentions(model):
-        if layer.lender is None:
+        if layer.lender is None and not config.has_encoder:
             bits.attention(layer, model.cache)
     if group.size > 1:
         bits.all_reduce(group)
-    for adapter in [NO_ADAPTER, 0] if model.lora_layers else [NO_ADAPTER]:
-        bits.forward_pass(model, adapter)
+    if model.can_sample and not config.has_encoder:  # these compare chunks, which an encoder does not have
+        for adapter in [NO_ADAPTER, 0] if model.lora_layers else [NO_ADAPTER]:
+            bits.forward_pass(model, adapter)
     model.cache.allocate(1, cache_dtype)
     if failed := group.ranks_where(bool(bits.differences)):
         raise MismatchError("; ".join(bits.differences[:3]) or f"bits differ on shard {', '.join(map(str, failed))}")

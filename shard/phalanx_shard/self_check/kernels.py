@@ -21,7 +21,7 @@ from phalanx_shard.kernels.interface import (
     PenalizedRows,
 )
 from phalanx_shard.kernels.reference import ReferenceKernels
-from phalanx_shard.layers.attention import PagedAttention
+from phalanx_shard.layers.attention import PagedAttention, Sight
 from phalanx_shard.layers.causal_lm import CausalLM
 from phalanx_shard.layers.decoder import Decoder
 from phalanx_shard.layers.experts import Experts
@@ -67,13 +67,17 @@ def check_kernels(
     if isinstance(model, Decoder):
         _check_layers(check, model, config)
     for layer in distinct_attentions(model):
+        if layer.sight is not Sight.EARLIER:
+            check.attention_ahead(layer, config.max_positions)
+            continue
         check.attention(layer.spec, layer.rotary, config.context_tokens)
         if config.image_layout == "square":  # which also compiles that variant before any request needs it
             check.attention(layer.spec, layer.rotary, config.context_tokens, looks_ahead=True)
         if layer.norms is not None:
             check.head_norms(layer.spec, len(layer.norms.weights))
-    check.penalties(config.vocab_size)
-    check.sampling(config.vocab_size)
+    if model.can_sample:
+        check.penalties(config.vocab_size)
+        check.sampling(config.vocab_size)
 
 
 def kind_of(weight: PackedWeight) -> tuple[object, ...]:
@@ -82,7 +86,8 @@ def kind_of(weight: PackedWeight) -> tuple[object, ...]:
 
 
 def distinct_attentions(model: CausalLM) -> Iterable[PagedAttention]:
-    return {(each.spec.window, each.spec.reads_only, each.rotary is None): each for each in model.attentions}.values()
+    layers = [each for stack in (model.stacks if isinstance(model, Decoder) else [model]) for each in stack.attentions]
+    return {(each.spec.window, each.spec.reads_only, each.rotary is None, each.sight): each for each in layers}.values()
 
 
 def with_latent_values(qkv: Tensor, spec: AttentionSpec) -> Tensor:
@@ -103,7 +108,11 @@ def _check_layers(check: "_Comparison", model: Decoder, config: ModelConfig) -> 
     for latent in model.latent_layers[:1]:
         for stack in latent.head_stacks:
             check.product_by_head(stack, latent.spec.num_query_heads)
-    if any(each.linears for each in model.moe_layers) or isinstance(model.blocks[0], ScaledBlock):
+    if (
+        any(each.linears for each in model.moe_layers)
+        or isinstance(model.blocks[0], ScaledBlock)
+        or model.type_embedding
+    ):
         check.sum(config.hidden_size)
     for recurrent in model.recurrents[:1]:
         check.recurrence(recurrent)
@@ -240,6 +249,25 @@ class _Comparison:
                 outputs.append(kernels.attend(queries[-1], cache, spec, batch))
             self._compare("rotate_and_cache", *queries)
             compare("attend", outputs[0], outputs[1], tolerance)
+
+    def attention_ahead(self, like: PagedAttention, most_tokens: int) -> None:
+        """Two whole sequences. A decoder's queries for their keys are more than the second has tokens."""
+        spec, device, outputs = like.spec, self._tuned.device, []
+        lengths = [min(self._effort.prompt_tokens, most_tokens), min(3, most_tokens)]
+        tables = [range(blocks_for(lengths[0]), 0, -1), [0]]
+        written, asked = (
+            Batch.of([Chunk([0] * count, 0, table) for count, table in zip(counts, tables, strict=True)], device)
+            for counts in (lengths, [1, 20] if like.sight is Sight.ENCODER else lengths)
+        )
+        ends = torch.tensor(lengths, dtype=torch.int32, device=device)[asked.sequence_of_row] - 1
+        asked = replace(asked, last_seen=ends.minimum(asked.positions + spec.window - 1) if spec.window else ends)
+        qkv = self._random(len(written.positions), sum(spec.qkv_widths))
+        queries = self._random(len(asked.positions), spec.qkv_widths[0]) / (spec.scale * spec.head_size**0.5)
+        for kernels in self._both:
+            cache = kernels.new_cache(spec, 1 + len(tables[0]), self._cache_dtype)
+            kernels.rotate_and_cache(qkv.clone(), like.rotary, cache, spec, written)
+            outputs.append(kernels.attend(queries, cache, spec, asked))
+        compare("attend", outputs[0], outputs[1], self._tolerance + (0.03 if self._cache_dtype == torch.int8 else 0))
 
     def recurrence(self, like: GatedDeltaNet) -> None:
         check_recurrence(self._tuned, self._reference, like, self._tolerance)

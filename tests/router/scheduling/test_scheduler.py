@@ -278,7 +278,7 @@ def test_no_step_ends_inside_an_image_whose_tokens_see_each_other(seed):
     simulation = Simulation(blocks=60, budget=rng.randint(1, 20), ahead=seed % 2, groups=LAYOUTS["windows"])
     for number in range(6):
         images = [ImageSpan(start, start + 13, bytes([number])) for start in (rng.randrange(9), rng.randrange(22, 40))]
-        simulation.add([number] * 55, 5, images=images, keeps_images_whole=True)
+        simulation.add([number] * 55, 5, images=images, uncut=[range(*image[:2]) for image in images])
     simulation.policy = replace(simulation.policy, max_prefill_tokens=simulation.policy.max_prefill_tokens + 13)
     for work in (work for plan in simulation.finish() for work in plan.work):
         assert not any(start < work.first_token + work.num_tokens < stop for start, stop, _ in work.sequence.images)

@@ -158,6 +158,8 @@ class LanguageModelSettings(ModelSettings):
         "The most tokens in a prompt.", unset="--max-total-tokens less 1", aliases=("max_input_tokens",))
     max_total_tokens: TokenCount | None = setting(None, Section.LIMITS, ALL,
         "The most tokens in a prompt and its answer.", unset="what the model and the cache allow")
+    auto_truncate: bool = setting(False, Section.LIMITS, ROUTER,
+        "Cut the end off a text that is too long for an embedder, reranker or classifier, instead of refusing it.")
     max_best_of: Positive = setting(2, Section.LIMITS, ROUTER, "The largest best_of.")
     max_client_batch_size: Positive = setting(128, Section.LIMITS, ROUTER,
         "The most answers in a request: its prompts times n.")
@@ -177,7 +179,8 @@ class LanguageModelSettings(ModelSettings):
 
     max_batch_size: Positive = setting(256, Section.BATCHING, ALL, "The most sequences that run at once on a replica.")
     max_batch_prefill_tokens: Positive | None = setting(None, Section.BATCHING, ALL,
-        "The most prompt tokens in a step. Longer prompts are computed in chunks.", unset="96 on a CPU, 8192 on a GPU")
+        "The most prompt tokens in a step. Longer prompts are computed in chunks.",
+        unset="96 on a CPU, or 512 for a model that does not generate; 8192 on a GPU")
     max_batch_total_tokens: TokenCount | None = setting(None, Section.BATCHING, ALL,
         "How many tokens a replica's KV cache holds.",
         unset="half of free memory, or what the worst step leaves of a GPU's")

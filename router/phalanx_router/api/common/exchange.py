@@ -12,6 +12,7 @@ from phalanx_router.api.common.intake import REPLY_SOURCE_BYTES
 from phalanx_router.api.common.protocol import ApiProtocol, protocols_of
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.errors import CallerLeftError, RequestError
+from phalanx_router.pooling.request import PoolingRequest
 from phalanx_router.tensor_models.request import TensorRequest
 
 _Request = TypeVar("_Request", bound=GenerationRequest | TensorRequest)
@@ -129,3 +130,7 @@ class Exchange(BaseExchange[GenerationRequest]):
 
 class TensorExchange(BaseExchange[TensorRequest]):
     _open_request = TensorRequest
+
+
+class PoolingExchange(BaseExchange[PoolingRequest]):
+    _open_request = PoolingRequest

@@ -14,12 +14,13 @@ from pydantic import BaseModel
 
 from phalanx_router.api.common.error_format import PLAIN_ERRORS, ErrorFormat
 from phalanx_router.api.common.grpc import Methods
-from phalanx_router.api.common.http import Json
+from phalanx_router.api.common.http import Json, registry_of
 from phalanx_router.chat.types import Chat
-from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.engine.language_model import GENERATE, LanguageModel
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.options import RouterOptions
+from phalanx_router.pooling.tasks import pooling_entries
 
 # Takes an Exchange, and the model and the adapter (or "") that the route has chosen.
 BodyHandler = Callable[[Any, LanguageModel, str], Awaitable[Response | None]]
@@ -59,6 +60,8 @@ class ApiProtocol:
     body_handlers: Mapping[str, BodyHandler] = field(default_factory=dict)  # /invocations, by the body's telling key
     tokenize_handlers: Mapping[str, TokenizeHandler] = field(default_factory=dict)  # /tokenize, likewise
     chat_bodies: ChatBodies | None = None  # /chat_tokenize and /vertex
+    # By path: what answers in place of another protocol's route, on a server whose models only pool.
+    without_generation: Mapping[str, Callable[[Request], Awaitable[Response]]] = field(default_factory=dict)
     model_fields: Callable[[Registry, str], Json] = lambda registry, name: {}  # GET /v1/models/NAME
     root_reply: Json | None = None  # GET /, if --dialect names it
     home_page: str | None = None  # where GET / sends a person with a browser
@@ -82,6 +85,16 @@ class Protocols(Collector):
     def of_route(self, raw_request: Request) -> ApiProtocol:
         """The one whose route has matched."""
         return self._of_endpoint[raw_request.scope["endpoint"]]
+
+    def named(self, name: str) -> ApiProtocol:
+        return next(each for each in self if each.name == name)
+
+    def stand_in(self, raw_request: Request) -> Callable[[Request], Awaitable[Response]] | None:
+        """See `without_generation`."""
+        registry, path = registry_of(raw_request), raw_request.scope["route"].path
+        if registry.entries(GENERATE) or not pooling_entries(registry):
+            return None
+        return next((each.without_generation[path] for each in self if path in each.without_generation), None)
 
     def errors_of_path(self, raw_request: Request) -> ErrorFormat:
         """For when no route says whose the request is."""

@@ -17,7 +17,7 @@ from phalanx_router import errors
 from phalanx_router.api.common.grpc import Context, Methods, generation_request, method, write
 from phalanx_router.api.common.large_json import in_slices
 from phalanx_router.api.native.chat import if_set, spell_answer, spell_event, translate_chat
-from phalanx_router.engine.language_model import GENERATE, LanguageModel
+from phalanx_router.engine.language_model import GENERATE, TOKENIZE, LanguageModel
 from phalanx_router.engine.output_processor import Choice
 from phalanx_router.engine.request import GenerationRequest
 from phalanx_router.engine.types import (
@@ -89,7 +89,7 @@ class TextGenerationService:
             await request.submit(model, _translate(message, await _prompt(message), model, stream))
 
     async def _tokenize(self, message: pb.TokenizeRequest, context: Context) -> bytes:
-        model = self._registry.find(GENERATE, message.model)
+        model = self._registry.find(TOKENIZE, message.model)
         if message.HasField("chat") and message.HasField("add_special_tokens"):
             raise errors.InvalidRequestError("add_special_tokens", "is for a text; a chat has those of its template")
         adds = if_set(message, "add_special_tokens", True)
@@ -98,11 +98,11 @@ class TextGenerationService:
         return await _serialized(pb.TokenizeResponse(), map(Token, ids), (), model)
 
     async def _detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        model = self._registry.find(GENERATE, message.model)
+        model = self._registry.find(TOKENIZE, message.model)
         return pb.DetokenizeResponse(text=await model.detokenize(message.token_ids))
 
     async def _info(self, message: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        return pb.InfoResponse(**asdict(self._registry.find(GENERATE, message.model).info), version=__version__)
+        return pb.InfoResponse(**asdict(self._registry.find(TOKENIZE, message.model).info), version=__version__)
 
 
 @contextmanager

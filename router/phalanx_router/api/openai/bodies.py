@@ -9,9 +9,9 @@ from phalanx_router.api.common.fields import FAIL_FAST, Fields, Strings, TokenId
 from phalanx_router.api.common.http import Json
 from phalanx_router.api.common.sampling_fields import SamplingFields
 from phalanx_router.api.openai.conversation import ConversationFields
+from phalanx_router.pooling.types import MAX_INPUTS
 
 _TextsOrIds = str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
-_MAX_EMBEDDING_INPUTS = 2048  # as at OpenAI
 
 
 class StreamOptions(Fields):
@@ -29,12 +29,13 @@ class EmbeddingBody(AddressedBody):
     input: _TextsOrIds = Field(examples=["A cat sat on the mat."])
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: StrictInt | None = None
+    prompt_name: str | None = Field(default=None, description="One of the model's sentence-transformers prompts.")
 
     @field_validator("input", mode="before")
     @classmethod
     def _count_inputs(cls, given: Any) -> Any:
         if isinstance(given, list) and given and not isinstance(given[0], int):
-            check_count(len(given), _MAX_EMBEDDING_INPUTS, "items")
+            check_count(len(given), MAX_INPUTS, "items")
         return given
 
     @property

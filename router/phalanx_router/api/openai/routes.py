@@ -5,15 +5,15 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from phalanx_router import errors
-from phalanx_router.api.common.exchange import Exchange, TensorExchange
+from phalanx_router.api.common.exchange import Exchange, PoolingExchange
 from phalanx_router.api.common.http import Json, json_response, read_body, registry_of, takes
 from phalanx_router.api.common.model_names import find_model
 from phalanx_router.api.common.protocol import protocols_of
 from phalanx_router.api.openai import chat, completions, embeddings, tokenization
 from phalanx_router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, EmbeddingBody
-from phalanx_router.engine.language_model import GENERATE, LanguageModel
+from phalanx_router.engine.language_model import TOKENIZE, LanguageModel
 from phalanx_router.lifecycle.registry import Registry
-from phalanx_router.tensor_models.tensor_model import EMBED, TENSORS
+from phalanx_router.tensor_models.tensor_model import TENSORS
 
 _STARTED = int(time.time())
 
@@ -36,7 +36,7 @@ async def create_chat_completion(raw_request: Request) -> Response:
 @router.post("/v1/embeddings", openapi_extra=takes(EmbeddingBody))
 async def create_embeddings(raw_request: Request) -> Response:
     """Turn one or more inputs, given as text or token ids, into vectors."""
-    return TensorExchange(raw_request, embeddings.embed)
+    return PoolingExchange(raw_request, embeddings.embed)
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
@@ -50,7 +50,7 @@ async def detokenize(raw_request: Request) -> Response:
 async def list_models(raw_request: Request) -> Response:
     registry = registry_of(raw_request)
     # A short list would look like that of a server that has finished loading.
-    models = [entry.find() for entry in registry.entries(GENERATE)]
+    models = [entry.find() for entry in registry.entries(TOKENIZE)]
     if not registry.has_started:
         raise errors.UnavailableError("the repository's models are still loading")
     cards = [_language_card(model, name) for model in models for name in (model.name, *model.adapter_names)]
@@ -71,17 +71,19 @@ async def describe_model(raw_request: Request, name: str) -> Response:
 def _model_card(registry: Registry, name: str) -> Json:
     if registry.has(TENSORS, name):
         return _embedding_cards(registry).get(name, {})
-    return _language_card(find_model(registry, name)[0], name)
+    model = registry.find(TOKENIZE, name) if registry.has(TOKENIZE, name) else find_model(registry, name)[0]
+    return _language_card(model, name)
 
 
 def _language_card(model: LanguageModel, name: str) -> Json:
     if name in model.info.adapters:
         return _card(name, model.info.max_total_tokens) | {"parent": model.info.model}
-    return _card(model.info.model, model.info.max_total_tokens)
+    generates = "generate" in model.info.tasks
+    return _card(model.info.model, model.info.max_total_tokens if generates else model.info.max_input_tokens)
 
 
 def _embedding_cards(registry: Registry) -> dict[str, Json]:
-    configs = {model.name: model.default.config.embedding for model in registry.entries(EMBED) if model.default}
+    configs = {model.name: model.default.config.embedding for model in registry.entries(TENSORS) if model.default}
     return {name: _card(name, config.max_tokens) for name, config in configs.items() if config}
 
 

@@ -56,7 +56,12 @@ async def generate_stream(raw_request: Request) -> Response:
 
 @router.post("/", openapi_extra=takes(CompatBody))
 async def generate_or_stream(raw_request: Request) -> Response:
-    """A stream, or an array of one result. For a text-generation model, return_full_text defaults to true."""
+    """A stream, or an array of one result. For a text-generation model, return_full_text defaults to true.
+
+    If no model generates text, this takes the body of /embed, /similarity, /rerank or /predict.
+    """
+    if stand_in := protocols_of(raw_request).stand_in(raw_request):
+        return await stand_in(raw_request)
     return Exchange(raw_request, partial(_answer, stream=None))
 
 
@@ -146,7 +151,12 @@ async def predict(raw_request: Request) -> Response:
 
 @router.get("/info")
 async def info(raw_request: Request) -> Response:
-    """TGI's description of the model and its limits, the gRPC Info reply's fields, and its sampling defaults."""
+    """TGI's description of the model and its limits, the gRPC Info reply's fields, and its sampling defaults.
+
+    If no model generates text, it is TEI's description.
+    """
+    if stand_in := protocols_of(raw_request).stand_in(raw_request):
+        return await stand_in(raw_request)
     model = registry_of(raw_request).find(GENERATE)
     theirs = {
         "model_sha": model.info.revision or None,

@@ -56,6 +56,7 @@ class AttendArguments(NamedTuple):
     soft_cap: float
     alibi_slopes: Floats
     sinks: Floats
+    distance_bias: Matrix
     last_seen: Ints
     # Per thread and query: [the scaled query | its output | its scores], the first two padded to whole panels.
     # Each thread's last row is for the addresses of the keys and values.
@@ -100,6 +101,8 @@ def attend(address: int, kv_head: int, row: int, end: int, rows: int, thread: in
     for query in range(count):
         slope = args.alibi_slopes[first_head + query % group] if address_of(args.alibi_slopes) else 0.0
         sink = args.sinks[first_head + query % group] if address_of(args.sinks) else -math.inf
+        if args.distance_bias.width:
+            _add_bias(row_of(scores, query), start, stop, row + query // group, first_head + query % group, args)
         total = _exponentiate(row_of(scores, query), start, stop, row + query // group, slope, sink, args)
         row_of(queries, query)[0] = total  # the query itself is no longer needed
     if paging.storage == INT8:
@@ -141,6 +144,14 @@ def _scale(paging: Paging, row: int, head: int, start: int, stop: int, scores: M
             block = row_of(scores, query) + first
             for index in range(0, TOKENS_PER_BLOCK, LANES):
                 store(block + index, load(block + index) * load(scales + index))
+
+
+@device_function
+def _add_bias(scores: Floats, start: int, stop: int, row: int, head: int, args: AttendArguments) -> None:
+    table, width = row_of(args.distance_bias, head), args.distance_bias.width
+    for index in range(start, stop, LANES):
+        place = min(max(width // 2 + index - args.paging.positions[row], 0), width - LANES)
+        store(scores + index, load(scores + index) + load(table + place))
 
 
 @device_function

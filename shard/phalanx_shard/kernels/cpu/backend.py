@@ -253,6 +253,7 @@ class CpuKernels(Kernels):
             float(spec.soft_cap),
             pointer(spec.alibi_slopes),
             pointer(spec.sinks),
+            matrix(spec.distance_bias),
             pointer(batch.positions if batch.last_seen is None else batch.last_seen),
             matrix(workspace),
             workspace_rows,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx_shard.execution.batch import NO_ADAPTER, Batch
+from phalanx_shard.execution.batch import NO_ADAPTER, Batch, EncoderRows
 from phalanx_shard.kernels.cpu.program import ThreadPool
 from phalanx_shard.kernels.interface import Forward
 
@@ -32,7 +32,7 @@ class RecordedForward:
                 )
             )
         by_row = (batch.token_ids, batch.positions, batch.sequence_of_row, batch.state_flags, batch.rotary_rows)
-        for buffer, source in zip(self._rows, by_row, strict=True):
+        for buffer, source in zip(self._rows, (*by_row, *(batch.encoder_rows or ())), strict=False):
             buffer[:rows] = source.numpy()
         self._adapters[:rows] = NO_ADAPTER if batch.adapter_of_row is None else batch.adapter_of_row.numpy()
         self._block_tables[:groups, :sequences, :blocks] = batch.block_tables.numpy()
@@ -42,12 +42,13 @@ class RecordedForward:
 
     def _record(self, rows: int, groups: int, sequences: int, blocks: int) -> None:
         self._capacity = (rows, groups, sequences, blocks)
-        self._rows = [np.zeros(rows, np.int32) for _ in range(5)]
+        self._rows = [np.zeros(rows, np.int32) for _ in range(5 + len(EncoderRows._fields))]
         self._adapters = np.zeros(rows, np.int32)
         self._block_tables = np.zeros((groups, sequences, blocks), np.int32)
         buffers = map(torch.from_numpy, [*self._rows, self._block_tables, self._adapters])
-        token_ids, positions, sequence_of_row, flags, rope_positions, tables, adapters = buffers
+        token_ids, positions, sequence_of_row, flags, rope_positions, *of_encoder, tables, adapters = buffers
         batch = Batch(token_ids, positions, sequence_of_row, flags, torch.empty(0), tables, rows, (), adapters)
+        batch = replace(batch, rope_positions=rope_positions, encoder_rows=EncoderRows(*of_encoder))
         with self._pool.recording(rows) as stages:
-            self._output = self._forward(replace(batch, rope_positions=rope_positions))
+            self._output = self._forward(batch)
         self._stages = stages

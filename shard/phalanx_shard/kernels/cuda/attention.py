@@ -49,7 +49,7 @@ class TritonAttention:
             self._first_query_heads[spec.group_starts] = starts
 
     def planned(self, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Batch:
-        key = _plan_key(cache, spec)
+        key = _plan_key(cache, spec, batch)
         if key in batch.attention_plans:
             return batch
         return replace(batch, attention_plans={**batch.attention_plans, key: self.plan(cache, spec, batch)})
@@ -78,7 +78,7 @@ class TritonAttention:
         return AttentionPlan(tiling, dims, max_parts, launches)
 
     def attend(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, batch: Batch) -> Tensor:
-        plan: AttentionPlan = batch.attention_plans.get(_plan_key(cache, spec)) or self.plan(cache, spec, batch)
+        plan: AttentionPlan = batch.attention_plans.get(_plan_key(cache, spec, batch)) or self.plan(cache, spec, batch)
         heads, folded_heads = spec.num_query_heads, max(_ELEMENTS_PER_FOLDING_PROGRAM // plan.dims, 1)
         folding_grid = (min(len(queries), self.chip.multiprocessors), -(-heads // folded_heads))
         y = queries.new_empty(len(queries), heads * spec.value_size)
@@ -96,6 +96,7 @@ class TritonAttention:
                 spec.alibi_slopes,
                 batch.last_seen,
                 spec.sinks,
+                spec.distance_bias,
                 batch.block_table,
                 batch.block_table.stride(0),
                 work.counts,
@@ -106,6 +107,7 @@ class TritonAttention:
                 SCALE=float(spec.scale),
                 SOFT_CAP=float(spec.soft_cap),
                 WINDOW=spec.window,
+                BIAS_REACH=0 if spec.distance_bias is None else spec.distance_bias.shape[1] // 2,
                 QUERY_HEADS=heads,
                 KV_HEADS=spec.num_kv_heads,
                 GROUP=spec.largest_group,
@@ -136,6 +138,6 @@ class TritonAttention:
         return y
 
 
-def _plan_key(cache: KVCache, spec: AttentionSpec) -> tuple[object, ...]:
+def _plan_key(cache: KVCache, spec: AttentionSpec, batch: Batch) -> tuple[object, ...]:
     """All that a plan takes from a layer."""
-    return spec.group_starts, spec.value_size, spec.window, cache.keys.dtype
+    return spec.group_starts, spec.value_size, spec.window, cache.keys.dtype, id(batch.last_seen)

@@ -35,6 +35,7 @@ def attend_items(
     alibi_slopes: tl.tensor,
     last_seen: tl.tensor,
     sinks: tl.tensor,
+    distance_bias: tl.tensor,
     block_table: tl.tensor,
     table_stride: int,
     counts: tl.tensor,
@@ -45,6 +46,7 @@ def attend_items(
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    BIAS_REACH: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -117,9 +119,16 @@ def attend_items(
             if alibi_slopes is not None:
                 distances = (first_position - first_key + token)[:, None] - tl.arange(0, KEYS)[None, :]
                 scores, factor = scores * factor - slopes * distances, 1.0
+            if distance_bias is not None:
+                ahead = tl.arange(0, KEYS)[None, :] - (first_position - first_key + token)[:, None]
+                places = tl.minimum(tl.maximum(ahead, -BIAS_REACH), BIAS_REACH) + BIAS_REACH
+                biases = tl.load(distance_bias + heads[:, None] * (2 * BIAS_REACH + 1) + places, is_lane[:, None], 0)
+                scores, factor = scores * factor + biases * _LOG2_E, 1.0
 
             # Only the turns on the diagonal and at the window's edge pay for a mask.
             is_edge = first_key + KEYS - 1 > first_position
+            if last_seen is not None:  # an encoder's keys may end before the query's own position
+                is_edge |= first_key + KEYS > end
             if WINDOW > 0:
                 is_edge |= first_key < first_position + tokens - WINDOW
             masked = scores

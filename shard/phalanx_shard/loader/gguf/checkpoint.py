@@ -20,6 +20,8 @@ _WEIGHTS_PER_PIECE = 1 << 19  # so that unpacking stays in the processor's cache
 class GgufCheckpoint:
     """A tensor is mapped only while it is copied, so none of the file stays resident."""
 
+    lacks_wrapper = False
+
     def __init__(self, directory: Path, device: str = "cpu") -> None:
         self._parts, self._tensors = read_index(directory)
         for part in self._parts:

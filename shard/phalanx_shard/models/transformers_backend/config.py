@@ -12,7 +12,7 @@ _FIELDS = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_head
 _FIELDS += ["max_position_embeddings", "layer_types"]
 _EXPERT_COUNTS = ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "num_experts_per_tok"]
 _SEE_DOCS = "docs/models.md lists those that are"
-_EXPORT_IT = "Exported to ONNX or TorchScript, it can be served with --model-repository; see docs/tensor-models.md"
+EXPORT_IT = "Exported to ONNX or TorchScript, it can be served with --model-repository; see docs/tensor-models.md"
 
 
 def refuse(architecture: str, reason: str, instead: str = "") -> NoReturn:
@@ -64,12 +64,12 @@ def read_fields(
 
 def _refuse_by_kind(architecture: str, config: Any) -> NoReturn:
     if config.is_encoder_decoder:
-        refuse(architecture, "it is an encoder-decoder, and Phalanx generates only with decoders", _SEE_DOCS)
+        refuse(architecture, "it is an encoder-decoder, and of those Phalanx has only T5, mT5 and BART", _SEE_DOCS)
     if (text := config.get_text_config()) is not config and "Generation" in architecture:
         refuse(architecture, f"it is a multimodal model around a {text.model_type} decoder, and is not built in")
     if architecture.endswith("ForCausalLM"):
         refuse(architecture, f"it is not built in, nor what transformers generates with for a {config.model_type}")
-    refuse(architecture, "it does not generate text", _EXPORT_IT)
+    refuse(architecture, "it does not generate text, and is no embedder, reranker or classifier", EXPORT_IT)
 
 
 def check_attention_is_replaceable(kind: Any, architecture: str) -> None:

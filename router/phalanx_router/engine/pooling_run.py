@@ -1,0 +1,111 @@
+"""Feeds one request's inputs to a language model's replicas, and gathers what they are pooled to.
+
+Only a few steps' worth are queued at a time. So later requests get their turn at once, and the scheduler's work does
+not grow with the request.
+"""
+
+import asyncio
+from collections.abc import Sequence as Items
+
+import numpy as np
+from opentelemetry.trace import Span
+
+from phalanx.internal import shard_pb2 as pb
+from phalanx_router.engine.batch_item import BatchItem, PooledItem
+from phalanx_router.engine.language_model import LanguageModel
+from phalanx_router.errors import OverloadedError, RequestError
+from phalanx_router.pooling.types import Floats, Tokens
+from phalanx_router.scheduling.sequence import Sequence
+from phalanx_router.telemetry import metrics
+from phalanx_router.telemetry.decode_trace import DecodeTrace
+
+_STEPS_QUEUED = 3  # one that runs, one that has been sent ahead, and one to plan from
+
+
+class PoolingRun:
+    decode_trace: DecodeTrace | None = None
+
+    def __init__(self, model: LanguageModel, inputs: Items[Tokens], caller: int, span: Span) -> None:
+        assert model.pooling is not None
+        self._model, self._inputs, self._caller, self._span = model, inputs, caller, span
+        self._width, self._is_by_token = model.pooling.width, not model.pooling.config.modes
+        self._can_be_cut = model.pooling.config.reads_only_last_token and not model.has_encoder
+        engines = model.replicas.engines
+        self._most_tokens = _STEPS_QUEUED * sum(engine.scheduler.policy.max_prefill_tokens for engine in engines)
+        self._queued: set[BatchItem] = set()
+        self._num_fed = self._queued_tokens = 0
+        self._results: dict[int, Floats] = {}
+        self._changed = asyncio.Event()
+        self._has_started = False
+        self._error: RequestError | None = None
+
+    async def results(self) -> list[Floats]:
+        """In the order of the inputs. However it ends, they have all left the replicas."""
+        timer = asyncio.get_running_loop().call_later(self._model.options.max_queue_time, self._end_waiting)
+        try:
+            while len(self._results) < len(self._inputs):
+                self._changed.clear()
+                self._feed()
+                await self._changed.wait()
+                if self._error is not None:
+                    raise self._error
+            return [self._results[index] for index in range(len(self._inputs))]
+        finally:
+            timer.cancel()
+            self._leave()
+
+    def on_scheduled(self) -> Span:
+        self._has_started = True
+        return self._span
+
+    def on_preempted(self) -> None:
+        self._span.add_event("preempted")
+
+    def on_replay(self, cause: str) -> None:
+        self._span.set_attribute("phalanx.replay.cause", cause)
+
+    def on_output(self, item: BatchItem) -> None:
+        assert isinstance(item, PooledItem) and item.result is not None
+        values = np.frombuffer(item.result, np.float32)
+        self._results[item.index] = values.reshape(-1, self._width) if self._is_by_token else values
+        self._model.metrics(metrics.INPUT_TOKENS).inc(item.num_prompt_tokens)
+        self._queued_tokens -= item.num_prompt_tokens
+        self._changed.set()
+
+    def on_error(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self._leave()
+        self._changed.set()
+
+    def _feed(self) -> None:
+        for item in [each for each in self._queued if each.is_finished]:
+            self._queued.remove(item)
+            self._model.replicas.remove(item)
+        while self._num_fed < len(self._inputs) and self._queued_tokens < self._most_tokens:
+            item = self._item(self._num_fed)
+            self._queued.add(item)
+            self._model.replicas.add(item)
+            self._num_fed, self._queued_tokens = self._num_fed + 1, self._queued_tokens + item.num_prompt_tokens
+
+    def _item(self, index: int) -> PooledItem:
+        tokens = self._inputs[index]
+        length = len(tokens.ids)
+        sequence = Sequence(
+            list(tokens.ids),
+            max_tokens=length,
+            reads_cache=self._can_be_cut,
+            caller=self._caller,
+            encoder_tokens=length * self._model.has_encoder,
+            uncut=() if self._can_be_cut else [range(length)],
+        )
+        pooling = pb.Pooling(skipped_tokens=tokens.skipped_tokens, second_text=tokens.second_text)
+        return PooledItem(index, sequence, pooling, self)
+
+    def _leave(self) -> None:
+        while self._queued:
+            self._model.replicas.remove(self._queued.pop())
+
+    def _end_waiting(self) -> None:
+        if not self._has_started:
+            seconds = self._model.options.max_queue_time
+            self.on_error(OverloadedError(f"the request did not start within {seconds:g} s (--max-queue-time)"))

@@ -1,0 +1,1 @@
+"""Embeddings, reranking and classification: the tasks that pool hidden states instead of sampling tokens."""

@@ -1,0 +1,165 @@
+"""Tokenizes the texts, pairs and ids that are to be pooled, as sentence-transformers does. It needs a thread."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from tokenizers import Encoding, normalizers
+
+from phalanx.internal.errors import FatalError
+from phalanx.internal.pooling_config import PoolingConfig
+from phalanx_router.chat.template import ChatTemplate
+from phalanx_router.errors import InvalidRequestError, TextTooLongError, quoted
+from phalanx_router.pooling.framing import Framing, SpecialTokenFraming, TemplateFraming, TextPiece
+from phalanx_router.pooling.types import Pair, PoolingInput, TextOptions, Tokens
+from phalanx_router.text.tokenizer import encode_enough, load_tokenizer
+
+FOREIGN_IDS_HINT = (
+    "LangChain's OpenAIEmbeddings sends another tokenizer's unless it has check_embedding_ctx_length=False"
+)
+_TEXTS_AT_ONCE = 32
+_SHORT_CHARACTERS = 4096
+
+
+class InputTokenizer:
+    def __init__(
+        self,
+        path: Path,
+        config: PoolingConfig,
+        max_tokens: int,
+        truncates: bool,
+        how_to_truncate: str,
+        template: ChatTemplate | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer = load_tokenizer(path)
+        if config.lower_case:
+            tokenizer.normalizer = normalizers.Sequence(
+                [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+            )
+        self._config, self._how_to_truncate = config, how_to_truncate
+        self.max_tokens, self.truncates = max_tokens, truncates
+        self.vocab_size: int = max(tokenizer.get_vocab().values(), default=0) + 1
+        self._framing: Framing = SpecialTokenFraming(tokenizer, with_spans=config.output == "token_scores")
+        if config.template_arguments is not None:
+            if template is None:
+                raise FatalError("sentence_bert_config.json has the model take messages, but it has no chat template")
+            self._framing = TemplateFraming(tokenizer, template, config.template_arguments)
+        if max_tokens <= tokenizer.num_special_tokens_to_add(False):
+            raise FatalError(f"max_tokens of {max_tokens} leaves no room beside the tokenizer's own tokens")
+
+    def encode(self, inputs: Sequence[PoolingInput], options: TextOptions) -> list[Tokens]:
+        prompt, inline = self._prompt(options)
+        pieces = self._pieces((text for each in inputs for text in _texts_of(each, inline)), self.max_tokens, options)
+        skipped, encoded = self._count_skipped(inline), []
+        for index, given in enumerate(inputs):
+            field = f"{options.field}.{index}" if len(inputs) > 1 else options.field
+            if isinstance(given, str | Pair):
+                own = list(islice(pieces, 1 if isinstance(given, str) else 2))
+                tokens = self._fit(field, own, prompt, options.cut)._replace(skipped_tokens=skipped)
+            else:
+                tokens = self._from_ids(field, given, options)
+            if not given or not tokens.ids:
+                raise InvalidRequestError(field, "is empty")
+            if tokens.is_truncated and not (self.truncates if options.truncate is None else options.truncate):
+                problem = f"has more than the model's {self.max_tokens} tokens; split it, or have the server cut it off"
+                raise TextTooLongError(field, f"{problem} ({self._how_to_truncate})")
+            encoded.append(tokens)
+        return encoded
+
+    def encode_in_chunks(
+        self, query: str, documents: Sequence[str], most_chunks: int, most_tokens: int | None
+    ) -> list[list[Tokens]]:
+        """The query may have half of the room, and is paired with each chunk of a document."""
+        prompt, inline = self._prompt(options := TextOptions("documents"))
+        room = self._room("query", 2, prompt)
+        first = next(self._pieces([inline + query], room, TextOptions("query"))).at_most(room // 2)
+        size = room - len(first.encoding)
+        most, chunked = min(most_tokens or size * most_chunks, size * most_chunks), []
+        for piece in (each.at_most(most) for each in self._pieces(documents, most, options)):
+            is_truncated = first.is_cut or piece.is_cut
+            chunked.append([self._join([first, chunk], prompt, is_truncated) for chunk in piece.in_chunks(size)])
+        return chunked
+
+    def are_foreign(self, ids: Sequence[int]) -> bool:
+        """Whether they lack the tokens that are always added. If none are, whether their text has other ids."""
+        marks = (framed := self._tokenizer.encode("a")).special_tokens_mask
+        if 1 not in marks or 0 not in marks:
+            text = self._tokenizer.decode(list(ids), skip_special_tokens=False)
+            return bool(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids != list(ids))
+        before, after = framed.ids[: marks.index(0)], framed.ids[len(marks) - marks[::-1].index(0) :]
+        return bool(list(ids[: len(before)]) != before or list(ids[len(ids) - len(after) :]) != after)
+
+    def _prompt(self, options: TextOptions) -> tuple[str, str]:
+        """For the framing, and for the front of the text. One is empty."""
+        prompts, name = self._config.prompts, options.prompt_name
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise InvalidRequestError("prompt_name", f"is {quoted(name)!r}, and the model's prompts are: {known}")
+        if options.cut == "left" and self._framing.needs_offsets:
+            raise InvalidRequestError("truncation_direction", "must be right for this model")
+        prompt = prompts.get(name or self._config.default_prompt_name or "", "")
+        return (prompt, "") if self._framing.takes_prompt else ("", prompt)
+
+    def _count_skipped(self, prompt: str) -> int:
+        if self._config.include_prompt or not prompt:
+            return 0
+        marks = self._tokenizer.encode(prompt).special_tokens_mask
+        return len(marks) - sum(marks[-1:])
+
+    def _pieces(self, texts: Iterable[str], most: int, options: TextOptions) -> Iterator[TextPiece]:
+        """Of a text with far more than so many tokens, only the end that is kept is read."""
+        batch = self._tokenizer.encode_batch if self._framing.needs_offsets else self._tokenizer.encode_batch_fast
+
+        def encode(text: str) -> Encoding:
+            return batch([text], add_special_tokens=False)[0]
+
+        rest, from_end = map(str.strip if self._config.strips_text else str, texts), options.cut == "left"
+        while some := list(islice(rest, _TEXTS_AT_ONCE)):
+            try:
+                short = iter(batch([each for each in some if len(each) <= _SHORT_CHARACTERS], add_special_tokens=False))
+                encodings = [
+                    next(short) if len(each) <= _SHORT_CHARACTERS else encode_enough(encode, each, most, from_end)
+                    for each in some
+                ]
+            except Exception as error:  # the library raises nothing more specific
+                raise InvalidRequestError(options.field, f"cannot be tokenized: {error}") from error
+            yield from map(TextPiece, some, encodings)
+
+    def _fit(self, field: str, pieces: list[TextPiece], prompt: str, cut: str) -> Tokens:
+        """Texts are cut before they are framed. Of a pair, the longer is cut first."""
+        room, lengths = self._room(field, len(pieces), prompt), [len(piece.encoding) for piece in pieces]
+        if sum(lengths) <= room:
+            return self._join(pieces, prompt, is_truncated=False)
+        shorter = min(*lengths, room // 2)
+        shares = [shorter, room - shorter] if lengths[0] <= lengths[-1] else [room - shorter, shorter]
+        kept = [
+            piece.at_most(share if len(pieces) > 1 else room, cut) for piece, share in zip(pieces, shares, strict=False)
+        ]
+        return self._join(kept, prompt, is_truncated=True)
+
+    def _join(self, pieces: Sequence[TextPiece], prompt: str, is_truncated: bool) -> Tokens:
+        tokens = self._framing.join(pieces, prompt)
+        # Special tokens that a template takes as text are longer than they were counted. Its end is what matters.
+        is_over = len(tokens.ids) > self.max_tokens
+        return tokens._replace(ids=tokens.ids[-self.max_tokens :], is_truncated=is_truncated or is_over)
+
+    def _room(self, field: str, num_texts: int, prompt: str) -> int:
+        if (room := self.max_tokens - self._framing.count_own_tokens(num_texts, prompt)) < num_texts:
+            raise InvalidRequestError(field, f"has no room within the model's {self.max_tokens} tokens")
+        return room
+
+    def _from_ids(self, field: str, ids: Sequence[int], options: TextOptions) -> Tokens:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            problem = f"has token ids that are not from this model's tokenizer, whose are 0 to {self.vocab_size - 1}"
+            raise InvalidRequestError(field, f"{problem}. {FOREIGN_IDS_HINT}")
+        if options.prompt_name is not None:
+            raise InvalidRequestError("prompt_name", "goes only with text")
+        kept = ids[: self.max_tokens] if options.cut == "right" else ids[-self.max_tokens :]
+        return Tokens(array("i", kept), len(ids) > self.max_tokens)
+
+
+def _texts_of(given: PoolingInput, prompt: str) -> list[str]:
+    if isinstance(given, Pair):
+        return [prompt + given.first, given.second]
+    return [prompt + given] if isinstance(given, str) else []
