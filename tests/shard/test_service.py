@@ -2,6 +2,7 @@ import threading
 from types import SimpleNamespace
 
 from phalanx.internal import shard_pb2 as pb
+from phalanx_shard.execution.turns import Turns
 from phalanx_shard.sampling.grammar import Grammars
 from phalanx_shard.service import ShardService
 
@@ -9,7 +10,7 @@ from phalanx_shard.service import ShardService
 def test_a_restarting_shard_neither_holds_up_nor_refuses_a_grammar():
     service, request = ShardService(2, pb.JoinReply()), pb.PrepareGrammarRequest(grammar='start: "a"')
     assert service.PrepareGrammar(request, None).error == ""
-    runner = SimpleNamespace(grammars=Grammars(pb.Open()), open=lambda _: None, overlaps_steps=False)
+    runner = SimpleNamespace(grammars=Grammars(pb.Open()), open=lambda _: None, overlaps_steps=False, turns=Turns())
     service.loaded.set_result(SimpleNamespace(runner=runner, claim_thread=lambda: None))
     assert service.PrepareGrammar(request, None).error == ""
     list(service.Run([pb.Command(open=pb.Open())], None))
@@ -23,7 +24,9 @@ def test_the_threads_that_launch_and_collect_have_both_chosen_the_ranks_gpu():
         claimed.append(hasattr(own, "gpu"))
         threads.add(threading.current_thread())
 
-    runner = SimpleNamespace(launch=lambda _: use_gpu() or SimpleNamespace(collect=use_gpu), overlaps_steps=True)
+    runner = SimpleNamespace(
+        launch=lambda _: use_gpu() or SimpleNamespace(collect=use_gpu), overlaps_steps=True, turns=Turns()
+    )
     service = ShardService(1, pb.JoinReply())
     service.loaded.set_result(SimpleNamespace(runner=runner, claim_thread=lambda: setattr(own, "gpu", 1)))
     list(service.Run([pb.Command(step=pb.Step())], None))

@@ -142,10 +142,10 @@ class Engine:
     def add(self, item: BatchItem) -> None:
         if self._end_cause is not None:
             raise UnavailableError(self._end_cause)
-        if self._suspects.isolated([item.sequence]):
+        if is_suspect := bool(self._suspects.isolated([item.sequence])):
             self.liveness.doubt()  # shards that went with the same host as its last ones must not count against it
         self._items[item.sequence] = item
-        self._images.add(item)
+        self._images.add(item, is_urgent=is_suspect)
         self.scheduler.add(item.sequence)
         self._wake.set()
 
@@ -197,6 +197,7 @@ class Engine:
             self._items[sequence].listener.on_preempted()
         if not plan.work:
             return False
+        self._images.fill_up()
         command = self._encode(plan)
         trace = StepTrace(self.shards.replica, plan, command.step, self._items)
         self.shards.send(command)

@@ -17,6 +17,7 @@ from phalanx_router.images.reading import CheckedImage
 from phalanx_router.replicas.shard_client import ShardClient
 
 _MOST_CRASHES = 3  # while a request's image is being encoded
+_MOST_WAITING = 4  # sequences with features but no place in the batch. The KV cache bounds the others' features.
 
 
 class ImageHolder:
@@ -25,6 +26,7 @@ class ImageHolder:
     ) -> None:
         self._shards, self._on_ready, self._fail = shards, on_ready, fail
         self._holders: dict[BatchItem, int] = {}
+        self._deferred: dict[BatchItem, None] = {}  # oldest first
         self._tasks: dict[BatchItem, asyncio.Task[None]] = {}
         self._numbers = count(1)
         self._dropped: list[int] = []
@@ -37,13 +39,21 @@ class ImageHolder:
     def is_busy(self) -> bool:
         return bool(self._tasks)
 
-    def add(self, item: BatchItem) -> None:
+    def add(self, item: BatchItem, is_urgent: bool) -> None:
+        """It is urgent if nothing else can run before it."""
         if item.images.images:
-            item.sequence.is_ready, self._holders[item] = False, next(self._numbers)
-            if self._is_up:
-                self._begin(item)
+            item.sequence.is_ready, self._deferred[item] = False, None
+            if is_urgent:
+                self._take_on(item)
+            self.fill_up()
+
+    def fill_up(self) -> None:
+        """For when sequences may have entered the batch."""
+        while self._deferred and sum(each.sequence.admission is None for each in self._holders) < _MOST_WAITING:
+            self._take_on(next(iter(self._deferred)))
 
     def remove(self, item: BatchItem) -> None:
+        self._deferred.pop(item, None)
         if (holder := self._holders.pop(item, None)) is not None:
             self._dropped.append(holder)
             del self._crashes[item]
@@ -51,6 +61,7 @@ class ImageHolder:
                 task.cancel()
                 self._on_ready()
             self._encoding = None if self._encoding is item else self._encoding
+            self.fill_up()
 
     def take_dropped(self) -> list[int]:
         dropped, self._dropped = self._dropped, []
@@ -75,6 +86,12 @@ class ImageHolder:
                     suspect, GenerationError(f"encoding an image crashed the shards {_MOST_CRASHES} times: {cause}")
                 )
         self._dropped.clear()
+
+    def _take_on(self, item: BatchItem) -> None:
+        del self._deferred[item]
+        self._holders[item] = next(self._numbers)
+        if self._is_up:
+            self._begin(item)
 
     def _begin(self, item: BatchItem) -> None:
         self._tasks[item] = asyncio.create_task(self._hold(item))

@@ -91,12 +91,12 @@ _BLOOM = shape(250880, 64, None, 2, 8, 2048) | {"layer_norm_epsilon": 1e-5, "tie
 
 _NEOX_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}
 _EXPERT_NAMES = {"num_local_experts": "num_experts"}
-_ROUTED_NAMES = {"n_routed_experts": "num_experts"}
+_ROUTED_NAMES = _EXPERT_NAMES | {"n_routed_experts": "num_experts"}
 _SHORT_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
 _GPT2_NAMES = _SHORT_NAMES | {"n_embd": "hidden_size", "n_positions": "max_position_embeddings"}
 
 _CAUSAL = {"use_bidirectional_attention": (False, "vision")}
-_GATED = {"attn_output_gate": (True,)}
+_GATED = {"attn_output_gate": (True,), "output_gate_type": ("swish", "silu")}
 _SWIGLU = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,)}
 _SIGMOID_ROUTER = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
 _MISTRALS = ("mistral", "ministral", "ministral3")

@@ -50,7 +50,7 @@ def test_a_repository_is_served_alone_through_a_reload_and_the_loss_of_each_proc
         for count, number in enumerate((signal.SIGKILL, signal.SIGSTOP), start=1):
             os.kill(pids(server, "worker scale/2")[-1], number)
             assert total(server) == 2
-            assert server.metric("phalanx_tensor_worker_restarts_total", model="scale", version="2") == count
+            wait_until(lambda: server.metric("phalanx_tensor_worker_restarts_total", version="2") == count)  # noqa: B023
 
         os.kill(server.pid_of("router"), signal.SIGKILL)
         wait_until(lambda: len(server.records("^ready$")) == 2)

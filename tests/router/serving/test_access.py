@@ -32,7 +32,19 @@ from tests.support.fake_shard import fake_router
 from tests.support.options import options
 
 DIALECTS_PROBES = ["/v1/health", "/v2/health/live", "/v2/health/ready"]
-MODULES = ["answer", "api", "conversation", "dom", "key", "main", "settings", "status", "storage", "tokens"]
+MODULES = [
+    "answer",
+    "api",
+    "attachments",
+    "conversation",
+    "dom",
+    "key",
+    "main",
+    "settings",
+    "status",
+    "storage",
+    "tokens",
+]
 PLAYGROUND = ["/playground", "/playground/style.css", *(f"/playground/{name}.js" for name in MODULES)]
 WRONG = [None, "Bearer", "Bearer ", "Bearer firs", "Bearer first2", "first", "Basic !!", "Basic Og=="]
 

@@ -1,0 +1,88 @@
+"""T5 and BART through the installed command."""
+
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import transformers
+
+from phalanx import PhalanxError
+from tests.support import encoders
+from tests.support.servers import Server, answer_of, wait_until
+
+pytestmark = pytest.mark.models
+
+KINDS = [
+    {},
+    {"temperature": 0.8, "top_k": 20, "repetition_penalty": 1.2, "frequency_penalty": 0.3},
+    {"temperature": 1, "regex": "([a-z]{2,6} ){9}", "ignore_eos": False},
+    {"logit_bias": {7: 100, 8: 99.5}, "presence_penalty": 0.1},  # it repeats itself, so it gets drafts
+]
+LENGTHS = [3, 64, 31, 100, 1, 33, 32, 70]
+
+
+def ask(server, index):
+    settings = {"max_new_tokens": 70, "ignore_eos": True, "seed": index} | KINDS[index % len(KINDS)]
+    return answer_of(server.client.generate(encoders.ids_of(LENGTHS[index], index), **settings))
+
+
+def test_the_same_bits_under_load_with_drafts_through_preemption_and_a_kill(tmp_path):
+    model = encoders.write(tmp_path, "T5", "ForConditionalGeneration")
+    cramped = ["--max-batch-prefill-tokens", 19, "--max-batch-total-tokens", 256, "--speculate", 3, "--num-shard", 2]
+    with Server("--model-id", tmp_path, *cramped) as server, ThreadPoolExecutor(len(LENGTHS)) as pool:
+        alone = [ask(server, index) for index in range(len(LENGTHS))]
+        ids, logprobs = encoders.greedy(model, encoders.ids_of(LENGTHS[0]), 70, vocab_size=290)
+        assert [each for each, _ in alone[0]] == ids
+        assert [each for _, each in alone[0]] == pytest.approx(logprobs, abs=5e-4)
+        for is_killed in (False, True):
+            before = server.metric("phalanx_output_tokens_total")
+            replies = pool.map(lambda index: ask(server, index), range(len(LENGTHS)))
+            if is_killed:
+                wait_until(lambda: server.metric("phalanx_output_tokens_total") > before)  # noqa: B023
+                os.kill(server.pid_of("shard 1"), signal.SIGKILL)
+            assert list(replies) == alone
+        assert all(server.metric(f"phalanx_{name}_total") for name in ("preemptions", "replays"))
+        with pytest.raises(PhalanxError, match="an encoder reads this model's prompt"):
+            server.client.generate("hi", prompt_logprobs=True)
+
+
+def test_flan_t5_answers_as_in_transformers_on_the_routes_and_under_a_grammar():
+    name, prompt = "google/flan-t5-small", "Translate to German: My name is Ada, and I live in a small house."
+    model, tokenizer = (
+        transformers.T5ForConditionalGeneration.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=40)[0]
+    expected = tokenizer.decode(ids, skip_special_tokens=True)
+    with Server("--model-id", name) as server:
+        assert "".join(reply.text for reply in server.client.generate_stream(prompt)) == expected
+        assert httpx.post(server.url, json={"inputs": prompt}).json() == [{"generated_text": expected}]
+        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": prompt, "max_tokens": 40, "temperature": 0})
+        assert reply.json()["choices"][0]["text"] == expected
+        assert server.client.generate("Is the sky blue?", choices=["yes it is", "no"]).text in ("yes it is", "no")
+        assert re.fullmatch(r"\d{4} [a-z]+", server.client.generate("When?", regex=r"\d{4} [a-z]{2,9}").text)
+        with pytest.raises(PhalanxError, match=r"INVALID_ARGUMENT.*grammar"):  # it has no token with a brace
+            server.client.generate("Who?", json_schema={"type": "object"})
+
+
+def test_bart_summarizes_as_in_transformers():
+    name = "facebook/bart-large-cnn"
+    prompt = "The lighthouse on the island was switched off on Monday after 140 years. Ships now steer by satellite."
+    model, tokenizer = (
+        transformers.BartForConditionalGeneration.from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    ids, logprobs = encoders.greedy(model, tokenizer.encode(prompt), 10, start_ids=[2, 0])
+    del model
+    with Server("--model-id", name) as server:
+        reply = server.client.generate(prompt, max_new_tokens=10, ignore_eos=True)
+        assert [token.id for token in reply.tokens] == ids
+        assert [token.logprob for token in reply.tokens] == pytest.approx(logprobs, abs=1e-3)
+        assert server.records("num_beams, no_repeat_ngram_size, min_length, which Phalanx does not apply")
+        with pytest.raises(PhalanxError, match="1 to 1024 tokens"):
+            server.client.generate([5] * 1025)
+        with pytest.raises(PhalanxError, match="must be at most 1022"):
+            server.client.generate(prompt, max_new_tokens=1023)
