@@ -135,7 +135,7 @@ $(PROMETHEUS)/.installed:
 
 $(CLIENTS_VENV)/.installed: tests/clients/requirements.txt pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]' --requirement $<
+	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]' --requirement $<
 	$(@D)/bin/pip install --quiet --no-deps google-jetstream==0.2.2  # for its stubs, which need no JAX
 	$(@D)/bin/pip install --quiet --no-deps tensorflow-serving-api==2.21.0  # it would add the large build of TensorFlow
 	@touch $@

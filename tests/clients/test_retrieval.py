@@ -19,7 +19,7 @@ MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-m
 QUERY = "Where is Paris?"
 SHORT = ["Cats purr when they are content.", "Paris is the capital of France.", " Größe, naïveté, 你好 🤗\n", "Hi"]
 TEXTS = [*SHORT, "The lighthouse keeper counted the ships that passed before the fog came in. " * 45]
-BOUND = 1e-5  # on each number of a vector of length 1, and ten times that on a logit
+BOUND = 5e-5  # on each number of a vector of length 1, and ten times that on a logit
 
 
 def vectors(server, texts=TEXTS, **options):

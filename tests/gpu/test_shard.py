@@ -4,13 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from array import array
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from phalanx.internal import shard_pb2 as pb
+from phalanx.internal.cache_groups import whole_table
 from phalanx.internal.errors import FatalError
+from phalanx.internal.sampling_params import GREEDY
 from phalanx_shard.loader import loading
 from phalanx_shard.loader.dummy_weights import noise
 from tests.support import in_process, triton_interpreter
@@ -94,6 +98,39 @@ def test_a_newer_family_generates_the_references_tokens(tmp_path, model_type, ba
     results, expected = play(shard, DECODES), reference_results(tmp_path)
     assert shard.info.cuda_graphs and tokens_of(results) == tokens_of(expected)
     assert logprobs_of(results) == pytest.approx(logprobs_of(expected), abs=1e-3)
+
+
+ENCODER = {"vocab_size": 301, "hidden_size": 32, "intermediate_size": 21, "num_hidden_layers": 2}
+ENCODER |= {"num_attention_heads": 2, "head_dim": 16, "max_position_embeddings": 64, "local_attention": 8}
+ENCODER |= {"num_decoder_layers": 1, "relative_attention_max_distance": 20}
+
+
+@pytest.mark.parametrize("model_type", ["t5", *(pytest.param(each, marks=ON_GPU) for each in ("mpnet", "modernbert"))])
+def test_an_encoder_gives_the_references_results(tmp_path, model_type):
+    """T5's decoder goes on past the length of the second prompt."""
+    generates = model_type == "t5"
+    architecture = "T5ForConditionalGeneration" if generates else "Model"
+    write_checkpoint(tmp_path, ENCODER | {"model_type": model_type, "architectures": [architecture]}, torch.float32)
+
+    def results(shard):
+        admitted = [
+            pb.Admission(
+                id=number,
+                token_ids=range(3, 3 + length + 4 * generates),
+                prompt_tokens=length + 4 * generates,
+                encoder_tokens=length,
+                blocks=whole_table(shard.runner.cache_groups, [1 + 2 * number, 2 + 2 * number]),
+                **({"sampling": GREEDY.to_proto()} if generates else {"pooling": pb.Pooling()}),
+            )
+            for number, length in enumerate((37, 2), 1)
+        ]
+        shard.runner.open(pb.Open(vocab_size=shard.info.vocab_size))
+        counts = [each.prompt_tokens for each in admitted]
+        result = shard.runner.step(pb.Step(admitted=admitted, admissions=[1, 2], token_counts=counts))
+        return [*result.logprobs, *array("f", result.pooled[1] + result.pooled[2])]
+
+    expected = results(load(tmp_path, device="cpu", kernels="reference"))
+    assert expected and results(load(tmp_path, speculate=0)) == pytest.approx(expected, abs=1e-3)
 
 
 @ON_GPU  # it takes the interpreter a minute

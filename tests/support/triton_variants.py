@@ -87,6 +87,10 @@ def step(kernels, rows, sequences, columns):
         kernels.attend(kernels.rotate_and_cache(qkv, rotary, cache, spec, batch), cache, spec, batch)
 
     floats = partial(empty, dtype=torch.float32)
+    if kernels.dtype == torch.bfloat16:  # T5's encoder
+        spec = grouped(64, 12, 12, distance_bias=floats(12, 289))
+        cache = kernels.new_cache(spec, 100_000, kernels.dtype)
+        kernels.attend(empty(rows, 12 * 64), cache, spec, replace(batch, last_seen=integers(rows)))
     delta, projected = DeltaSpec(16, 128, 128, floats(2, 32), floats(128), 1e-6), empty(rows, 8192 + 4096 + 64)
     qkv = kernels.convolve(projected[:, :8192], floats(4, 8192), floats(500, 3, 8192), batch)
     kernels.delta_rule(qkv, projected[:, 8192:], delta, floats(500, 32, 128, 128), batch)

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
-
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json, stays_inside
 
@@ -56,17 +54,20 @@ class PoolingConfig:
         return list(self.modes) == ["lasttoken"]
 
 
-class _ModuleEntry(BaseModel):
+@dataclass
+class _ModuleEntry:
     path: str
     type: str
 
 
-class _PoolingFile(BaseModel, extra="allow"):
+@dataclass
+class _PoolingFile:
     pooling_mode: str | list[str] | None = None
     include_prompt: bool = True
 
 
-class _DenseFile(BaseModel):
+@dataclass
+class _DenseFile:
     in_features: int
     out_features: int
     bias: bool = True
@@ -75,27 +76,31 @@ class _DenseFile(BaseModel):
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
 
 
-class _LogitScoreFile(BaseModel):
+@dataclass
+class _LogitScoreFile:
     true_token_id: int
     false_token_id: int | None = None
 
 
-class _TransformerFile(BaseModel):
+@dataclass
+class _TransformerFile:
     max_seq_length: int | None = None
     do_lower_case: bool = False
-    modality_config: dict[str, Any] = {}
-    processing_kwargs: dict[Literal["chat_template"], dict[str, Any]] = {}
+    modality_config: dict[str, Any] = field(default_factory=dict)
+    processing_kwargs: dict[Literal["chat_template"], dict[str, Any]] = field(default_factory=dict)
     query_length: None = None
     document_length: None = None
 
 
-class _PromptsFile(BaseModel):
-    prompts: dict[str, str | None] = {}
+@dataclass
+class _PromptsFile:
+    prompts: dict[str, str | None] = field(default_factory=dict)
     default_prompt_name: str | None = None
 
 
-class _LabelFields(BaseModel):
-    id2label: dict[int, str] = {}
+@dataclass
+class _LabelFields:
+    id2label: dict[int, str] = field(default_factory=dict)
     num_labels: int = 2
     problem_type: str | None = None
     classifier_pooling: Literal["cls", "mean"] = "cls"
@@ -118,8 +123,12 @@ def read_pooling(directory: Path) -> PoolingConfig | None:
 
 
 def _read(path: Path, kind: Any, optional: bool = False) -> Any:
+    if optional and not path.exists():
+        return kind()
+    from pydantic import TypeAdapter, ValidationError  # the GPU tests run on machines that lack it
+
     try:
-        return TypeAdapter(kind).validate_json("{}" if optional and not path.exists() else path.read_text("utf-8-sig"))
+        return TypeAdapter(kind).validate_json(path.read_text("utf-8-sig"))
     except OSError as error:
         raise FatalError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -159,7 +168,8 @@ def _from_modules(directory: Path, modules: Sequence[_ModuleEntry]) -> PoolingCo
             "Pooling, any Dense layers and perhaps Normalize"
         )
     pooling: _PoolingFile = _read(files[1], _PoolingFile)
-    modes = pooling.pooling_mode or [mode for key, mode in _MODES.items() if getattr(pooling, key, False)] or "mean"
+    switches = read_json(files[1])
+    modes = pooling.pooling_mode or [mode for key, mode in _MODES.items() if switches.get(key)] or "mean"
     modes = [modes] if isinstance(modes, str) else modes
     if not set(modes) <= set(_MODES.values()):
         raise FatalError(f"{files[1]}: pooling_mode must be among {', '.join(_MODES.values())}")

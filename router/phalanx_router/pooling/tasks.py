@@ -17,7 +17,7 @@ def _explain_missing(noun: str, registry: Registry, name: str) -> RequestError:
         named.find()  # raises what is wrong with it, if anything is
     task = next(task for task in (EMBED, RERANK, CLASSIFY) if task.name == noun)
     served = ", ".join(model.name for model in registry.entries(task)[:_MAX_NAMES_QUOTED])
-    hint = "none (see --model-id, or `embedding` in the config of a repository's model)"
+    hint = "none (see --model-id, or --model-repository and `embedding` in a config)"
     others = [named] if named else [] if served else list(registry)[:_MAX_NAMES_QUOTED]
     described = "".join(f"; {registry.describe(entry)}" for entry in others)
     return UnknownModelError(f"no such {noun} model; this server has {served or hint}{described}")

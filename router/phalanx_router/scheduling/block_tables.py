@@ -106,7 +106,7 @@ class BlockTables:
         known, end = len(sequence.blocks), self.columns_for(sequence.computed_tokens)
         for column in range(known // len(self.groups), end):
             has_state = every_state or column + 1 == end or column + 1 in sequence.resume_columns
-            place = (column, sequence.encoder_tokens, self.tokens_per_block)
+            place = (column, sequence.encoder_tokens * self.groups[-1].is_encoder_output, self.tokens_per_block)
             sequence.blocks += [
                 pool.allocate() if (has_state if group.is_recurrent else group.has_column(*place)) else NULL_BLOCK
                 for group, pool in zip(self.groups, self._pools, strict=True)

@@ -128,7 +128,7 @@ async def test_an_idle_replica_does_not_make_encoding_start_over(image_router):
 
 async def test_a_long_queue_holds_features_for_only_its_first_few(router):
     asked = [await while_encoding(router, RED)]
-    asked += [ask(router, file_of(picture(300 + index, 300)), count=2) for index in range(9)]
+    asked += [ask(router, file_of(picture(301 + index, 300)), count=2) for index in range(9)]
     await eventually(lambda: len(router.scheduler.waiting) == 10 and len(router.shard.holders) >= 4)
     assert len(router.shard.holders) == 4
     router.shard.image_gate.set()

@@ -41,7 +41,7 @@ async def rerank(exchange: PoolingExchange) -> Response:
     items = (
         {"index": each.place, "score": each.logit if body.raw_scores else each.score}
         | ({"text": body.texts[each.place]} if body.return_text else {})
-        for each in ranked
+        for each in ranked[: body.top_n]
     )
     return await _array_reply(exchange, items)
 

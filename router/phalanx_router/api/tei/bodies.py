@@ -56,6 +56,7 @@ class RankTextsBody(Truncation):
     texts: Strings
     raw_scores: bool = False
     return_text: bool = False
+    top_n: Annotated[StrictInt, Field(ge=1)] | None = Field(default=None, description="LiteLLM sends this.")
 
 
 class PipelineParameters(Fields):
