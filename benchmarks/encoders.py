@@ -27,7 +27,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.servers import Server
 
-THREADS, ROUNDS, BATCH_SIZES = len(os.sched_getaffinity(0)), 5, (2, 4, 8, 16, 32)
+THREADS, ROUNDS, BATCH_SIZES = len(os.sched_getaffinity(0)), 3, (2, 4, 8, 16, 32)
 SOURCE = "the keeper of a lighthouse counted ships that passed before fog came in over grey water and wrote them down"
 NEW_TOKENS = 32
 

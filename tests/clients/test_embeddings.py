@@ -16,7 +16,7 @@ import tokenizers
 
 from tests.support.servers import Server
 
-MANUAL = (Path(__file__).parents[2] / "docs/http.md").read_text().partition("## Embeddings")[2]
+MANUAL = (Path(__file__).parents[2] / "docs/embeddings.md").read_text().partition("## Exported models")[2]
 COMMANDS, EXAMPLE = (re.search(f"```{language}\n(.*?)```", MANUAL, re.S)[1] for language in ("sh", "python"))
 SENTENCE = "The lighthouse keeper counted the ships that passed before the fog came in."
 TEXTS = ["Hi", "Größe, naïveté, 你好 🤗", " ", *(" ".join([SENTENCE] * count) for count in (16, 1, 9, 2, 1, 4))]

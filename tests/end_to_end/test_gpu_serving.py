@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import checkpoints
+from tests.support import checkpoints, encoders
 from tests.support.families import write_case
 from tests.support.marks import breadth
 from tests.support.servers import Server, answer_of
@@ -95,3 +95,22 @@ def test_no_request_compiles_a_kernel(tmp_path, family, flags):
             assert all(answers(server, lengths, threads, max_new_tokens=8, regex=None, ignore_eos=True))
         assert variants.read_text() == at_start
         assert "after the start" not in at_start
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    "kind", [("ModernBert", "ForTokenClassification"), ("T5", "ForConditionalGeneration")], ids=str
+)
+def test_a_model_with_an_encoder_warms_up_and_gives_a_cpus_results(tmp_path, kind):
+    encoders.write(directory := tmp_path / "model", *kind, max_position_embeddings=128)
+    flags = ("--model-id", directory, "--max-batch-size", 4, "--max-batch-prefill-tokens", 48)
+
+    def results(server):
+        if "T5" in kind:
+            return answers(server, [3, 70, 33], threads=3, max_new_tokens=9)
+        return server.client.classify(["the sky is blue " * 7, "a"] * 5, aggregation="none")
+
+    with Server(*flags, "--device", "cpu") as plain:
+        expected = results(plain)
+    with serve(tmp_path, "on_cpu()", *flags, "--max-batch-total-tokens", 384, "--batch-invariant") as server:
+        assert not server.client.info().cuda_graphs and results(server) == expected

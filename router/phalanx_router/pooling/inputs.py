@@ -12,7 +12,7 @@ from phalanx.internal.pooling_config import PoolingConfig
 from phalanx_router.chat.template import ChatTemplate
 from phalanx_router.errors import InvalidRequestError, TextTooLongError, quoted
 from phalanx_router.pooling.framing import Framing, SpecialTokenFraming, TemplateFraming, TextPiece
-from phalanx_router.pooling.types import Pair, PoolingInput, TextOptions, Tokens
+from phalanx_router.pooling.types import InputOptions, Pair, PoolingInput, Tokens
 from phalanx_router.text.tokenizer import encode_enough, load_tokenizer
 
 FOREIGN_IDS_HINT = (
@@ -48,7 +48,7 @@ class InputTokenizer:
         if max_tokens <= tokenizer.num_special_tokens_to_add(False):
             raise FatalError(f"max_tokens of {max_tokens} leaves no room beside the tokenizer's own tokens")
 
-    def encode(self, inputs: Sequence[PoolingInput], options: TextOptions) -> list[Tokens]:
+    def encode(self, inputs: Sequence[PoolingInput], options: InputOptions) -> list[Tokens]:
         prompt, inline = self._prompt(options)
         pieces = self._pieces((text for each in inputs for text in _texts_of(each, inline)), self.max_tokens, options)
         skipped, encoded = self._count_skipped(inline), []
@@ -71,9 +71,9 @@ class InputTokenizer:
         self, query: str, documents: Sequence[str], most_chunks: int, most_tokens: int | None
     ) -> list[list[Tokens]]:
         """The query may have half of the room, and is paired with each chunk of a document."""
-        prompt, inline = self._prompt(options := TextOptions("documents"))
+        prompt, inline = self._prompt(options := InputOptions("documents"))
         room = self._room("query", 2, prompt)
-        first = next(self._pieces([inline + query], room, TextOptions("query"))).at_most(room // 2)
+        first = next(self._pieces([inline + query], room, InputOptions("query"))).at_most(room // 2)
         size = room - len(first.encoding)
         most, chunked = min(most_tokens or size * most_chunks, size * most_chunks), []
         for piece in (each.at_most(most) for each in self._pieces(documents, most, options)):
@@ -90,7 +90,7 @@ class InputTokenizer:
         before, after = framed.ids[: marks.index(0)], framed.ids[len(marks) - marks[::-1].index(0) :]
         return bool(list(ids[: len(before)]) != before or list(ids[len(ids) - len(after) :]) != after)
 
-    def _prompt(self, options: TextOptions) -> tuple[str, str]:
+    def _prompt(self, options: InputOptions) -> tuple[str, str]:
         """For the framing, and for the front of the text. One is empty."""
         prompts, name = self._config.prompts, options.prompt_name
         if name is not None and name not in prompts:
@@ -107,7 +107,7 @@ class InputTokenizer:
         marks = self._tokenizer.encode(prompt).special_tokens_mask
         return len(marks) - sum(marks[-1:])
 
-    def _pieces(self, texts: Iterable[str], most: int, options: TextOptions) -> Iterator[TextPiece]:
+    def _pieces(self, texts: Iterable[str], most: int, options: InputOptions) -> Iterator[TextPiece]:
         """Of a text with far more than so many tokens, only the end that is kept is read."""
         batch = self._tokenizer.encode_batch if self._framing.needs_offsets else self._tokenizer.encode_batch_fast
 
@@ -149,7 +149,7 @@ class InputTokenizer:
             raise InvalidRequestError(field, f"has no room within the model's {self.max_tokens} tokens")
         return room
 
-    def _from_ids(self, field: str, ids: Sequence[int], options: TextOptions) -> Tokens:
+    def _from_ids(self, field: str, ids: Sequence[int], options: InputOptions) -> Tokens:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             problem = f"has token ids that are not from this model's tokenizer, whose are 0 to {self.vocab_size - 1}"
             raise InvalidRequestError(field, f"{problem}. {FOREIGN_IDS_HINT}")

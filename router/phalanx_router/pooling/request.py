@@ -20,7 +20,7 @@ from phalanx_router.lifecycle.registry import Registry, Task
 from phalanx_router.pooling.backend import PoolingBackend
 from phalanx_router.pooling.inputs import FOREIGN_IDS_HINT
 from phalanx_router.pooling.tasks import CLASSIFY, EMBED, RERANK
-from phalanx_router.pooling.types import MAX_INPUTS, Floats, Pair, PooledInput, PoolingInput, TextOptions, Tokens
+from phalanx_router.pooling.types import MAX_INPUTS, Floats, InputOptions, Pair, PooledInput, PoolingInput, Tokens
 from phalanx_router.tensor_models.embedder import Embedder
 from phalanx_router.tensor_models.request import TensorRequest
 
@@ -63,7 +63,7 @@ class PoolingRequest(TensorRequest):
     async def embed(
         self,
         inputs: Sequence[PoolingInput],
-        options: TextOptions,
+        options: InputOptions,
         dimensions: int | None = None,
         normalize: bool | None = None,
     ) -> list[PooledInput]:
@@ -81,7 +81,7 @@ class PoolingRequest(TensorRequest):
             vectors = (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32)
         return [PooledInput(each.tokens, vector) for each, vector in zip(pooled, vectors, strict=True)]
 
-    async def pool(self, inputs: Sequence[PoolingInput], options: TextOptions) -> list[PooledInput]:
+    async def pool(self, inputs: Sequence[PoolingInput], options: InputOptions) -> list[PooledInput]:
         """The model's own results: vectors, or logits."""
         check_count(options.field, len(inputs))
         if self.backend.config.output == "token_scores" and not all(isinstance(each, str) for each in inputs):

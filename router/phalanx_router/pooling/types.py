@@ -21,7 +21,7 @@ PoolingInput = str | Pair | Sequence[int]
 
 
 @dataclass(frozen=True)
-class TextOptions:
+class InputOptions:
     field: str = "input"
     truncate: bool | None = None  # unset is the server's choice
     cut: Literal["right", "left"] = "right"  # the end that truncation takes off

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,6 +28,11 @@ class WeightLoader:
     weight_dtype: torch.dtype
     quantize: str | None = None  # what to round dense weights to
     adapters: Sequence[Adapter] = ()
+
+    @property
+    def unsharded(self) -> "WeightLoader":
+        """For a small layer that every rank holds whole."""
+        return replace(self, group=ProcessGroup())
 
     def vector(self, name: str, size: int) -> Tensor:
         """A copy in float32, on the device."""

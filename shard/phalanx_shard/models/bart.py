@@ -1,10 +1,8 @@
 """BART: an encoder and a decoder of post-norm blocks, with learned positions."""
 
-from dataclasses import replace
 from functools import partial
 
 from phalanx.internal.errors import FatalError
-from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.layers.attention import Attention, Heads, Sight
 from phalanx_shard.layers.decoder import Block
 from phalanx_shard.layers.embedding import Embedding, token_tables
@@ -53,7 +51,7 @@ def build(loader: WeightLoader) -> EncoderDecoder:
         """Its blocks, its last norm and its positions."""
         names = [f"{root}{name}.layers.{index}" for index in range(num_layers)]
         norms = [norm(f"{root}{name}.layernorm_embedding"), *(norm(f"{each}.final_layer_norm") for each in names)]
-        whole, rows = replace(loader, group=ProcessGroup()), _UNUSED_POSITIONS + config.max_positions
+        whole, rows = loader.unsharded, _UNUSED_POSITIONS + config.max_positions
         positions = Embedding(whole, f"{root}{name}.embed_positions", rows, skip=_UNUSED_POSITIONS)
         return list(map(encoder_block if name == "encoder" else decoder_block, names, norms)), norms[-1], positions
 

@@ -1,9 +1,7 @@
 """BERT: learned positions and token types, and post-norm blocks. Its relatives override what they do differently."""
 
-from dataclasses import replace
 from functools import partial
 
-from phalanx_shard.distributed.process_group import ProcessGroup
 from phalanx_shard.layers.attention import Attention, Heads, Sight
 from phalanx_shard.layers.decoder import Block
 from phalanx_shard.layers.embedding import Embedding
@@ -31,7 +29,7 @@ class Bert:
         config, tables, heads = self.config, f"{self.root}embeddings", self.heads()
         names = [f"{self.root}{self.layers}.{index}" for index in range(config.num_layers)]
         norms = [f"{tables}.LayerNorm", *(f"{name}.{self.norm_names[1]}" for name in names)]
-        small = partial(Embedding, replace(self.loader, group=ProcessGroup()))  # which every rank has whole
+        small = partial(Embedding, self.loader.unsharded)
         types = config.get("type_vocab_size", 0)
         return Encoder(
             Embedding(self.loader, f"{tables}.word_embeddings", config.vocab_size),

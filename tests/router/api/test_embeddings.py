@@ -300,3 +300,22 @@ async def test_the_span_follows_the_genai_conventions(serving, spans):
     assert (span.name, span.attributes["gen_ai.operation.name"]) == ("embeddings m", "embeddings")
     assert span.attributes["gen_ai.usage.input_tokens"] == 7
     assert span.attributes["gen_ai.embeddings.dimension.count"] == WIDTH
+
+
+async def test_teis_routes_and_a_warning_for_ids_without_the_special_tokens(serving, caplog):
+    async with serving() as router:
+        assert_close((await router.http.post("/embed", json={"inputs": "a b"})).json(), [expected(ids_of("a b"))])
+        assert (await router.http.get("/info")).json()["max_input_length"] == POSITIONS
+        await post(router, ids_of("a b"))
+        assert "check_embedding_ctx_length" not in caplog.text
+        for _ in range(2):
+            assert_close(vectors_of(await post(router, [4, 5])), [expected([4, 5])])
+        assert caplog.text.count("check_embedding_ctx_length=False") == 1
+
+
+async def test_with_labels_it_classifies(serving):
+    async with serving({"labels": list("uvwxyz")}) as router:
+        reply = await router.http.post("/predict", json={"inputs": "a b", "raw_scores": True})
+        scores = {each["label"]: each["score"] for each in reply.json()}
+        assert_close([scores[label] for label in "uvwxyz"], expected(ids_of("a b"), normalize=False))
+        assert "m takes tensors and classifies" in (await post(router, "a")).text

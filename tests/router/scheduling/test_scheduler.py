@@ -141,6 +141,31 @@ class Simulation:
                 self.remove(sequence)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_encoders_inputs_are_never_cut_and_each_half_has_its_blocks(seed):
+    rng, pool = random.Random(seed), BlockPool(range(3, 33), 0)
+    tables = BlockTables(BLOCK, pool, [FULL, Group(is_encoder_output=True)])
+    scheduler = Scheduler(tables, Policy(8, rng.randint(1, 40), 5, prefix_cache=False))
+    for length in (rng.randint(1, 30) for _ in range(30)):
+        total = length + rng.randint(2, 30)
+        scheduler.add(Sequence([0] * (length + 1), total, encoder_tokens=length, uncut=[range(length + 1)]))
+    while scheduler.has_work:
+        plan = scheduler.plan()
+        assert plan.work
+        blocks = [block for sequence in scheduler.running for block in sequence.blocks if block]
+        assert len(blocks) == len(set(blocks)) == pool.num_held
+        for sequence, _, first, count in plan.work:
+            encoded, end = sequence.encoder_tokens, first + count
+            own, crossing = sequence.blocks[::2][encoded // BLOCK :], sequence.blocks[1::2]
+            assert end > encoded and all(own) and len(own) * BLOCK >= end - encoded
+            assert all(crossing[: tables.columns_for(encoded)]) and not any(crossing[tables.columns_for(encoded) :])
+            sequence.token_ids += [0] * (end == len(sequence.token_ids))
+        scheduler.commit(plan, {})
+        for sequence in [each for each in scheduler.running if len(each.token_ids) == each.max_tokens]:
+            scheduler.remove(sequence)
+    assert not pool.num_held
+
+
 @pytest.mark.parametrize("seed", [*range(15), *map(breadth, range(15, 80))])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_block_leaks_and_nobody_starves(layout, seed):

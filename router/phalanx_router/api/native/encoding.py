@@ -13,7 +13,7 @@ from phalanx_router.lifecycle.registry import Registry
 from phalanx_router.pooling.request import PoolingRequest, check_count
 from phalanx_router.pooling.scores import Aggregation, find_entities, label_scores, rank
 from phalanx_router.pooling.tasks import CLASSIFY, EMBED, RERANK
-from phalanx_router.pooling.types import Pair, PooledInput, PoolingInput, TextOptions
+from phalanx_router.pooling.types import InputOptions, Pair, PooledInput, PoolingInput
 
 ENCODING_SERVICE = pb.DESCRIPTOR.services_by_name["TextEncoding"].full_name
 
@@ -57,7 +57,7 @@ class TextEncodingService:
             if len(message.text_pairs) not in (0, len(message.texts)):
                 raise InvalidRequestError("text_pairs", "must be empty, or have one entry for each of texts")
             inputs: list[PoolingInput] = [*map(Pair, message.texts, message.text_pairs)] or [*message.texts]
-            pooled = await request.pool(inputs, TextOptions("texts", if_set(message, "truncate")))
+            pooled = await request.pool(inputs, InputOptions("texts", if_set(message, "truncate")))
 
             def spell(text: str, each: PooledInput) -> pb.Classification:
                 result = pb.Classification(truncated=each.tokens.is_truncated)
@@ -77,5 +77,5 @@ def _open(context: Context) -> PoolingRequest:
     return PoolingRequest(API_NAME, headers_of(context), context.time_remaining())
 
 
-def _options(field: str, message: Any) -> TextOptions:
-    return TextOptions(field, if_set(message, "truncate"), prompt_name=if_set(message, "prompt_name"))
+def _options(field: str, message: Any) -> InputOptions:
+    return InputOptions(field, if_set(message, "truncate"), prompt_name=if_set(message, "prompt_name"))

@@ -12,13 +12,13 @@ from phalanx_router.api.common.http import Json
 from phalanx_router.api.common.model_names import without_placeholder
 from phalanx_router.api.openai.bodies import EmbeddingBody
 from phalanx_router.pooling.tasks import EMBED
-from phalanx_router.pooling.types import PooledInput, TextOptions
+from phalanx_router.pooling.types import InputOptions, PooledInput
 
 
 async def embed(exchange: PoolingExchange) -> Response:
     body, request = await exchange.read(EmbeddingBody), exchange.request
     request.choose(exchange.registry, EMBED, without_placeholder(exchange.registry, body.model))
-    pooled = await request.embed(body.inputs, TextOptions(prompt_name=body.prompt_name), body.dimensions)
+    pooled = await request.embed(body.inputs, InputOptions(prompt_name=body.prompt_name), body.dimensions)
     content = await asyncio.to_thread(_reply, request.model_name, pooled, body.encoding_format)
     return Response(content, media_type="application/json")
 

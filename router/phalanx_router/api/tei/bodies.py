@@ -7,7 +7,7 @@ from pydantic import Field, StrictInt
 from phalanx_router.api.common.fields import FAIL_FAST, Fields, Strings, TokenIds, hint
 from phalanx_router.errors import InvalidRequestError
 from phalanx_router.pooling.scores import Aggregation
-from phalanx_router.pooling.types import Pair, PoolingInput, TextOptions
+from phalanx_router.pooling.types import InputOptions, Pair, PoolingInput
 
 
 class Truncation(Fields):
@@ -15,9 +15,9 @@ class Truncation(Fields):
     truncation_direction: Literal["right", "left", "Right", "Left"] = "right"
     prompt_name: str | None = Field(default=None, description="One of the model's sentence-transformers prompts.")
 
-    def options(self, field: str) -> TextOptions:
+    def options(self, field: str) -> InputOptions:
         cut: Literal["right", "left"] = "left" if self.truncation_direction.lower() == "left" else "right"
-        return TextOptions(field, self.truncate, cut, self.prompt_name)
+        return InputOptions(field, self.truncate, cut, self.prompt_name)
 
 
 class NoParameters(Fields):

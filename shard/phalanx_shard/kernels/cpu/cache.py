@@ -29,9 +29,10 @@ from phalanx_shard.kernels.cpu.simd import (
     load_within,
     round_up,
     splat,
+    store,
     store_within,
 )
-from phalanx_shard.kernels.cpu.tiles import FLOAT16, INT8, PAIRS, PANEL, write_element
+from phalanx_shard.kernels.cpu.tiles import FLOAT16, FLOAT32, INT8, PAIRS, PANEL, write_element
 from phalanx_shard.kernels.interface import AttentionSpec, KVCache
 
 _SCALE_BYTES = TOKENS_PER_BLOCK * torch.float32.itemsize
@@ -114,6 +115,9 @@ def rotate_and_cache(address: int, column: int, first: int, end: int, rows: int,
                 is_last = row + 1 == rows or paging.sequence_of_row[row + 1] != paging.sequence_of_row[row]
                 _write_pairs(key, value, paging, slot, is_last, keys, values)
                 continue
+            if paging.storage == FLOAT32:
+                _write_floats(key, value, size, value_size, slot, floats_of(keys), floats_of(values))
+                continue
             if paging.storage == INT8:
                 key_scale, value_scale = scales_of(paging, row, position, head)
                 key_scale[0], value_scale[0] = _quantize(key, size), _quantize(value, value_size)
@@ -161,6 +165,18 @@ def _write(key: Floats, value: Floats, paging: Paging, slot: int, keys: Bytes, v
     for start in range(0, paging.value_size, PANEL):
         for index in range(min(PANEL, paging.value_size - start)):
             write_element(values, start * TOKENS_PER_BLOCK + slot * PANEL + index, storage, value[start + index])
+
+
+@inlined
+def _write_floats(
+    key: Floats, value: Floats, size: int, value_size: int, slot: int, keys: Floats, values: Floats
+) -> None:
+    column = keys + (slot // PANEL * size * PANEL + slot % PANEL)
+    for index in range(size):
+        column[index * PANEL] = key[index]
+    for index in range(0, value_size, LANES):
+        target = values + (index // PANEL * TOKENS_PER_BLOCK + slot) * PANEL + index % PANEL
+        store(target, load_within(value, index, value_size, 0.0))
 
 
 @device_function

@@ -220,20 +220,10 @@ def _write_as_half(typing: Any, address: Any, value: Any) -> Any:
     return types.void(address, types.float32), generate
 
 
-@intrinsic
-def _write_as_float(typing: Any, address: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[1], builder.bitcast(values[0], F32.as_pointer()))
-
-    return types.void(address, types.float32), generate
-
-
 @device_function
 def write_element(elements: Bytes, index: int, storage: int, value: float) -> None:
-    """For the formats whose columns lie in order. For INT8, the value is a whole number."""
-    if storage == FLOAT32:
-        _write_as_float(elements + 4 * index, value)
-    elif storage == INT8:
+    """For FLOAT16 and INT8. For the latter, the value is a whole number."""
+    if storage == INT8:
         elements[index] = np.int32(value)
     else:
         _write_as_half(elements + 2 * index, value)
