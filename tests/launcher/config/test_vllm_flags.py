@@ -106,7 +106,7 @@ def test_flags_without_a_meaning_are_each_named(gathered):
         "--ssl-cert-reqs 2",
         "--pipeline-parallel-size 2",
         "--disable-sliding-window",
-        "--runner pooling",
+        "--convert embed",
         "--mm-processor-kwargs.max_pixels 9",
         "--media-io-kwargs.image.rgba_background_color [0,0,0]",
     ],

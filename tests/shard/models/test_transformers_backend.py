@@ -67,8 +67,8 @@ def test_the_memory_estimate_counts_its_parameters_and_its_cache(tmp_path):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}, "encoder-decoder"),
-        ({"architectures": ["BertForMaskedLM"], "model_type": "bert"}, "not generate text.*--model-repository"),
+        ({"architectures": ["MarianMTModel"], "model_type": "marian"}, "encoder-decoder"),
+        ({"architectures": ["ViTModel"], "model_type": "vit"}, "not generate text.*--model-repository"),
         ({"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}, "around a llama decoder"),
         ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "attention be replaced"),
         (
