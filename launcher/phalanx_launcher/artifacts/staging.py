@@ -14,6 +14,7 @@ from phalanx.internal.settings.models import LanguageModelSettings
 from phalanx_launcher.artifacts import s3
 from phalanx_launcher.artifacts.download import locate, small_files
 from phalanx_launcher.artifacts.ranked_tokenizers import find_ranked
+from phalanx_launcher.artifacts.word_pieces import has_word_pieces
 from phalanx_launcher.config import model_store
 from phalanx_launcher.config.model_store import PROPERTIES_FILE, Property
 from phalanx_launcher.config.settings import build
@@ -94,7 +95,9 @@ def _upload(model: str, revision: str | None, given: Mapping[str, Property], pre
 def _artifacts(directory: Path, patterns: list[str], settings: LanguageModelSettings) -> dict[str, Path]:
     """The files that a server would read, by name."""
     tokenizer, template = settings.tokenizer_name or "", settings.chat_template
-    if not tokenizer and not (directory / "tokenizer.json").exists() and not find_ranked(directory):
+    if not (
+        tokenizer or (directory / "tokenizer.json").exists() or find_ranked(directory) or has_word_pieces(directory)
+    ):
         raise FatalError(f"{directory} has no tokenizer.json; --option tokenizer=ID can name a model that has one")
     if template and not (stays_inside(str(template)) and (directory / template).is_file()):
         raise FatalError(f"option.chat_template must be the name of a file in {directory}, to be uploaded with it")
