@@ -60,8 +60,9 @@ def test_flan_t5_answers_as_in_transformers_on_the_routes_and_under_a_grammar():
     with Server("--model-id", name) as server:
         assert "".join(reply.text for reply in server.client.generate_stream(prompt)) == expected
         assert httpx.post(server.url, json={"inputs": prompt}).json() == [{"generated_text": expected}]
-        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": prompt, "max_tokens": 40, "temperature": 0})
-        assert reply.json()["choices"][0]["text"] == expected
+        body = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "logprobs": 0}
+        [choice] = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
+        assert choice["text"] == expected and choice["logprobs"]["text_offset"][-1] == len(expected)
         assert server.client.generate("Is the sky blue?", choices=["yes it is", "no"]).text in ("yes it is", "no")
         assert re.fullmatch(r"\d{4} [a-z]+", server.client.generate("When?", regex=r"\d{4} [a-z]{2,9}").text)
         with pytest.raises(PhalanxError, match=r"INVALID_ARGUMENT.*grammar"):  # it has no token with a brace

@@ -110,6 +110,7 @@ class _Writer:
         self._tokenizer, self._choice, self._with_logprobs = tokenizer, choice, with_logprobs
         self._unsent_echo = echo
         self._cursor = _TextCursor(len(echo.text) if echo else 0)
+        self._is_at_start = choice.is_fresh_text
 
     def chunk(self, delta: Delta) -> Json:
         tokens = [] if delta.token is None else [delta.token]
@@ -142,8 +143,11 @@ class _Writer:
         return {name: LongList(column) if is_long else list(column()) for name, column in columns.items()}
 
     def _offset(self, token: Token) -> int:
-        is_silent = token.id in self._tokenizer.special_ids  # an answer's text leaves those out
-        return self._cursor.pass_over(b"" if is_silent else self._tokenizer.token_bytes(token.id))
+        if token.id in self._tokenizer.special_ids:  # an answer's text leaves those out
+            return self._cursor.pass_over(b"")
+        spell = self._tokenizer.first_bytes if self._is_at_start else self._tokenizer.token_bytes
+        self._is_at_start = False
+        return self._cursor.pass_over(spell(token.id))
 
     def _top(self, token: Token) -> dict[str, float | None]:
         top: dict[str, float | None] = {}

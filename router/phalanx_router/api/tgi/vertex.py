@@ -48,5 +48,5 @@ def _text(request: GenerationRequest) -> str:
     choice = request.ranked()[0]
     if not any(isinstance(event, CallStart) for event in choice.events):
         return choice.text
-    ids = choice.sequence.token_ids[len(choice.valid.prompt_ids) :]
+    ids = choice.sequence.token_ids[choice.num_prompt_tokens :]
     return request.model.tokenizer.decode([each for each in ids if each not in choice.valid.end_ids])
