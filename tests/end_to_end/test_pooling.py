@@ -76,6 +76,7 @@ def test_a_long_text_is_cut_only_on_request(embedder):
     for side, kept in (("right", ids[:199] + ids[-1:]), ("Left", ids[:1] + ids[-199:])):
         [ours] = post(embedder, "/embed", inputs=LONG, truncate=True, truncation_direction=side)
         np.testing.assert_allclose(ours, embedder.expected("", kept), atol=1e-5)
+        assert post(embedder, "/embed", inputs=ids, truncate=True, truncation_direction=side) == [ours]
     assert [each.truncated for each in embedder.client.embed(["a", LONG], truncate=True).embeddings] == [False, True]
 
 
@@ -162,11 +163,11 @@ def test_reranking_on_every_api(tmp_path):
 @pytest.mark.models
 def test_a_decoder_with_its_head_embeds_long_texts_in_chunks_beside_generating(tmp_path):
     model = encoders.write(tmp_path, "Qwen3", "ForCausalLM")
-    encoders.write_modules(tmp_path, 54, {"pooling_mode": "lasttoken"}, normalize=False)
+    encoders.write_modules(tmp_path, 54, {"pooling_mode": "lasttoken"}, normalize=False, truncate_dim=40)
     with Server("--model-id", tmp_path, "--max-batch-prefill-tokens", 24) as server, ThreadPoolExecutor(1) as pool:
         alone = server.client.generate("the sky", max_new_tokens=200, ignore_eos=True).text
         beside = pool.submit(server.client.generate, "the sky", max_new_tokens=200, ignore_eos=True)
         first, again = ([list(each.values) for each in server.client.embed(TEXTS).embeddings] for _ in range(2))
         assert first == again and beside.result().text == alone
-    expected = [model.model(torch.tensor([encode(tmp_path, text).ids]))[0][0, -1].tolist() for text in TEXTS]
+    expected = [model.model(torch.tensor([encode(tmp_path, text).ids]))[0][0, -1, :40].tolist() for text in TEXTS]
     np.testing.assert_allclose(first, expected, atol=2e-4)

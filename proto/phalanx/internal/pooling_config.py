@@ -39,6 +39,7 @@ class PoolingConfig:
     include_prompt: bool = True
     dense: Sequence[DenseModule] = ()
     normalize: bool = False
+    kept_dimensions: int | None = None  # of an embedding
     labels: Sequence[str] = ()
     activation: Literal["softmax", "sigmoid", "none"] = "none"  # from logits to scores
     score_ids: Sequence[int] = ()  # if a language model is the reranker: its tokens for yes, and perhaps for no
@@ -47,6 +48,7 @@ class PoolingConfig:
     max_tokens: int | None = None  # that it was trained for
     lower_case: bool = False
     strips_text: bool = False
+    cut_ids_keep_frame: bool = True  # whether truncating ids spares the special tokens at their ends
     template_arguments: Mapping[str, Any] | None = None  # if inputs go through the chat template
 
     @property
@@ -74,6 +76,7 @@ class _DenseFile:
     activation_function: str = "Tanh"
     use_residual: Literal[False] = False
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None  # a reranker's last layer gives scores
 
 
 @dataclass
@@ -96,6 +99,7 @@ class _TransformerFile:
 class _PromptsFile:
     prompts: dict[str, str | None] = field(default_factory=dict)
     default_prompt_name: str | None = None
+    truncate_dim: int | None = None
 
 
 @dataclass
@@ -188,11 +192,14 @@ def _with_text_settings(config: PoolingConfig, directory: Path) -> PoolingConfig
     named: _PromptsFile = _read(directory / POOLING_FILES[2], _PromptsFile, optional=True)
     if named.default_prompt_name not in (None, *named.prompts):
         raise FatalError(f"{directory / POOLING_FILES[2]}: default_prompt_name is not among its prompts")
+    if named.truncate_dim is not None and named.truncate_dim < 1:
+        raise FatalError(f"{directory / POOLING_FILES[2]}: truncate_dim must be at least 1")
     longest = read_json(directory / "tokenizer_config.json", optional=True).get("model_max_length")
     return replace(
         config,
         prompts={name: prompt or "" for name, prompt in named.prompts.items()},
         default_prompt_name=named.default_prompt_name,
+        kept_dimensions=None if config.labels else named.truncate_dim,
         max_tokens=text.max_seq_length or (longest if isinstance(longest, int) else None),
         lower_case=text.do_lower_case,
         template_arguments=text.processing_kwargs.get("chat_template", {})

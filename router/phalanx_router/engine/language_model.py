@@ -156,14 +156,15 @@ class LanguageModel(ServedModel):
         settings = (config, most, options.auto_truncate, "--auto-truncate, or `truncate` where the API has that")
         tokenizer = await asyncio.to_thread(InputTokenizer, self.tokenizer.path, *settings, self.tokenizer.template)
         tokenizer.vocab_size = min(tokenizer.vocab_size, shard.vocab_size)
-        self.pooling = PoolingBackend(config, tokenizer, options.validation_workers, shard.pooled_width)
+        width = min(shard.pooled_width, config.kept_dimensions or shard.pooled_width)
+        self.pooling = PoolingBackend(config, tokenizer, options.validation_workers, width)
         tasks = (*[GENERATE] * (not shard.only_pools), *tasks_for(len(config.labels), config.output == "token_scores"))
         self.tasks = (*tasks, TOKENIZE)
         self.info = replace(
             self.info,
             tasks=[task.name for task in tasks],
             labels=config.labels,
-            embedding_size=0 if config.labels else shard.pooled_width,
+            embedding_size=0 if config.labels else width,
             max_input_tokens=most if shard.only_pools else self.info.max_input_tokens,
         )
 

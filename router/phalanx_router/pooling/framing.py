@@ -20,15 +20,19 @@ class TextPiece(NamedTuple):
     text: str
     encoding: tokenizers.Encoding  # with no special tokens
     is_cut: bool = False  # the encoding is of only a part of the text
+    dropped_tokens: int = 0  # by `at_most`
+
+    def copied(self) -> "TextPiece":
+        return self._replace(encoding=tokenizers.Encoding.merge([self.encoding], growing_offsets=False))
 
     def at_most(self, length: int, cut: str = "right") -> "TextPiece":
         """Changes the encoding."""
-        if len(self.encoding) <= length:
+        if (excess := len(self.encoding) - length) <= 0:
             return self
         # Each cut replaces the overflow of the last. A pair would get every combination of its texts' overflows.
         for kept in (length + 1, length):
             self.encoding.truncate(kept, direction=cut)
-        return self._replace(is_cut=True)
+        return self._replace(is_cut=True, dropped_tokens=self.dropped_tokens + excess)
 
     def in_chunks(self, length: int) -> list["TextPiece"]:
         """Changes the encoding."""
@@ -83,7 +87,7 @@ class TemplateFraming(Framing):
     def join(self, pieces: Sequence[TextPiece], prompt: str) -> Tokens:
         texts = [
             text[encoding.offsets[0][0] : encoding.offsets[-1][1]] if is_cut else text
-            for text, encoding, is_cut in pieces
+            for text, encoding, is_cut, _ in pieces
         ]
         return Tokens(array("i", self._render(texts, prompt)))
 

@@ -2,7 +2,9 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby, islice
 from pathlib import Path
 
 from tokenizers import Encoding, normalizers
@@ -50,12 +52,15 @@ class InputTokenizer:
 
     def encode(self, inputs: Sequence[PoolingInput], options: InputOptions) -> list[Tokens]:
         prompt, inline = self._prompt(options)
-        pieces = self._pieces((text for each in inputs for text in _texts_of(each, inline)), self.max_tokens, options)
+        pairs = [each for each in inputs if isinstance(each, Pair)]
+        singles = self._pieces((inline + each for each in inputs if isinstance(each, str)), self.max_tokens, options)
+        firsts = self._first_pieces(pairs, inline, options)
+        seconds = self._pieces((each.second for each in pairs), self.max_tokens, options)
         skipped, encoded = self._count_skipped(inline), []
         for index, given in enumerate(inputs):
             field = f"{options.field}.{index}" if len(inputs) > 1 else options.field
             if isinstance(given, str | Pair):
-                own = list(islice(pieces, 1 if isinstance(given, str) else 2))
+                own = [next(singles)] if isinstance(given, str) else [next(firsts), next(seconds)]
                 tokens = self._fit(field, own, prompt, options.cut)._replace(skipped_tokens=skipped)
             else:
                 tokens = self._from_ids(field, given, options)
@@ -83,12 +88,21 @@ class InputTokenizer:
 
     def are_foreign(self, ids: Sequence[int]) -> bool:
         """Whether they lack the tokens that are always added. If none are, whether their text has other ids."""
-        marks = (framed := self._tokenizer.encode("a")).special_tokens_mask
-        if 1 not in marks or 0 not in marks:
+        before, after = self._added_ids
+        if before or after:
+            return list(ids[: len(before)]) != before or list(ids[len(ids) - len(after) :]) != after
+        with suppress(Exception):  # from a tokenizer that has no token for unknown text
             text = self._tokenizer.decode(list(ids), skip_special_tokens=False)
             return bool(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids != list(ids))
-        before, after = framed.ids[: marks.index(0)], framed.ids[len(marks) - marks[::-1].index(0) :]
-        return bool(list(ids[: len(before)]) != before or list(ids[len(ids) - len(after) :]) != after)
+        return True
+
+    @cached_property
+    def _added_ids(self) -> tuple[list[int], list[int]]:
+        """Those that the tokenizer puts before every text, and after it."""
+        with suppress(Exception):  # from a tokenizer that has no token for this text
+            marks = (framed := self._tokenizer.encode("a")).special_tokens_mask
+            return framed.ids[: marks.index(0)], framed.ids[len(marks) - marks[::-1].index(0) :]
+        return [], []
 
     def _prompt(self, options: InputOptions) -> tuple[str, str]:
         """For the framing, and for the front of the text. One is empty."""
@@ -126,9 +140,18 @@ class InputTokenizer:
                 raise InvalidRequestError(options.field, f"cannot be tokenized: {error}") from error
             yield from map(TextPiece, some, encodings)
 
+    def _first_pieces(self, pairs: Sequence[Pair], prompt: str, options: InputOptions) -> Iterator[TextPiece]:
+        """One for each pair. A query that they share is read once, since it may be as long as the whole request."""
+        runs = [(text, len(list(run))) for text, run in groupby(each.first for each in pairs)]
+        pieces = self._pieces((prompt + text for text, _ in runs), self.max_tokens, options)
+        for piece, (_, count) in zip(pieces, runs, strict=True):
+            kept = piece.at_most(self.max_tokens, options.cut)
+            yield from (kept.copied() for _ in range(count))
+
     def _fit(self, field: str, pieces: list[TextPiece], prompt: str, cut: str) -> Tokens:
         """Texts are cut before they are framed. Of a pair, the longer is cut first."""
-        room, lengths = self._room(field, len(pieces), prompt), [len(piece.encoding) for piece in pieces]
+        room = self._room(field, len(pieces), prompt)
+        lengths = [len(piece.encoding) + piece.dropped_tokens for piece in pieces]
         if sum(lengths) <= room:
             return self._join(pieces, prompt, is_truncated=False)
         shorter = min(*lengths, room // 2)
@@ -155,11 +178,8 @@ class InputTokenizer:
             raise InvalidRequestError(field, f"{problem}. {FOREIGN_IDS_HINT}")
         if options.prompt_name is not None:
             raise InvalidRequestError("prompt_name", "goes only with text")
-        kept = ids[: self.max_tokens] if options.cut == "right" else ids[-self.max_tokens :]
-        return Tokens(array("i", kept), len(ids) > self.max_tokens)
-
-
-def _texts_of(given: PoolingInput, prompt: str) -> list[str]:
-    if isinstance(given, Pair):
-        return [prompt + given.first, given.second]
-    return [prompt + given] if isinstance(given, str) else []
+        if (excess := len(ids) - self.max_tokens) <= 0:
+            return Tokens(array("i", ids))
+        before, after = self._added_ids if self._config.cut_ids_keep_frame else ([], [])
+        start = self.max_tokens - len(after) if options.cut == "right" else len(before)
+        return Tokens(array("i", [*ids[:start], *ids[start + excess :]]), is_truncated=True)

@@ -75,7 +75,7 @@ class PoolingRequest(TensorRequest):
             raise InvalidRequestError("dimensions", f"must be {allowed} for this model{setting}")
         self.annotate({"gen_ai.embeddings.dimension.count": dimensions or width})
         pooled = await self.pool(inputs, options)
-        vectors = np.stack([each.values[:dimensions] for each in pooled])
+        vectors = np.stack([each.values[: dimensions or width] for each in pooled])
         if self.backend.config.normalize if normalize is None else normalize:
             lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
             vectors = (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32)

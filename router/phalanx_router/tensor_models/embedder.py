@@ -37,7 +37,7 @@ class Embedder(PoolingBackend):
         self, directory: Path, config: EmbeddingConfig, signature: Signature, max_requests: int, threads: int
     ) -> None:
         """The worker has checked that the model takes tokens. Raises FatalError if the tokenizer will not do."""
-        pooling = PoolingConfig("embedding", normalize=config.normalize, strips_text=True)
+        pooling = PoolingConfig("embedding", normalize=config.normalize, strips_text=True, cut_ids_keep_frame=False)
         if labels := config.labels:
             pooling = PoolingConfig("scores", labels=labels, activation="softmax" if len(labels) > 1 else "sigmoid")
         setting = "embedding.truncate in the model's config"

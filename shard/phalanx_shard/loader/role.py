@@ -28,7 +28,7 @@ def find_role(directory: Path, raw: dict[str, Any]) -> Role:
         if (pooling := read_pooling(directory)) is not None:
             _check_can_pool(role.architecture, raw, pooling)
     except FatalError as error:
-        if not role.architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        if role.family is None and not role.architecture.endswith(("ForCausalLM", "LMHeadModel")):
             raise
         return role._replace(why_no_pooling=str(error))  # it is still of use
     if role.family is not None:

@@ -150,6 +150,15 @@ def test_modules_that_are_not_run_are_refused_unless_the_model_also_generates(tm
     (tmp_path / "modules.json").write_text(json.dumps(modules), encoding="utf-8-sig")
     with pytest.raises(FatalError, match="has MLMTransformer, SpladePooling"):
         ModelConfig(tmp_path)
-    write_config(tmp_path, "LlamaForCausalLM", "llama")
-    config = ModelConfig(tmp_path)
-    assert config.can_sample and config.pooling is None and "SpladePooling" in config.why_no_pooling
+    for names in (("LlamaForCausalLM", "llama"), ("Gemma3ForConditionalGeneration", "gemma3")):
+        write_config(tmp_path, *names)
+        config = ModelConfig(tmp_path)
+        assert config.can_sample and config.pooling is None and "SpladePooling" in config.why_no_pooling
+
+
+def test_a_dense_layer_that_gives_scores_is_not_taken_for_an_embedding(tmp_path):
+    write_config(tmp_path, "BertModel", "bert")
+    encoders.write_modules(tmp_path, 8, {"pooling_mode": "cls"}, dense_width=1, normalize=False)
+    encoders.write_json(tmp_path / "2_Dense/config.json", in_features=8, out_features=1, module_output_name="scores")
+    with pytest.raises(FatalError, match="module_output_name is invalid or not supported"):
+        ModelConfig(tmp_path)
