@@ -59,6 +59,8 @@ def test_flan_t5_answers_as_in_transformers_on_the_routes_and_under_a_grammar():
     expected = tokenizer.decode(ids, skip_special_tokens=True)
     with Server("--model-id", name) as server:
         assert "".join(reply.text for reply in server.client.generate_stream(prompt)) == expected
+        for text in ("Answer: ", "Who?\n", " a  <extra_id_0> b"):
+            assert [token.id for token in server.client.tokenize(text)] == tokenizer.encode(text)
         assert httpx.post(server.url, json={"inputs": prompt}).json() == [{"generated_text": expected}]
         body = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "logprobs": 0}
         [choice] = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]

@@ -53,7 +53,7 @@ def test_every_api_gives_the_same_vectors(embedder):
         assert [item["embedding"] for item in reply["data"]] == ours
         assert reply["usage"]["prompt_tokens"] == sum(map(len, ids))
     assert [list(each.values) for each in embedder.client.embed(TEXTS).embeddings] == ours
-    assert post(embedder, "/", inputs=TEXTS[0]) == ours[:1]
+    assert post(embedder, "/", inputs=TEXTS[0]) == post(embedder, "/invocations", inputs=TEXTS[0]) == ours[:1]
     cosines = post(embedder, "/similarity", inputs={"source_sentence": TEXTS[0], "sentences": TEXTS})
     np.testing.assert_allclose(cosines, np.dot(ours, ours[0]), atol=1e-6)
 

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json, stays_inside
 
-POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_PROMPTS_FILE = "config_sentence_transformers.json"
+_TEXT_FILES = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")]
+POOLING_FILES = ("modules.json", _PROMPTS_FILE, *_TEXT_FILES)
 MODULE_FILES = ("[0-9]_*/config.json", "[0-9]_Dense/model.safetensors")
 ENCODER_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "mpnet", "modernbert")
 
@@ -188,12 +190,17 @@ def _dense(path: Path) -> DenseModule:
 
 
 def _with_text_settings(config: PoolingConfig, directory: Path) -> PoolingConfig:
-    text: _TransformerFile = _read(directory / POOLING_FILES[1], _TransformerFile, optional=True)
-    named: _PromptsFile = _read(directory / POOLING_FILES[2], _PromptsFile, optional=True)
+    path = directory / next((name for name in _TEXT_FILES if (directory / name).exists()), _TEXT_FILES[0])
+    text: _TransformerFile = _read(path, _TransformerFile, optional=True)
+    arguments = read_json(path, optional=True)
+    for name in (name for name in arguments if name.endswith(("_args", "_kwargs")) and name != "processing_kwargs"):
+        if arguments[name] and arguments[name] != {"trust_remote_code": True}:
+            raise FatalError(f"{path}: {name} is not supported; put its settings in the model's own files")
+    named: _PromptsFile = _read(directory / _PROMPTS_FILE, _PromptsFile, optional=True)
     if named.default_prompt_name not in (None, *named.prompts):
-        raise FatalError(f"{directory / POOLING_FILES[2]}: default_prompt_name is not among its prompts")
+        raise FatalError(f"{directory / _PROMPTS_FILE}: default_prompt_name is not among its prompts")
     if named.truncate_dim is not None and named.truncate_dim < 1:
-        raise FatalError(f"{directory / POOLING_FILES[2]}: truncate_dim must be at least 1")
+        raise FatalError(f"{directory / _PROMPTS_FILE}: truncate_dim must be at least 1")
     longest = read_json(directory / "tokenizer_config.json", optional=True).get("model_max_length")
     return replace(
         config,

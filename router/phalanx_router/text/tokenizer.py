@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tokenizers
+from tokenizers.pre_tokenizers import Metaspace, WhitespaceSplit
 
 from phalanx.internal.errors import FatalError
 from phalanx.internal.model_files import read_json
@@ -135,6 +136,10 @@ def load_tokenizer(path: Path) -> tokenizers.Tokenizer:
         raise FatalError(f"{path} is not a valid tokenizer: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(tokenizer.model, tokenizers.models.Unigram) and isinstance(tokenizer.pre_tokenizer, Metaspace):
+        kind = read_json(path.with_name("tokenizer_config.json"), optional=True).get("tokenizer_class")
+        if str(kind).startswith(("T5", "MT5")):  # older files keep a last space, which SentencePiece drops
+            tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([WhitespaceSplit(), tokenizer.pre_tokenizer])
     return tokenizer
 
 

@@ -162,3 +162,12 @@ def test_a_dense_layer_that_gives_scores_is_not_taken_for_an_embedding(tmp_path)
     encoders.write_json(tmp_path / "2_Dense/config.json", in_features=8, out_features=1, module_output_name="scores")
     with pytest.raises(FatalError, match="module_output_name is invalid or not supported"):
         ModelConfig(tmp_path)
+
+
+def test_text_settings_under_an_older_name_and_arguments_that_are_not_applied(tmp_path):
+    write_config(tmp_path, "RobertaModel", "roberta")
+    encoders.write_json(path := tmp_path / "sentence_roberta_config.json", max_seq_length=77, model_args={})
+    assert ModelConfig(tmp_path).pooling.max_tokens == 77
+    encoders.write_json(path, tokenizer_args={"add_prefix_space": True})
+    with pytest.raises(FatalError, match="tokenizer_args is not supported"):
+        ModelConfig(tmp_path)

@@ -89,9 +89,9 @@ class Protocols(Collector):
     def named(self, name: str) -> ApiProtocol:
         return next(each for each in self if each.name == name)
 
-    def stand_in(self, raw_request: Request) -> Callable[[Request], Awaitable[Response]] | None:
+    def stand_in(self, raw_request: Request, path: str) -> Callable[[Request], Awaitable[Response]] | None:
         """See `without_generation`."""
-        registry, path = registry_of(raw_request), raw_request.scope["route"].path
+        registry = registry_of(raw_request)
         if registry.entries(GENERATE) or not pooling_entries(registry):
             return None
         return next((each.without_generation[path] for each in self if path in each.without_generation), None)

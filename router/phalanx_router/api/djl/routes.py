@@ -27,6 +27,8 @@ router.include_router(management.router)
 @router.post("/endpoints/{endpoint}/invocations", include_in_schema=False)  # where AWS's SDKs send it
 async def invoke(raw_request: Request) -> Response:
     """As /predictions, or as TGI's POST /, by --dialect. A body with `messages` or `prompt` is OpenAI's."""
+    if stand_in := protocols_of(raw_request).stand_in(raw_request, "/"):
+        return await stand_in(raw_request)
     name = raw_request.query_params.get("model_name", "")
     if raw_request.app.state.dialect.startswith("djl"):
         return await predict(raw_request, name)

@@ -60,7 +60,7 @@ async def generate_or_stream(raw_request: Request) -> Response:
 
     If no model generates text, this takes the body of /embed, /similarity, /rerank or /predict.
     """
-    if stand_in := protocols_of(raw_request).stand_in(raw_request):
+    if stand_in := protocols_of(raw_request).stand_in(raw_request, "/"):
         return await stand_in(raw_request)
     return Exchange(raw_request, partial(_answer, stream=None))
 
@@ -155,7 +155,7 @@ async def info(raw_request: Request) -> Response:
 
     If no model generates text, it is TEI's description.
     """
-    if stand_in := protocols_of(raw_request).stand_in(raw_request):
+    if stand_in := protocols_of(raw_request).stand_in(raw_request, "/info"):
         return await stand_in(raw_request)
     model = registry_of(raw_request).find(GENERATE)
     theirs = {
