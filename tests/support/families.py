@@ -47,8 +47,10 @@ CASES = {
 # Five key heads, so that 2 and 3 shards get unequal shares.
 DELTA = {"linear_num_key_heads": 5, "linear_num_value_heads": 10, "linear_key_head_dim": 6, "linear_value_head_dim": 19}
 DELTA |= {"head_dim": 12, "partial_rotary_factor": 0.5, "num_hidden_layers": 5}
+# With less, a head whose output is near 0 by chance makes even transformers move by 6e-3 for a last bit of the weights.
+DELTA |= {"rms_norm_eps": 0.03}
 HYBRID_MOE = DELTA | {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 23}
-HYBRID_MOE |= {"shared_expert_intermediate_size": 31}
+HYBRID_MOE |= {"shared_expert_intermediate_size": 31, "num_hidden_layers": 3, "full_attention_interval": 2}
 MROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]}
 SIGMOID_MOE = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "n_shared_experts": 2}
 SIGMOID_MOE |= {"moe_intermediate_size": 23, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
