@@ -103,6 +103,8 @@ def test_every_query_has_an_answer(tiny_llama, tmp_path):
             values[name] = api(f"label/{label}/values", **{"match[]": selector})
         assert (values["job"], len(values["instance"]), values["model"]) == (["phalanx"], 1, ["scale", "tiny"])
 
+        # The preemptions so far may all have come before the first scrape, and rules are evaluated on their own clock.
+        wait_until(lambda: load(server) or results('ALERTS{alertname="PhalanxPreempting"}'))
         rules = api("rules")["groups"][0]["rules"]
         assert [rule["health"] for rule in rules] == ["ok"] * len(RULES)
         assert not [rule["name"] for rule in rules if rule["state"] == "firing"]
