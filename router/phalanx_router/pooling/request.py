@@ -2,7 +2,7 @@
 
 with PoolingRequest("tei", headers) as request:
     request.choose(registry, EMBED, name)
-    tokens, vectors = await request.embed(inputs, options)
+    pooled = await request.embed(inputs, options)
 """
 
 import logging

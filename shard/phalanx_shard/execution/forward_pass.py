@@ -49,7 +49,7 @@ class ForwardPass:
         batch = self._state.batch(packed, shape, work.table_width, spans, has_adapters)
         if not self._has_encoder:
             return batch
-        positions = np.arange(shape.rows) + (work.first_positions - work.first_rows[:-1]).repeat(work.counts)
+        positions = work.positions()
         ends, second_texts = (work.encoder_tokens - 1).repeat(work.counts), work.second_texts.repeat(work.counts)
         parts = (ends, np.minimum(ends, positions + self._reach), (second_texts > 0) & (positions >= second_texts))
         return replace(batch, encoder_rows=EncoderRows(*(upload(part, np.int32, device) for part in parts)))

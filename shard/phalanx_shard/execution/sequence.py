@@ -114,6 +114,11 @@ class StepWork(NamedTuple):
             second_texts=0 * slots,
         )
 
+    def positions(self) -> Ints:
+        """By row."""
+        shifts: Ints = (self.first_positions - self.first_rows[:-1]).repeat(self.counts)
+        return shifts + np.arange(len(shifts))
+
     def drafted(self) -> Iterator[tuple[int, int, list[int]]]:
         """Each draft, after its sequence's index and that sequence's first sampled row."""
         for index, draft in self.drafts.items():

@@ -36,7 +36,7 @@ class ImageInputs:
     def add_to(self, batch: Batch, work: StepWork) -> Batch:
         device, rows = self._kernels.device, len(work.token_ids)
         features = torch.zeros(rows, self._width, dtype=self._kernels.dtype, device=device)
-        positions = np.arange(rows) + (work.first_positions - work.first_rows[:-1]).repeat(work.counts)
+        positions = work.positions()
         is_image, last_seen = np.zeros(rows, np.int32), positions.copy()
         axes = np.tile(positions + work.rope_shifts.repeat(work.counts), (3, 1))
         for index in work.with_images:
